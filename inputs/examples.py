@@ -1,0 +1,17 @@
+"""Tokenized examples: what the readers produce and the packer consumes."""
+
+import dataclasses
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Sequence:
+    """One run of tokens. `trained[i]` says that token i is predicted from those before it; `trained[0]` is False."""
+
+    tokens: np.ndarray  # int32 [length]
+    trained: np.ndarray  # bool [length]
+
+
+# The sequences that one loss term needs together: one for SFT; chosen, then rejected, for a preference pair.
+Example = tuple[Sequence, ...]
