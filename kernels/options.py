@@ -1,0 +1,15 @@
+"""The static settings that every attention kernel takes."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionOptions:
+    """Settings fixed at compile time. Whatever may differ between scanned layers is an argument of `attention`."""
+
+    kernel: str  # "reference", "blockwise" or "flash"
+    scale: float  # multiplies q·k
+    soft_cap: float | None = None  # logit -> cap * tanh(logit / cap)
+    block_q: int = 0  # queries in a block; 0 takes the kernel's default
+    block_k: int = 0  # keys in a block; 0 takes the kernel's default
+    interpret: bool = False  # run a Pallas kernel as ordinary JAX, without its accelerator
