@@ -1,0 +1,259 @@
+"""Recognises the form of a row, and brings every form to one of three: text, a conversation, or prompt and answers."""
+
+import dataclasses
+import json
+import math
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import UserError, suggest
+from .chat import Message
+
+Turns = str | list[Message]
+
+# Each column, and the other names that are read as it when it is absent.
+COLUMNS = {
+    "text": (),
+    "messages": ("conversations", "conversation"),
+    "prompt": (),
+    "completion": ("output", "response", "answer"),
+    "instruction": ("question",),
+    "input": ("context",),
+    "chosen": (),
+    "rejected": (),
+    "system": (),
+    "history": (),
+    "tools": (),
+    "chat_template_kwargs": (),
+}
+_CANONICAL = {alias: name for name, aliases in COLUMNS.items() for alias in (name, *aliases)}
+_ROLES = {
+    "system": ("system",),
+    "developer": ("developer",),
+    "user": ("user", "human"),
+    "assistant": ("assistant", "gpt", "chatgpt", "bot", "model", "function_call"),
+    "tool": ("tool", "observation", "function", "function_response", "ipython"),
+}
+_ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases}
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """Strings are used as they are, and messages go through the chat template; one row never has both.
+
+    Without answers, `prompt` is the whole text or conversation. A pair's answers are chosen, then rejected.
+    """
+
+    prompt: Turns
+    answers: tuple[Any, ...] = ()  # of the prompt's type
+    tools: list[Any] | None = None
+    template_kwargs: dict[str, Any] | None = None
+
+
+def check_columns(columns: Mapping[str, str]) -> None:
+    for name in columns:
+        if name not in _CANONICAL:
+            hint = suggest(name, _CANONICAL) or f" It maps our names ({', '.join(COLUMNS)}) to the file's."
+            raise UserError(f"data.columns: unknown name {name!r}.{hint}")
+
+
+def parse_row(values: Mapping[str, Any], paired: bool, templated: bool, columns: Mapping[str, str]) -> Row:
+    """`paired` asks for two answers. `templated` turns a plain-string prompt and its answers into messages."""
+    row, others = _select(values, columns)
+    is_pair = "chosen" in row and "rejected" in row
+    prompt = _prompt(row)
+    if paired and not is_pair:
+        raise _unrecognised("a preference objective needs the columns chosen and rejected", values, row, others)
+    if not paired and prompt is not None and "completion" in row and (row["completion"] != "" or not is_pair):
+        answers = [_turns(row, "completion")]
+    elif is_pair:
+        prompt, answers = _pair(row, prompt, others)
+        answers = answers if paired else answers[:1]
+        templated &= prompt is not None and _prompt(row) is not None  # a common beginning may stop in mid-answer
+    elif "messages" in row:
+        prompt, answers = _messages(row["messages"], "messages"), []
+    elif "text" in row:
+        return Row(_text(row["text"], "text"))
+    else:
+        forms = "text; messages; prompt and completion; instruction and output; or chosen and rejected"
+        raise _unrecognised(f"a row needs {forms}", values, row, others)
+
+    system = _text(row.get("system", ""), "system")
+    history = _history(row)
+    if not (templated or history) and all(isinstance(part, str) for part in (prompt, *answers)):
+        # An instruction, unlike a prompt, is not written to run straight on into its answer.
+        gap = "\n\n" if "prompt" not in row and _prompt(row) else ""
+        return Row((f"{system}\n\n" if system else "") + f"{prompt}{gap}", tuple(answers))
+    messages = history + _as_messages(prompt, "user")
+    if not messages:
+        raise UserError("the conversation has no messages before its answer.")
+    if system and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": system}, *messages]
+    turns = tuple(_as_messages(answer or "", "assistant") for answer in answers)
+    return Row(messages, turns, _structure(row, "tools", list), _structure(row, "chat_template_kwargs", dict))
+
+
+def _select(values: Mapping[str, Any], columns: Mapping[str, str]) -> tuple[dict[str, Any], list[str]]:
+    """The values that are not null, under our names; and the names of the columns that we do not know."""
+    found = {name.strip().lower(): value for name, value in values.items()}
+    if len(found) < len(values):
+        raise UserError(f"two of the columns {', '.join(values)} differ only in letter case or spaces.")
+    row = {}
+    for ours, theirs in columns.items():
+        if theirs.strip().lower() not in found:
+            hint = suggest(theirs, values) or f" It has: {', '.join(values)}."
+            raise UserError(f"data.columns names the column {theirs!r}, which this row lacks.{hint}")
+        row[_CANONICAL[ours]] = found[theirs.strip().lower()]
+    for theirs in columns.values():
+        found.pop(theirs.strip().lower(), None)
+    if "instruction" in row and "prompt" not in row:  # a mapped column must not lose to one that is merely present
+        found.pop("prompt", None)
+    for alias, name in _CANONICAL.items():
+        if _null(row.get(name)) and alias in found:
+            row[name] = found[alias]
+    others = [name for name in found if name not in _CANONICAL]
+    return {name: value for name, value in row.items() if not _null(value)}, others
+
+
+def _null(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))  # pandas writes a missing cell as NaN
+
+
+def _unrecognised(need: str, values: Mapping[str, Any], row: Mapping[str, Any], others: list[str]) -> UserError:
+    has = ", ".join(f"{name} (null)" if _null(value) else name for name, value in values.items())
+    absent = [name for name in _CANONICAL if _CANONICAL[name] not in row]
+    hints = [f" Unknown column {name}.{hint}" for name in others if (hint := suggest(name, absent))]
+    return UserError(f"{need}; this row has: {has}.{''.join(hints[:2])} data.columns maps other names to ours.")
+
+
+def _prompt(row: Mapping[str, Any]) -> Turns | None:
+    if "prompt" in row:
+        return _turns(row, "prompt")
+    parts = [_text(row[name], name) for name in ("instruction", "input") if name in row]
+    if "instruction" not in row and not "".join(parts).strip():
+        return None
+    return "\n\n".join(part for part in parts if part.strip())
+
+
+def _pair(row: Mapping[str, Any], prompt: Turns | None, others: list[str]) -> tuple[Turns, list[Turns]]:
+    chosen, rejected = _turns(row, "chosen"), _turns(row, "rejected")
+    if isinstance(chosen, list) and isinstance(rejected, list) and chosen and rejected:
+        if isinstance(prompt, list) and chosen[: len(prompt)] == prompt == rejected[: len(prompt)]:
+            return prompt, [chosen[len(prompt) :], rejected[len(prompt) :]]
+        if not isinstance(prompt, list) and chosen[0]["role"] != "assistant":  # whole conversations
+            shared = _common_beginning(chosen, rejected)
+            if not shared:
+                raise UserError("chosen and rejected are conversations that do not begin with the same prompt.")
+            return chosen[:shared], [chosen[shared:], rejected[shared:]]
+    if "messages" in row and not isinstance(prompt, list):
+        messages = _messages(row["messages"], "messages")
+        prompt = messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
+    if prompt is not None:
+        return prompt, [chosen, rejected]
+
+    shared = _common_beginning(chosen, rejected) if type(chosen) is type(rejected) else 0
+    hints = [f" Unknown column {name}.{hint}" for name in others if (hint := suggest(name, ["prompt", "instruction"]))]
+    if not shared or (hints and not any("_" in name for name in others)):
+        raise UserError(
+            f"the pair has no prompt column{'' if shared else ', and its answers have no common beginning'}."
+            f"{''.join(hints[:1])} data.columns maps other names to ours."
+        )
+    return chosen[:shared], [chosen[shared:], rejected[shared:]]
+
+
+def _common_beginning(chosen: Any, rejected: Any) -> int:
+    """Its length, such that neither answer is empty and a word keeps the space before it."""
+    shared = len(os.path.commonprefix([chosen, rejected])) if isinstance(chosen, str) else 0
+    shortest = min(len(chosen), len(rejected))
+    while shared < shortest and chosen[shared] == rejected[shared]:
+        shared += 1
+    return shared - 1 if shared and (shared == shortest or chosen[shared - 1] == " ") else shared
+
+
+def _as_messages(turns: Turns, role: str) -> list[Message]:
+    return [{"role": role, "content": turns}] if isinstance(turns, str) else turns
+
+
+def _turns(row: Mapping[str, Any], name: str) -> Turns:
+    value = row[name]
+    # A table holds messages as JSON in a cell.
+    in_cell = isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""", value)
+    if in_cell or isinstance(value, list | dict):
+        return _messages([value] if isinstance(value, dict) else value, name)
+    return _text(value, name)
+
+
+def _text(value: Any, name: str) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bool | int | float):
+        return json.dumps(value)
+    raise UserError(f"{name} must be text, not {type(value).__name__}: {str(value)[:60]}")
+
+
+def _structure(row: Mapping[str, Any], name: str, kind: type) -> Any:
+    """A list or an object, which may be written as JSON text; None if it is absent or empty."""
+    value = row.get(name)
+    if isinstance(value, str) and value.strip():
+        try:
+            value = json.loads(value)
+        except ValueError as error:
+            raise UserError(f"{name} is not valid JSON ({error}): {value[:60]}") from error
+    if value and not isinstance(value, kind):
+        raise UserError(f"{name} must be {'a list' if kind is list else 'an object'}, not {str(value)[:60]!r}.")
+    return value or None
+
+
+def _history(row: Mapping[str, Any]) -> list[Message]:
+    """Alpaca's earlier turns, as [question, answer] lists."""
+    messages = []
+    for turn in _structure(row, "history", list) or []:
+        if not isinstance(turn, list) or len(turn) != 2:
+            raise UserError(f"history must be a list of [question, answer] lists, but holds {str(turn)[:60]}.")
+        for role, content in zip(("user", "assistant"), turn, strict=True):
+            messages.append({"role": role, "content": _text(content, "history")})
+    return messages
+
+
+def _messages(value: Any, name: str) -> list[Message]:
+    messages = _structure({name: value}, name, list) or []
+    return [_message(message, f"message {number} of {name}") for number, message in enumerate(messages, 1)]
+
+
+def _message(value: Any, name: str) -> Message:
+    if not isinstance(value, dict):
+        raise UserError(f"{name} must be an object with role and content, not {str(value)[:60]!r}.")
+    fields = {field.lower(): item for field, item in value.items()}
+    if not {"content", "value", "tool_calls"} & fields.keys() or not {"role", "from"} & fields.keys():
+        raise UserError(f"{name} needs role and content (or from and value), but has: {', '.join(value)}.")
+    fields = {field: item for field, item in fields.items() if item is not None}
+    speaker = str(fields.pop("role", fields.pop("from", None))).strip().lower()
+    if speaker not in _ROLE_OF:
+        hint = suggest(speaker, _ROLE_OF) or f" The roles are {', '.join(_ROLES)}."
+        raise UserError(f"{name} has the unknown role {speaker!r}.{hint}")
+    role, content = _ROLE_OF[speaker], fields.pop("content", fields.pop("value", ""))
+    if speaker == "function_call":  # ShareGPT keeps the call as JSON in the turn's text
+        calls = _structure({name: content}, name, object)
+        calls = calls if isinstance(calls, list) else [calls]
+        fields["tool_calls"], content = [{"type": "function", "function": call} for call in calls], ""
+    if calls := _structure(fields, "tool_calls", list):
+        if not all(isinstance(call, dict) and isinstance(call.get("function") or {}, dict) for call in calls):
+            raise UserError(f"each tool call in {name} must be an object with the function's name and arguments.")
+        fields["tool_calls"] = calls
+    else:
+        fields.pop("tool_calls", None)  # Llama 3.1 takes the bare presence of the field for a call
+    return {"role": role, "content": _content(content, role, name), **fields}
+
+
+def _content(content: Any, role: str, name: str) -> str:
+    if isinstance(content, list):
+        texts = [part.get("text") if isinstance(part, dict) else part for part in content]
+        if all(isinstance(text, str) for text in texts):
+            return "".join(map(str, texts))
+        if role != "tool":
+            raise UserError(f"{name} has a part that is not text; images and audio are not supported.")
+    if role == "tool" and isinstance(content, list | dict):
+        return json.dumps(content, ensure_ascii=False, default=str)
+    return _text(content, f"the content of {name}")
