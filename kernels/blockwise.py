@@ -1,0 +1,158 @@
+"""Attention in plain JAX, a tile at a time, in memory linear in length (arXiv 2112.05682). It runs on any device.
+
+Each block of queries loops over just the key blocks that it may see. The query heads that share a key head are
+stacked into one matrix, so K and V are never repeated. In shapes, G = H / KV, and bq and bk are the block sizes.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ..errors import UserError
+from . import mask as masks
+from . import softmax
+from .mask import Keys, Mask, Queries
+from .options import AttentionOptions
+
+_einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+def block_sizes(options: AttentionOptions, q_length: int, k_length: int) -> tuple[int, int]:
+    """The query and key block sizes."""
+    for key, size in (("block_q", options.block_q), ("block_k", options.block_k)):
+        if size < 0:
+            raise UserError(f"model.{key} is {size}; give a positive number, or 0 for the default.")
+    # Small tiles follow the outline of a tree closely; large ones multiply faster, which counts in long rows.
+    block_q, block_k = (32, 32) if k_length <= 1024 else (128, 128)
+    return min(options.block_q or block_q, q_length), min(options.block_k or block_k, k_length)
+
+
+def forward(
+    q: jax.Array,  # [B, Tq, H, D]
+    k: jax.Array,  # [B, Tk, KV, D]
+    v: jax.Array,  # [B, Tk, KV, D]
+    mask: Mask,
+    slopes: jax.Array | None,  # [H]
+    options: AttentionOptions,
+) -> tuple[jax.Array, jax.Array]:
+    """The output [B, Tq, H, D] and each query's log-sum-exp [B, H, Tq]."""
+    tiles = _Tiles(q, k, mask, slopes, options)
+    k_blocks, v_blocks = tiles.split_keys(k), tiles.split_keys(v)
+
+    def query_block(inputs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        i, q_block = inputs
+        count, route = tiles.visible_key_blocks(i)
+
+        def key_block(step: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            weighted, peak, total = state
+            j = route[step]
+            logits = tiles.logits(_einsum("hqd,hkd->hqk", q_block, k_blocks[j]), i, j)
+            weights, shrink, peak, total = softmax.advance(logits, peak, total, axis=2)
+            return shrink * weighted + _einsum("hqk,hkd->hqd", weights.astype(v.dtype), v_blocks[j]), peak, total
+
+        zeros = jnp.zeros((*q_block.shape[:2], 1), jnp.float32)
+        start = jnp.zeros(q_block.shape, jnp.float32), zeros + softmax.LOWEST, zeros
+        out, lse = softmax.finish(*jax.lax.fori_loop(0, count, key_block, start))
+        return out.astype(q.dtype), lse
+
+    q_blocks = tiles.split_queries(q)
+    out, lse = jax.lax.map(query_block, (jnp.arange(len(q_blocks)), q_blocks))
+    return tiles.join_queries(out), tiles.join_queries(lse)[..., 0].swapaxes(1, 2)
+
+
+def backward(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    mask: Mask,
+    slopes: jax.Array | None,
+    options: AttentionOptions,
+    out: jax.Array,  # [B, Tq, H, D]
+    lse: jax.Array,  # [B, H, Tq]
+    d_out: jax.Array,  # [B, Tq, H, D]
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The cotangents of q, k and v, in one pass over the tiles. `out` and `lse` may cover more keys than `k` holds."""
+    tiles = _Tiles(q, k, mask, slopes, options)
+    k_blocks, v_blocks = tiles.split_keys(k), tiles.split_keys(v)
+    lse, delta = (x.swapaxes(1, 2)[..., None] for x in softmax.backward_statistics(out, lse, d_out))
+
+    def query_block(dkv: tuple[jax.Array, ...], inputs: tuple[jax.Array, ...]) -> tuple[Any, jax.Array]:
+        i, q_block, d_out_block, lse_block, delta_block = inputs
+        count, route = tiles.visible_key_blocks(i)
+
+        def key_block(step: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            dq, dk, dv = state
+            j = route[step]
+            dots = _einsum("hqd,hkd->hqk", q_block, k_blocks[j])
+            weights = jnp.exp(tiles.logits(dots, i, j) - lse_block)
+            d_weights = _einsum("hqd,hkd->hqk", d_out_block, v_blocks[j])
+            d_dots = softmax.dots_gradient(dots, weights, d_weights, delta_block, options).astype(q.dtype)
+            return (
+                dq + _einsum("hqk,hkd->hqd", d_dots, k_blocks[j]),
+                _add_at(dk, j, _einsum("hqk,hqd->hkd", d_dots, q_block)),
+                _add_at(dv, j, _einsum("hqk,hqd->hkd", weights.astype(v.dtype), d_out_block)),
+            )
+
+        dq, dk, dv = jax.lax.fori_loop(0, count, key_block, (jnp.zeros(q_block.shape, jnp.float32), *dkv))
+        return (dk, dv), dq.astype(q.dtype)
+
+    blocks = [tiles.split_queries(x) for x in (q, d_out, lse, delta)]
+    zeros = jnp.zeros(k_blocks.shape, jnp.float32)
+    (dk, dv), dq = jax.lax.scan(query_block, (zeros, zeros), (jnp.arange(len(blocks[0])), *blocks))
+    return tiles.join_queries(dq), tiles.join_keys(dk).astype(k.dtype), tiles.join_keys(dv).astype(v.dtype)
+
+
+def _add_at(blocks: jax.Array, j: jax.Array, update: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_index_in_dim(blocks, blocks[j] + update, j, 0)
+
+
+class _Tiles:
+    """How one call is cut into blocks. Blocks are numbered through the whole batch, row after row."""
+
+    def __init__(self, q: jax.Array, k: jax.Array, mask: Mask, slopes: jax.Array | None, options: AttentionOptions):
+        self.batch, self.q_length, self.heads, _ = q.shape
+        _, self.k_length, self.kv_heads, _ = k.shape
+        self.block_q, self.block_k = block_sizes(options, self.q_length, self.k_length)
+        self.window, self.slopes, self.options = mask.window, slopes, options
+        self.queries, self.keys = masks.split_into_blocks(mask, self.block_q, self.block_k)  # [B, blocks, block]
+        self.query_bounds, self.key_bounds = masks.block_bounds(self.queries, self.keys)  # [B, blocks]
+
+    def split_queries(self, x: jax.Array) -> jax.Array:
+        """[B, Tq, H, D] -> [blocks, KV, G * bq, D]"""
+        x = masks.pad_to_blocks(x, 1, self.block_q).reshape(-1, self.block_q, *x.shape[2:])
+        return x.swapaxes(1, 2).reshape(len(x), self.kv_heads, -1, x.shape[-1])
+
+    def join_queries(self, x: jax.Array) -> jax.Array:
+        """[blocks, KV, G * bq, D] -> [B, Tq, H, D]"""
+        x = x.reshape(len(x), self.heads, self.block_q, -1).swapaxes(1, 2)
+        return x.reshape(self.batch, -1, *x.shape[2:])[:, : self.q_length]
+
+    def split_keys(self, x: jax.Array) -> jax.Array:
+        """[B, Tk, KV, D] -> [blocks, KV, bk, D]"""
+        return masks.pad_to_blocks(x, 1, self.block_k).reshape(-1, self.block_k, *x.shape[2:]).swapaxes(1, 2)
+
+    def join_keys(self, x: jax.Array) -> jax.Array:
+        """[blocks, KV, bk, D] -> [B, Tk, KV, D]"""
+        return x.swapaxes(1, 2).reshape(self.batch, -1, self.kv_heads, x.shape[-1])[:, : self.k_length]
+
+    def visible_key_blocks(self, i: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """How many key blocks query block `i` may see, and a list that starts with their numbers."""
+        row = i // self.queries.place.shape[1]
+        seen = masks.any_visible(
+            jax.tree.map(lambda x: x.ravel()[i], self.query_bounds),
+            jax.tree.map(lambda x: x[row], self.key_bounds),
+            self.window,
+        )
+        return seen.sum(), row * len(seen) + jnp.argsort(~seen)
+
+    def logits(self, dots: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
+        """The masked logits of query block `i` and key block `j`, from their dot products [KV, G * bq, bk]."""
+        queries = Queries(*(x.reshape(-1, self.block_q, 1)[i] for x in self.queries))
+        keys = Keys(*(x.reshape(-1, 1, self.block_k)[j] for x in self.keys))
+        bias = None if self.slopes is None else self.slopes[:, None, None] * (keys.position - queries.position)
+        by_head = dots.reshape(self.heads, self.block_q, self.block_k)
+        return softmax.logits(by_head, self.options, bias, masks.visible(queries, keys, self.window)).reshape(
+            dots.shape
+        )
