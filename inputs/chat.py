@@ -3,9 +3,8 @@
 import datetime
 import functools
 import json
-import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jinja2
@@ -50,14 +49,14 @@ class ChatTemplate:
 
     def assistant_spans(self, messages: list[Message], text: str) -> list[Span]:
         """For each assistant turn, all that the template writes in `text` after that turn's generation prompt."""
-        spans = []
+        spans: list[Span] = []
         for index, message in enumerate(messages):
             if message["role"] != "assistant":
                 continue
             if index:
                 start = self._end_of(messages, index, text, add_generation_prompt=True)
             else:  # templates cannot render the empty conversation before an opening greeting
-                start = _shared(text, self.render([{**message, "content": _MARK}, *messages[1:]]))
+                start = common_length(text, self.render([{**message, "content": _MARK}, *messages[1:]]))
             end = len(text) if index == len(messages) - 1 else self._end_of(messages, index + 1, text)
             if end <= start or (spans and start < spans[-1][1]):
                 raise UserError(f"cannot tell where the chat template writes message {index + 1}. {_ADD_TAGS}")
@@ -76,7 +75,7 @@ class ChatTemplate:
         if _MARK not in whole or _MARK not in beginning or whole.replace(_MARK, "") != text:
             raise UserError(f"cannot tell where the chat template ends message {count}. {_ADD_TAGS}")
         at = whole.index(_MARK)
-        return at + _shared(text[at:], beginning.partition(_MARK)[2].replace(_MARK, ""))
+        return at + common_length(text[at:], beginning.partition(_MARK)[2].replace(_MARK, ""))
 
     def _render(self, messages: list[Message], add_generation_prompt: bool, mark_tags: bool) -> str:
         template = compile_template(self._source, mark_tags)
@@ -121,9 +120,10 @@ def _has_tags(source: str) -> bool:
     return bool(_TAGS.search(re.sub(r"\{#.*?#\}", "", source, flags=re.DOTALL)))
 
 
-def _tojson(value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, **more: Any) -> str:
+def _tojson(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
-    sort_keys = more.get("sort_keys", False)
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
@@ -152,5 +152,7 @@ def _with_mark(message: Message) -> Message:
     return {**message, "content": content[:at] + _MARK + content[at:]}
 
 
-def _shared(first: str, second: str) -> int:
-    return len(os.path.commonprefix([first, second]))
+def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """The length of the common beginning of two texts, conversations or lists of ids."""
+    differences = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differences, min(len(first), len(second)))

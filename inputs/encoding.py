@@ -11,7 +11,7 @@ import grain
 import numpy as np
 
 from ..errors import UserError, suggest
-from .chat import Span
+from .chat import Span, common_length
 from .examples import Example, Sequence
 from .readers import Record, read_records
 from .rows import Row, check_columns, parse_row
@@ -80,9 +80,9 @@ def describe(corpus: Corpus, tokenizer: Tokenizer) -> str:
     tokens = sum(len(sequence.tokens) for sequence in sequences)
     trained = sum(np.count_nonzero(sequence.trained) for sequence in sequences)
     lines = [
-        f"{corpus.rows:,} rows: {corpus.rows - dropped:,} kept, {corpus.cut:,} of them cut; {dropped:,} dropped"
+        f"Rows: {corpus.rows:,} read, {corpus.rows - dropped:,} kept, {corpus.cut:,} cut, {dropped:,} dropped"
         + (f" ({_reasons(corpus)})" if dropped else ""),
-        f"{len(corpus.examples):,} examples with {tokens:,} tokens, {trained:,} of them trained",
+        f"Examples: {len(corpus.examples):,}, with {tokens:,} tokens, {trained:,} of them trained",
     ]
     for example in corpus.examples[:1]:
         names = ("chosen", "rejected") if len(example) == 2 else ("text",)
@@ -152,25 +152,19 @@ def _tokenize(rows: list[_Rendered], tokenizer: Tokenizer) -> list[Example]:
     for row in rows:
         if row.spans is not None:
             tokens, offsets = next(with_offsets)
-            examples.append((_sequence(np.array(tokens, np.int32), _covered(offsets, row.spans, row.tagged)),))
+            examples.append((_sequence(tokens, _covered(offsets, row.spans, row.tagged)),))
             continue
-        wholes = [np.array(next(ids[row.templated]), np.int32) for _ in row.texts]
-        prompt = np.array([] if row.prompt is None else next(ids[row.templated]), np.int32)
+        wholes = [next(ids[row.templated]) for _ in row.texts]
+        prompt = [] if row.prompt is None else next(ids[row.templated])
         # A token may merge across the boundary, so the answers start where either one's ids leave the prompt's.
-        start = min(_shared_length(prompt, whole) for whole in wholes)
+        start = min(common_length(prompt, whole) for whole in wholes)
         examples.append(tuple(_sequence(whole, np.arange(len(whole)) >= start) for whole in wholes))
     return examples
 
 
-def _sequence(tokens: np.ndarray, trained: np.ndarray) -> Sequence:
+def _sequence(tokens: list[int] | np.ndarray, trained: np.ndarray) -> Sequence:
     trained[:1] = False  # nothing comes before the first token to predict it from
-    return Sequence(tokens, trained)
-
-
-def _shared_length(first: np.ndarray, second: np.ndarray) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length
+    return Sequence(np.asarray(tokens, np.int32), trained)
 
 
 def _covered(offsets: list[Span], spans: list[Span], tagged: bool) -> np.ndarray:

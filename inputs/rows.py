@@ -3,13 +3,12 @@
 import dataclasses
 import json
 import math
-import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from ..errors import UserError, suggest
-from .chat import Message
+from .chat import Message, common_length
 
 Turns = str | list[Message]
 
@@ -29,6 +28,7 @@ COLUMNS = {
     "chat_template_kwargs": (),
 }
 _CANONICAL = {alias: name for name, aliases in COLUMNS.items() for alias in (name, *aliases)}
+_LEADING = {"text", "messages", "prompt", "instruction"}  # each can hold what the model is asked
 _ROLES = {
     "system": ("system",),
     "developer": ("developer",),
@@ -66,14 +66,16 @@ def parse_row(values: Mapping[str, Any], paired: bool, templated: bool, columns:
     prompt = _prompt(row)
     if paired and not is_pair:
         raise _unrecognised("a preference objective needs the columns chosen and rejected", values, row, others)
-    if not paired and prompt is not None and "completion" in row and (row["completion"] != "" or not is_pair):
+    if not is_pair and "messages" in row and not ("prompt" in row and "completion" in row):
+        prompt = _messages(row["messages"], "messages")
+        unanswered = "completion" in row and prompt and prompt[-1]["role"] != "assistant"
+        answers = [_turns(row, "completion")] if unanswered else []
+    elif not paired and prompt is not None and "completion" in row and (row["completion"] != "" or not is_pair):
         answers = [_turns(row, "completion")]
     elif is_pair:
+        templated &= prompt is not None  # the common beginning of two strings may stop in the middle of an answer
         prompt, answers = _pair(row, prompt, others)
         answers = answers if paired else answers[:1]
-        templated &= prompt is not None and _prompt(row) is not None  # a common beginning may stop in mid-answer
-    elif "messages" in row:
-        prompt, answers = _messages(row["messages"], "messages"), []
     elif "text" in row:
         return Row(_text(row["text"], "text"))
     else:
@@ -108,8 +110,8 @@ def _select(values: Mapping[str, Any], columns: Mapping[str, str]) -> tuple[dict
         row[_CANONICAL[ours]] = found[theirs.strip().lower()]
     for theirs in columns.values():
         found.pop(theirs.strip().lower(), None)
-    if "instruction" in row and "prompt" not in row:  # a mapped column must not lose to one that is merely present
-        found.pop("prompt", None)
+    if row.keys() & _LEADING:  # a mapped column must not lose to one that is merely present
+        found = {name: value for name, value in found.items() if _CANONICAL.get(name) not in _LEADING}
     for alias, name in _CANONICAL.items():
         if _null(row.get(name)) and alias in found:
             row[name] = found[alias]
@@ -124,8 +126,12 @@ def _null(value: Any) -> bool:
 def _unrecognised(need: str, values: Mapping[str, Any], row: Mapping[str, Any], others: list[str]) -> UserError:
     has = ", ".join(f"{name} (null)" if _null(value) else name for name, value in values.items())
     absent = [name for name in _CANONICAL if _CANONICAL[name] not in row]
-    hints = [f" Unknown column {name}.{hint}" for name in others if (hint := suggest(name, absent))]
-    return UserError(f"{need}; this row has: {has}.{''.join(hints[:2])} data.columns maps other names to ours.")
+    return UserError(f"{need}; this row has: {has}.{_hint(others, absent)}")
+
+
+def _hint(unknown: list[str], wanted: list[str]) -> str:
+    near = [f" Unknown column {name}.{hint}" for name in unknown if (hint := suggest(name, wanted))]
+    return "".join(near[:2]) + " data.columns maps other names to ours."
 
 
 def _prompt(row: Mapping[str, Any]) -> Turns | None:
@@ -154,21 +160,15 @@ def _pair(row: Mapping[str, Any], prompt: Turns | None, others: list[str]) -> tu
         return prompt, [chosen, rejected]
 
     shared = _common_beginning(chosen, rejected) if type(chosen) is type(rejected) else 0
-    hints = [f" Unknown column {name}.{hint}" for name in others if (hint := suggest(name, ["prompt", "instruction"]))]
-    if not shared or (hints and not any("_" in name for name in others)):
-        raise UserError(
-            f"the pair has no prompt column{'' if shared else ', and its answers have no common beginning'}."
-            f"{''.join(hints[:1])} data.columns maps other names to ours."
-        )
+    if not shared:
+        hint = _hint(others, ["prompt", "instruction"])
+        raise UserError(f"the pair has no prompt column, and its answers have no common beginning.{hint}")
     return chosen[:shared], [chosen[shared:], rejected[shared:]]
 
 
 def _common_beginning(chosen: Any, rejected: Any) -> int:
     """Its length, such that neither answer is empty and a word keeps the space before it."""
-    shared = len(os.path.commonprefix([chosen, rejected])) if isinstance(chosen, str) else 0
-    shortest = min(len(chosen), len(rejected))
-    while shared < shortest and chosen[shared] == rejected[shared]:
-        shared += 1
+    shared, shortest = common_length(chosen, rejected), min(len(chosen), len(rejected))
     return shared - 1 if shared and (shared == shortest or chosen[shared - 1] == " ") else shared
 
 

@@ -21,6 +21,7 @@ TOKENIZER_FILES = (
     "config.json",  # older models, such as GPT-2, name their BOS and EOS only here
 )
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_NO_TOKEN = (None, "", True, False)  # add_bos_token, for one, is named like a token
 
 
 class Tokenizer:
@@ -148,12 +149,8 @@ def _add_tokens(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> Non
 
 def _named_tokens(config: Mapping[str, Any]) -> dict[str, Any]:
     extra = config.get("extra_special_tokens")
-    standard = dict.fromkeys(f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
-    entries = {**standard, **config, **(extra if isinstance(extra, dict) else {})}
-    return {
-        name: token for name, token in entries.items() if name.endswith("_token") and isinstance(token, str | dict)
-        if token
-    }  # fmt: skip
+    entries = {**config, **(extra if isinstance(extra, dict) else {})}
+    return {name: token for name, token in entries.items() if name.endswith("_token") and token not in _NO_TOKEN}
 
 
 def _content(token: str | dict[str, Any]) -> str:
@@ -185,7 +182,8 @@ def _read_templates(folder: Path, config: Mapping[str, Any], override: str) -> d
 
 def _template_files(folder: Path) -> dict[str, Path]:
     files = {file.stem: file for file in sorted(folder.glob("additional_chat_templates/*.jinja"))}
-    return files | {"default": file for file in folder.glob("chat_template.jinja")}
+    default = folder / "chat_template.jinja"
+    return {**files, "default": default} if default.is_file() else files
 
 
 def _read_json(file: Path) -> dict[str, Any]:
