@@ -165,8 +165,9 @@ def _read_json(name: str, data: bytes) -> Iterator[Record]:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             cause = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
+            near = text[max(start, error.pos - 20) : error.pos + 20]
             where = line if text[start] == "{" else error.lineno  # an unclosed row is noticed only on the next line
-            raise UserError(f"{name}, line {where}: not valid JSON: {cause}.") from error
+            raise UserError(f"{name}, line {where}: not valid JSON: {cause}, near {near!r}.") from error
         except RecursionError as error:
             raise UserError(f"{name}, line {line}: the JSON is nested too deeply.") from error
         if isinstance(value, dict) and line == 1 and not visible.search(text, end):
@@ -182,37 +183,36 @@ def _read_table(name: str, data: bytes) -> Iterator[Record]:
     """CSV or TSV with a header. The delimiter is the one that the header line uses."""
     text = _decode(name, data)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    if declared := re.match(r"sep=(.)\n", text):  # Excel's hint
-        delimiter, text = declared[1], text[declared.end() - 1 :]
-    else:
-        first_line = text.lstrip(" \n").partition("\n")[0]
-        delimiter = max("\t,;|" if ".tsv" in name.lower() else ",;\t|", key=first_line.count)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+    declared = re.match(r"sep=(.)\n", text)  # Excel's hint
+    text = text[declared.end() - 1 :] if declared else text
+    first_line = text.lstrip(" \n").partition("\n")[0]
+    delimiter = declared[1] if declared else max("\t,;|" if ".tsv" in name.lower() else ",;\t|", key=first_line.count)
+    # A space at the start of a cell is part of a completion, unless the header has one after each delimiter too.
+    spaced = first_line.count(f"{delimiter} ") == first_line.count(delimiter) > 0
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     header: list[str] = []
     line = 1
     try:
         for cells in reader:
             where, line = f"{name}, line {line}", reader.line_num + 1
+            while len(cells) > len(header) and _blank(cells[-1]):  # spreadsheets pad rows to the widest
+                cells.pop()
             if all(map(_blank, cells)):
                 continue
             if not header:
                 header = [cell.strip() for cell in cells]
                 if twice := [column for column in header if column and header.count(column) > 1]:
                     raise UserError(f"{where}: the header names the column {twice[0]} twice.")
-            elif len(cells) < len(header) - _unnamed_at_end(header) or not all(map(_blank, cells[len(header) :])):
+            elif len(cells) != len(header):
                 raise UserError(
                     f"{where}: {len(cells)} cells, but the header ({', '.join(header)}) has {len(header)}. The header "
                     f"must come first, and a cell with {delimiter!r} or a line break in it needs double quotes."
                 )
             elif [cell.strip() for cell in cells] != header:  # joined files repeat it
-                yield Record(where, {column: cell for column, cell in zip(header, cells, strict=False) if column})
+                yield Record(where, {column: cell for column, cell in zip(header, cells, strict=True) if column})
     except csv.Error as error:
         fix = 'Put a cell with quotes in it in double quotes, and write each inner quote as "".'
         raise UserError(f"{name}, line {line}: bad quoting ({error}). {fix}") from error
-
-
-def _unnamed_at_end(header: list[str]) -> int:
-    return next(count for count, column in enumerate(reversed(header)) if column)
 
 
 def _read_parquet(name: str, data: bytes) -> Iterator[Record]:
