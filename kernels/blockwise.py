@@ -25,8 +25,8 @@ def block_sizes(options: AttentionOptions, q_length: int, k_length: int) -> tupl
         if size < 0:
             raise UserError(f"model.{key} is {size}; give a positive number, or 0 for the default.")
     # Small tiles follow the outline of a tree closely; large ones multiply faster, which counts in long rows.
-    block_q, block_k = (32, 32) if k_length <= 1024 else (128, 128)
-    return min(options.block_q or block_q, q_length), min(options.block_k or block_k, k_length)
+    default = 32 if k_length <= 768 else 64 if k_length <= 2048 else 256
+    return min(options.block_q or default, q_length), min(options.block_k or default, k_length)
 
 
 def forward(

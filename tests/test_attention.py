@@ -1,0 +1,335 @@
+"""The attention kernels against the reference, and the reference against a formula applied to each sequence alone."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.pallas import tpu as pltpu
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+from meshlm.errors import UserError
+from meshlm.kernels import blockwise, flash_tpu
+from meshlm.kernels import mask as masks
+from meshlm.kernels.attention import AttentionOptions, attention, choose_kernel
+
+REFERENCE = AttentionOptions("reference", scale=0.3)
+BLOCKWISE = AttentionOptions("blockwise", scale=0.3, block_q=16, block_k=24)
+FLASH = AttentionOptions("flash", scale=0.3, block_q=128, block_k=128, interpret=True)
+# This interpreter models the chip's memories and copies: a read of something never written shows as NaN.
+STRICT_FLASH = dataclasses.replace(FLASH, interpret=pltpu.InterpretParams())
+
+tiled_kernels = pytest.mark.parametrize("options", [BLOCKWISE, FLASH], ids=lambda options: options.kernel)
+
+
+def random_parents(rng, length, run):
+    """A depth-first forest, as each token's parent or -1. It branches or starts a tree about every `run` tokens."""
+    parents, path = [], []
+    for token in range(length):
+        if path and rng.random() < 1 / run:
+            path = [] if rng.random() < 0.25 else path[: rng.integers(1, len(path) + 1)]
+        parents.append(path[-1] if path else -1)
+        path.append(token)
+    return parents
+
+
+def path_to(parents, token):
+    path = []
+    while token >= 0:
+        path.append(token)
+        token = parents[token]
+    return path[::-1]
+
+
+def encode(forests):
+    """`position` and `reach`, [B, T]."""
+    position, reach = np.zeros((2, len(forests), len(forests[0])), np.int32)
+    for row, parents in enumerate(forests):
+        for token in range(len(parents)):
+            path = path_to(parents, token)
+            position[row, token], reach[row, path] = len(path) - 1, token + 1
+    return position, reach
+
+
+def random_forests(batch, length, run=40, seed=0):
+    rng = np.random.default_rng(seed)
+    return encode([random_parents(rng, length, run) for _ in range(batch)])
+
+
+def causal(length):
+    return np.arange(length, dtype=np.int32)[None], np.full((1, length), length, np.int32)
+
+
+def random_arrays(batch, length, heads=4, kv_heads=2, head_dim=16):
+    """q, k, v and a cotangent for the output."""
+    rng = np.random.default_rng(1)
+    return [rng.standard_normal((batch, length, n, head_dim), np.float32) for n in (heads, kv_heads, kv_heads, heads)]
+
+
+def alibi(heads):
+    return np.geomspace(0.25, 0.004, heads, dtype=np.float32)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def output_and_gradients(options, arrays, position, reach, window=None, slopes=None):
+    *qkv, d_out = arrays
+    out, vjp = jax.vjp(lambda *qkv: attention(*qkv, position, reach, options, window=window, slopes=slopes), *qkv)
+    return out, *vjp(d_out)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Each array is within `tolerance` times the largest entry expected."""
+    for a, e in zip(actual, expected, strict=True):
+        assert np.isfinite(e).all()
+        np.testing.assert_allclose(np.asarray(a, np.float32), e, rtol=0, atol=tolerance * max(np.abs(e).max(), 1))
+
+
+def assert_matches_reference(options, *args, **kwargs):
+    plain = dataclasses.replace(REFERENCE, soft_cap=options.soft_cap)
+    actual = jax.block_until_ready(output_and_gradients(options, *args, **kwargs))
+    assert_close(actual, output_and_gradients(plain, *args, **kwargs))
+    return actual
+
+
+@pytest.mark.parametrize(("window", "cap", "slopes"), [(None, None, None), (5, 1.5, alibi(4))], ids=["plain", "all"])
+def test_reference_gives_each_sequence_what_it_gets_alone(window, cap, slopes):
+    rng = np.random.default_rng(0)
+    forests = [random_parents(rng, 50, run=6) for _ in range(2)]
+    q, k, v, _ = random_arrays(2, 50)
+    expected = np.zeros(q.shape)
+    for row, token, head in np.ndindex(q.shape[:3]):
+        sequence = path_to(forests[row], token)[-(window or 50) :]
+        logits = 0.3 * k[row, sequence, head // 2].astype(np.float64) @ q[row, token, head]
+        if cap:
+            logits = cap * np.tanh(logits / cap)
+        if slopes is not None:
+            logits -= slopes[head] * np.arange(len(sequence))[::-1]
+        expected[row, token, head] = np.exp(logits) @ v[row, sequence, head // 2] / np.exp(logits).sum()
+    options = dataclasses.replace(REFERENCE, soft_cap=cap)
+    run = jax.jit(lambda *args: attention(*args, options, window=window, slopes=slopes))
+    assert_close([run(q, k, v, *encode(forests))], [expected])
+
+
+@pytest.mark.parametrize(
+    ("length", "window", "cap", "slopes"),
+    [(150, None, None, None), (150, 11, 1.5, alibi(4)), (1, None, None, None)],
+    ids=["plain", "all", "one token"],
+)
+def test_blockwise_matches_the_reference_on_forests(length, window, cap, slopes):
+    options = dataclasses.replace(BLOCKWISE, soft_cap=cap)
+    for seed, run in enumerate([3, 10, 30, 1000]):
+        assert_matches_reference(
+            options, random_arrays(2, length), *random_forests(2, length, run, seed), window, slopes
+        )
+
+
+@pytest.mark.parametrize(
+    ("base", "length", "window", "cap", "slopes", "blocks"),
+    [
+        pytest.param(FLASH, 530, 400, 1.5, alibi(4), (256, 128), id="all"),
+        pytest.param(STRICT_FLASH, 530, 400, 1.5, alibi(4), (128, 256), id="all, strict", marks=pytest.mark.slow),
+        pytest.param(STRICT_FLASH, 300, None, None, None, (128, 128), id="plain, strict", marks=pytest.mark.slow),
+    ],
+)
+def test_flash_matches_the_reference_on_forests(base, length, window, cap, slopes, blocks):
+    options = dataclasses.replace(base, soft_cap=cap, block_q=blocks[0], block_k=blocks[1])
+    # The causal row has tiles that are wholly visible, which take a path of their own.
+    position, reach = (np.concatenate(pair) for pair in zip(random_forests(1, length), causal(length), strict=True))
+    assert_matches_reference(options, random_arrays(2, length), position, reach, window, slopes)
+
+
+@pytest.mark.slow
+def test_flash_is_right_when_a_tree_has_more_gaps_than_its_walk_has_jumps():
+    # A spine of one block per level, with a two-block dead end hanging from each.
+    parents = []
+    for level in range(masks.JUMPS + 1):
+        start = len(parents)
+        parents += [start - 257 if level else -1, *range(start, start + 383)]
+    parents += [len(parents) - 257]
+    assert_matches_reference(FLASH, random_arrays(1, len(parents), 1, 1, 8), *encode([parents]))
+
+
+@pytest.mark.slow
+def test_flash_sums_key_gradients_over_a_group_too_large_for_one_step():
+    arrays = [x / 2 for x in random_arrays(1, 140, heads=12, kv_heads=2, head_dim=256)]
+    assert_matches_reference(FLASH, arrays, *random_forests(1, 140), slopes=alibi(12))
+
+
+@pytest.mark.parametrize(
+    "options", [BLOCKWISE, pytest.param(FLASH, marks=pytest.mark.slow)], ids=["blockwise", "flash"]
+)
+def test_bfloat16_with_default_blocks_is_right_to_its_rounding(options):
+    arrays = [x.astype(jnp.bfloat16) for x in random_arrays(1, 200, head_dim=80)]
+    forest = random_forests(1, 200)
+    actual = output_and_gradients(dataclasses.replace(options, block_q=0, block_k=0), arrays, *forest)
+    assert all(x.dtype == jnp.bfloat16 for x in actual)
+    expected = output_and_gradients(REFERENCE, [x.astype(np.float32) for x in arrays], *forest)
+    assert_close(actual, expected, tolerance=2 * float(jnp.finfo(jnp.bfloat16).eps))
+
+
+@pytest.mark.parametrize("options", [BLOCKWISE, STRICT_FLASH], ids=lambda options: options.kernel)
+def test_queries_that_see_nothing_give_zeros_and_finite_gradients(options):
+    position, reach = random_forests(1, 200)
+    reach = np.where(np.arange(200) < 100, np.minimum(reach, 100), 0)  # part of one block, and all of the next
+    for x in assert_matches_reference(options, random_arrays(1, 200, heads=2, kv_heads=1), position, reach):
+        assert not np.asarray(x)[:, 100:].any()
+
+
+@tiled_kernels
+@pytest.mark.parametrize("hidden_by", ["reach", "window"])
+def test_blocks_with_nothing_visible_are_not_computed(options, hidden_by):
+    """A masked tile that was computed would multiply its NaNs by zero weights, and spread them."""
+    options = dataclasses.replace(options, block_q=128, block_k=128)
+    if hidden_by == "reach":  # a root of one block, and three branches of one block each
+        forest, window = encode([[127 if i and i % 128 == 0 else i - 1 for i in range(512)]]), 2**30
+    else:
+        forest, window = causal(512), 100
+    clean = random_arrays(1, 512)
+    expected = [np.asarray(x) for x in output_and_gradients(REFERENCE, clean, *forest, window)]
+    poisoned = [x.copy() for x in clean]
+    for x in poisoned:
+        x[:, 128:256] = np.nan
+    actual = output_and_gradients(options, poisoned, *forest, window)
+    assert_close([np.asarray(x)[:, 384:] for x in actual], [x[:, 384:] for x in expected])
+
+
+def test_a_walk_visits_every_visible_block_and_no_other_unless_its_jumps_run_out():
+    table = np.random.default_rng(0).random((300, 20)) < np.linspace(0, 1, 300)[:, None]
+    walk = jax.jit(masks.plan_walk)(table)
+    routes = np.asarray(jax.jit(jax.vmap(walk.block, out_axes=1))(np.arange(20)))
+    for line, route, steps in zip(table, routes, np.asarray(walk.steps), strict=True):
+        wanted = np.flatnonzero(line)
+        gaps = np.sort(np.diff(wanted) - 1)[::-1]
+        assert steps == len(wanted) + gaps[masks.JUMPS - 1 :].sum()
+        assert set(wanted) <= set(route[:steps]) <= set(range(20))
+        assert route[0] == (wanted[0] if steps else 0)
+
+
+@pytest.mark.parametrize("window", [1, 7, 8, 9, 2**30])
+def test_block_bounds_agree_with_the_tokens_in_the_block(window):
+    queries, keys = masks.split_into_blocks(masks.forest_mask(*random_forests(4, 203, run=15)), 3, 5)
+    seen = masks.visible(
+        masks.Queries(*(np.asarray(x)[:, :, None, :, None] for x in queries)),
+        masks.Keys(*(np.asarray(x)[:, None, :, None, :] for x in keys)),
+        window,
+    )
+    query_bounds, key_bounds = masks.block_bounds(queries, keys)
+    whole = masks.all_visible(
+        jax.tree.map(lambda x: x[:, :, None], query_bounds), jax.tree.map(lambda x: x[:, None], key_bounds), window
+    )
+    np.testing.assert_array_equal(whole, seen.all((3, 4)))
+    assert (masks.block_table(query_bounds, key_bounds, window) >= seen.any((3, 4))).all()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "options"),
+    [(blockwise, BLOCKWISE), pytest.param(flash_tpu, FLASH, marks=pytest.mark.slow)],
+    ids=["blockwise", "flash"],
+)
+def test_slices_of_keys_combine_into_the_whole_result(kernel, options):
+    """What ring attention does: later queries meet the keys a slice at a time, and the slices merge by log-sum-exp."""
+    q, k, v, d_out = random_arrays(1, 280)
+    d_out[:, :100] = 0
+    forest = random_forests(1, 280, run=25)
+    whole = masks.forest_mask(*forest)
+    queries = jax.tree.map(lambda x: x[:, 100:], whole.queries)
+    slices = [
+        (q[:, 100:], k[:, s], v[:, s], masks.Mask(queries, masks.Keys(*(x[:, s] for x in whole.keys)), None), None)
+        for s in (slice(0, 140), slice(140, 280))
+    ]
+    forward, backward = jax.jit(kernel.forward, static_argnums=5), jax.jit(kernel.backward, static_argnums=5)
+    outs, lses = map(np.stack, zip(*(forward(*part, options) for part in slices), strict=True))
+    lse = np.logaddexp(*lses)
+    out = (outs * np.exp(lses - lse).swapaxes(2, 3)[..., None]).sum(0)
+    dqs, dks, dvs = zip(*(backward(*part, options, out, lse, d_out[:, 100:]) for part in slices), strict=True)
+    want_out, want_dq, want_dk, want_dv = output_and_gradients(REFERENCE, [q, k, v, d_out], *forest)
+    assert_close(
+        [out, sum(dqs), np.concatenate(dks, 1), np.concatenate(dvs, 1)],
+        [want_out[:, 100:], want_dq[:, 100:], want_dk, want_dv],
+    )
+
+
+def layered_gradient(options, policy=None):
+    """The gradient of two sharded, scanned and rematerialised layers, the first with a window."""
+    mesh = jax.make_mesh((2, 2), ("data", "tensor"), (AxisType.Auto,) * 2)
+    heads, rows = P("data", None, "tensor"), P("data")
+    attend = jax.shard_map(
+        lambda q, k, v, position, reach, window: attention(q, k, v, position, reach, options, window=window),
+        mesh=mesh,
+        in_specs=(heads, heads, heads, rows, rows, P()),
+        out_specs=heads,
+        check_vma=False,
+    )
+
+    def loss(q, k, v, d_out, position, reach):
+        layer = jax.checkpoint(lambda x, window: (x + attend(x, k, v, position, reach, window), None), policy=policy)
+        return (jax.lax.scan(layer, q, jnp.array([9, 2**30]))[0] * d_out).sum()
+
+    return jax.jit(jax.grad(loss, argnums=(0, 1, 2)))
+
+
+@tiled_kernels
+def test_kernels_work_sharded_scanned_and_rematerialised(options):
+    args = *random_arrays(2, 140), *random_forests(2, 140)
+    assert_close(layered_gradient(options)(*args), layered_gradient(REFERENCE)(*args))
+
+
+def count_while_loops(jaxpr):
+    inner = [value for equation in jaxpr.eqns for value in equation.params.values() if hasattr(value, "eqns")]
+    return sum(equation.primitive.name == "while" for equation in jaxpr.eqns) + sum(map(count_while_loops, inner))
+
+
+def test_saving_the_name_attention_spares_the_second_forward_pass():
+    def passes(policy):
+        jaxpr = jax.make_jaxpr(layered_gradient(BLOCKWISE, policy))(*random_arrays(2, 140), *random_forests(2, 140))
+        return count_while_loops(jaxpr)  # one loop over key blocks in each pass
+
+    assert passes(None) == 3
+    assert passes(jax.checkpoint_policies.save_only_these_names("attention")) == 2
+
+
+def test_blockwise_memory_is_linear_in_length():
+    def temporary_bytes(length):
+        arrays = [jax.ShapeDtypeStruct((1, length, n, 16), jnp.float32) for n in (4, 2, 2, 4)]
+        compiled = output_and_gradients.lower(BLOCKWISE, arrays, *causal(length)).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(16 * 3072) < 16.5 * temporary_bytes(3072)
+
+
+def test_auto_is_flash_on_a_tpu_and_blockwise_elsewhere():
+    assert [choose_kernel("auto", platform, 64) for platform in ("tpu", "cpu", "gpu")] == ["flash", *["blockwise"] * 2]
+    assert choose_kernel("flash", "cpu", 64) == "flash"
+    assert choose_kernel("reference", "tpu", 512) == "reference"
+
+
+@pytest.mark.parametrize(
+    ("requested", "platform", "head_dim", "message"),
+    [
+        ("flsh", "tpu", 64, "Did you mean flash"),
+        ("flash", "gpu", 64, "cannot run on gpu"),
+        ("auto", "tpu", 512, "512; set model.attention=blockwise"),
+    ],
+)
+def test_a_kernel_that_cannot_serve_is_refused_with_the_reason(requested, platform, head_dim, message):
+    with pytest.raises(UserError, match=message):
+        choose_kernel(requested, platform, head_dim)
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype", "message"),
+    [
+        (dataclasses.replace(FLASH, block_q=100), jnp.float32, "model.block_q is 100"),
+        (dataclasses.replace(FLASH, block_k=-128), jnp.float32, "model.block_k is -128"),
+        (dataclasses.replace(FLASH, block_q=4096, block_k=4096), jnp.float32, "lower model.block_q or model.block_k"),
+        (dataclasses.replace(BLOCKWISE, block_k=-1), jnp.float32, "model.block_k is -1"),
+        (FLASH, jnp.float16, "model.dtype"),
+    ],
+)
+def test_bad_settings_name_their_key(options, dtype, message):
+    arrays = [jax.ShapeDtypeStruct((1, 4096, 1, 64), dtype)] * 4
+    with pytest.raises(UserError, match=message):
+        output_and_gradients.trace(options, arrays, *causal(4096))
