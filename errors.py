@@ -12,3 +12,9 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the choice nearest to `word`; empty if none is near."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def check_choice(key: str, value: str, choices: Iterable[str]) -> None:
+    choices = list(choices)
+    if value not in choices:
+        raise UserError(f"{key} is {value!r}; it must be one of {', '.join(choices)}.{suggest(value, choices)}")

@@ -1,0 +1,79 @@
+"""What the scripts share: `--config`, `--config.KEY=VALUE` and `--model`, and errors without tracebacks."""
+
+import io
+import logging
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+from absl import app, flags
+from ml_collections import ConfigDict
+
+from .configs.loading import load_config
+from .errors import UserError
+
+flags.DEFINE_string("config", "", "A recipe: a Python file, or the name of one in configs/.")
+flags.DEFINE_string("model", None, "Short for --config.model.source.")
+
+
+def split_overrides(argv: list[str]) -> tuple[list[str], dict[str, str]]:
+    """Takes the `--config.KEY` flags out of `argv`. One with no value means true."""
+    rest, overrides = [], {}
+    queue = list(argv)
+    while queue:
+        argument = queue.pop(0)
+        if not argument.startswith("--config."):
+            rest.append(argument)
+            continue
+        key, equals, value = argument.removeprefix("--config.").partition("=")
+        if not equals:
+            value = queue.pop(0) if queue and not queue[0].startswith("--") else "true"
+        overrides[key] = value
+    return rest, overrides
+
+
+def run(main: Callable[..., None], takes_command: bool = False) -> NoReturn:
+    """Calls `main(config)`, or `main(config, command)` for a script whose first argument is a command."""
+    argv, overrides = split_overrides(sys.argv)
+
+    def configure() -> ConfigDict:
+        if flags.FLAGS.model is not None:
+            overrides["model.source"] = flags.FLAGS.model
+        return load_config(flags.FLAGS.config, overrides)
+
+    def guarded(arguments: list[str]) -> None:
+        _log_to_terminal()
+        try:
+            if extra := arguments[1 + takes_command :]:
+                raise UserError(f"Unexpected argument {extra[0]!r}. Flags are written --name=value; see --help.")
+            main(configure(), *arguments[1:])
+        except (UserError, OSError) as error:
+            sys.exit(f"Error: {error}")
+        except KeyboardInterrupt:
+            print("Interrupted.", file=sys.stderr)
+            sys.exit(130)
+
+    flags.FLAGS.set_default("verbosity", -1)  # libraries speak only of warnings
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    app.run(guarded, argv)
+    raise AssertionError("app.run exits")
+
+
+def _log_to_terminal() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # examples are printed, and the locale may not have their characters
+        sys.stdout.reconfigure(errors="backslashreplace")
+    log = logging.getLogger("meshlm")
+    log.addHandler(logging.StreamHandler(sys.stdout))
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+def command(script: str) -> str:
+    """How this user starts `script`: as an installed command, or with the Python that is running."""
+    if not sys.argv[0].endswith(".py"):
+        return f"meshlm-{script}"
+    python = "python" if shutil.which("python") == sys.executable else os.path.relpath(sys.executable)
+    return shlex.join([python, os.path.join(os.path.dirname(sys.argv[0]), f"{script}.py")])

@@ -1,0 +1,80 @@
+"""Every config key, with its default and its meaning. A recipe starts from this and changes what it needs."""
+
+from ml_collections import ConfigDict
+
+
+def get_config() -> ConfigDict:
+    config = ConfigDict()
+    config.run_dir = "runs/default"  # where a run keeps its files; running again resumes it
+    config.seed = 0  # decides the order of the data, and the weights when training from scratch
+
+    model = config.model = ConfigDict()
+    model.source = ""  # a hub id (ORG/NAME[@REVISION]), a Hugging Face folder, a run folder or a converted folder
+    model.preset = ""  # a name in configs/presets.py: for training from scratch, or planning without the source
+    model.dtype = "auto"  # of the arithmetic: float32, bfloat16, float16; auto is float32 on CPU, else bfloat16
+    model.param_dtype = "auto"  # of the weights; auto is float32 in training, and as stored in conversion
+    model.attention = "auto"  # the kernel: flash, blockwise or reference; auto is flash on TPU, else blockwise
+    model.block_q = 0  # queries in a block of the attention kernel; 0 leaves it to the kernel
+    model.block_k = 0  # keys in a block of the attention kernel; 0 leaves it to the kernel
+    model.remat = "auto"  # what backward recomputes: none, minimal, keep_attention, full; auto is full off CPU
+    model.head_chunk = 4096  # the most vocabulary entries whose logits exist at a time
+
+    tokenizer = config.tokenizer = ConfigDict()
+    tokenizer.source = ""  # a hub id or folder; empty takes the model's
+    tokenizer.chat_template = ""  # a Jinja file that replaces the tokenizer's chat template
+
+    data = config.data = ConfigDict()
+    data.train = ""  # a file, folder, glob or hub data set
+    data.eval = ""  # the same, for held-out rows; empty for none
+    data.train_split = "train"  # the split of data.train, where it is a hub data set
+    data.eval_split = "test"  # the split of data.eval, where it is a hub data set
+    data.columns = {}  # our column name -> the data's, such as {"prompt": "question"}
+    data.max_length = 1024  # tokens in one sequence; longer ones lose their end
+    data.shuffle = True  # a new order in every epoch
+    data.chat_template = True  # put plain-string prompts through the chat template, where there is one
+    data.train_on = "assistant"  # the tokens that SFT trains: assistant or all
+    data.share_prefixes = True  # compute a common beginning once; changes speed, never the loss
+
+    objective = config.objective = ConfigDict()
+    objective.name = "sft"  # sft or dpo
+    objective.loss = "sigmoid"  # DPO's loss: sigmoid, ipo or hinge
+    objective.beta = 0.1  # how strongly DPO holds the model to its reference
+    objective.label_smoothing = 0.0  # the share of preferences taken to be flipped, for the sigmoid loss
+    objective.reference = ""  # the reference model's source; empty takes the starting model
+    objective.precompute_reference = False  # score the data once, so that no second model stays in memory
+
+    optimizer = config.optimizer = ConfigDict()
+    optimizer.name = "adamw"  # adamw or sgd
+    optimizer.learning_rate = 2e-5  # the peak rate
+    optimizer.schedule = "constant"  # after the warm-up: constant, or linear or cosine down to zero
+    optimizer.warmup_steps = 0  # steps over which the rate rises from zero
+    optimizer.weight_decay = 0.0  # decoupled; spares norms and biases
+    optimizer.clip_norm = 1.0  # the largest global gradient norm; 0 for no clipping
+    optimizer.b1 = 0.9  # Adam's decay of the mean
+    optimizer.b2 = 0.999  # Adam's decay of the variance
+    optimizer.eps = 1e-8  # added to Adam's denominator
+
+    train = config.train = ConfigDict()
+    train.steps = 0  # optimizer steps, repeating the data as needed; 0 goes by train.epochs
+    train.epochs = 1.0  # passes over the data
+    train.batch_size = 8  # examples (pairs, in DPO) per optimizer step, over all devices
+    train.microbatch_tokens = 2048  # tokens per data-parallel shard at a time; raised if one example needs more
+    train.shapes = 3  # batch shapes fitted to the data: more waste less on padding, and each costs a compilation
+
+    evaluation = config.eval = ConfigDict()
+    evaluation.every = 0  # steps between evaluations on data.eval; there is always one before and one after
+
+    checkpoint = config.checkpoint = ConfigDict()
+    checkpoint.every = 500  # steps between checkpoints; 0 for none on the way
+    checkpoint.keep = 2  # how many of the latest stay; 0 keeps all
+    checkpoint.last = True  # save the last step
+
+    log = config.log = ConfigDict()
+    log.every = 1  # steps between lines of metrics
+
+    mesh = config.mesh = ConfigDict()  # one size may be -1, which takes the devices that are left
+    mesh.data = 1  # splits the batch
+    mesh.fsdp = -1  # splits the batch, the weights and the optimizer state
+    mesh.tensor = 1  # splits heads, MLP units and the vocabulary
+
+    return config.lock()

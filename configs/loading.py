@@ -1,0 +1,108 @@
+"""Builds a config from a recipe and overrides, and checks its values."""
+
+import ast
+import math
+import runpy
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from ..errors import UserError, check_choice, suggest
+from . import base
+
+FOLDER = Path(__file__).parent
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+MAPPINGS = ("data.columns",)  # keys whose value is a dictionary with names of the user's choosing
+# Keys that select from a table of code (objectives, kernels, optimizers) are checked against that table.
+CHOICES = {"model.dtype": DTYPES, "model.param_dtype": DTYPES, "data.train_on": ("assistant", "all")}
+POSITIVE = (
+    "model.head_chunk", "data.max_length", "objective.beta", "optimizer.eps", "train.epochs", "train.batch_size",
+    "train.microbatch_tokens", "train.shapes", "log.every",
+)  # fmt: skip
+BELOW = {"objective.label_smoothing": 0.5, "optimizer.b1": 1, "optimizer.b2": 1, "seed": 2**32}
+
+
+def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The values by dotted key."""
+    flat: dict[str, Any] = {}
+    for name, value in (config.to_dict() if isinstance(config, ConfigDict) else config).items():
+        if isinstance(value, Mapping) and prefix + name not in MAPPINGS:
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[prefix + name] = value
+    return flat
+
+
+def load_config(recipe: str = "", overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+    """The config of `recipe` (a file, or a shipped recipe's name) with `overrides`, whose values may be text."""
+    config = _run_recipe(recipe) if recipe else base.get_config()
+    defaults = flatten(base.get_config())
+    for key, value in (overrides or {}).items():
+        parent, _, name = key.rpartition(".")
+        if parent in MAPPINGS:
+            key, value = parent, {**flatten(config)[parent], name: value}
+        _check_known(key, defaults)
+        section, _, name = key.rpartition(".")
+        holder = config[section] if section else config
+        holder[name] = _parse(key, value, defaults[key]) if isinstance(value, str) else value
+    validate(config)
+    return config
+
+
+def validate(config: ConfigDict) -> None:
+    defaults = flatten(base.get_config())
+    for key, value in flatten(config).items():
+        _check_known(key, defaults)
+        if key in CHOICES:
+            check_choice(key, value, CHOICES[key])
+        if isinstance(value, int | float) and not key.startswith("mesh."):
+            if not math.isfinite(value) or value < 0 or (value == 0 and key in POSITIVE):
+                raise UserError(f"{key} is {value}; it must be {'above 0' if key in POSITIVE else '0 or more'}.")
+            if value >= BELOW.get(key, math.inf):
+                raise UserError(f"{key} is {value}; it must be below {BELOW[key]}.")
+
+
+def _check_known(key: str, known: Mapping[str, Any]) -> None:
+    if key not in known:
+        same_name = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
+        hint = f" Did you mean {' or '.join(same_name)}?" if same_name else suggest(key, known)
+        raise UserError(f"Unknown config key {key}.{hint} configs/base.py lists every key.")
+
+
+def _run_recipe(recipe: str) -> ConfigDict:
+    shipped = {path.stem: path for path in FOLDER.glob("*.py") if path.stem not in ("loading", "presets")}
+    path = Path(recipe) if Path(recipe).is_file() else shipped.get(recipe)
+    if path is None:
+        raise UserError(
+            f"--config: no file or recipe named {recipe}.{suggest(Path(recipe).stem, shipped)}"
+            f" The recipes are {', '.join(sorted(shipped))}."
+        )
+    if path.suffix != ".py":
+        raise UserError(f"--config: {path} is not a recipe, which is a Python file that defines get_config().")
+    try:
+        get_config = runpy.run_path(str(path)).get("get_config")
+        config = get_config() if get_config else None
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        raise UserError(f"{path}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}") from error
+    if not isinstance(config, ConfigDict):
+        raise UserError(f"{path} must define get_config(), which changes and returns base.get_config().")
+    return config
+
+
+def _parse(key: str, text: str, default: Any) -> Any:
+    """Reads command-line text as a value of the default's type."""
+    try:
+        if isinstance(default, bool):
+            return {"true": True, "1": True, "false": False, "0": False}[text.lower()]
+        if isinstance(default, dict):
+            if text.lstrip().startswith("{"):
+                return {str(name): str(value) for name, value in ast.literal_eval(text).items()}
+            return dict(item.strip().split("=") for item in text.split(",") if item.strip())
+        return type(default)(text)
+    except (AttributeError, KeyError, ValueError, SyntaxError):
+        expected = {bool: "true or false", int: "a whole number", float: "a number", dict: "NAME=VALUE,NAME=VALUE"}
+        raise UserError(f"{key} takes {expected[type(default)]}, not {text!r}.") from None

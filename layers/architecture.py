@@ -1,0 +1,90 @@
+"""What a model is, apart from its weights. Nothing in `layers/` knows a family's name."""
+
+import dataclasses
+from typing import Literal
+
+
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    """Rotary positions and their scaling; `layers/positions.py` has the formulas."""
+
+    base: float = 10000.0
+    kind: Literal["default", "linear", "dynamic", "yarn", "llama3", "longrope"] = "default"
+    factor: float = 1.0
+    original_length: int = 0
+    # Rotations over the original length: pairs with fewer than `slow` are stretched, with more than `fast` kept.
+    slow: float = 1.0
+    fast: float = 32.0
+    truncate: bool = True  # YaRN rounds its ramp's ends to whole pairs
+    magnitude: float = 1.0  # multiplies cos and sin
+    short_factors: tuple[float, ...] = ()
+    long_factors: tuple[float, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    vocab_size: int
+    hidden_size: int
+    mlp_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    max_positions: int
+    init_std: float = 0.02
+
+    # The block. "parallel" feeds attention and MLP from one norm, and "parallel_two_norms" from one each.
+    block: Literal["sequential", "parallel", "parallel_two_norms"] = "sequential"
+    post_norms: bool = False  # also normalise what attention and the MLP return
+    norm: Literal["rms", "layer"] = "rms"
+    norm_eps: float = 1e-5
+    norm_bias: bool = False
+    norm_offset: float = 0.0  # added to the stored scale
+    activation: str = "silu"
+    gated: bool = True
+    mlp_bias: bool = False
+
+    # Attention.
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: Literal["none", "shared", "per_head"] = "none"
+    clip_qkv: float | None = None
+    attention_scale: float | None = None  # None is 1/√head_dim
+    attention_cap: float | None = None
+    windows: tuple[int | None, ...] = (None,)  # per layer, repeating
+
+    # Positions.
+    ropes: tuple[Rope, ...] = ()  # per layer, repeating; empty for no RoPE
+    rope_fraction: float = 1.0  # of each head
+    rope_interleaved: bool = False  # pairs are neighbours, not halves
+    alibi_slopes: tuple[float, ...] = ()  # per head
+    learned_positions: bool = False
+
+    # The two ends.
+    embed_scale: float = 1.0
+    tied: bool = False
+    head_bias: bool = False
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+
+    @property
+    def scale(self) -> float:
+        return self.attention_scale or self.head_dim**-0.5
+
+    @property
+    def rope_dim(self) -> int:
+        return int(self.head_dim * self.rope_fraction)
+
+    @property
+    def runs(self) -> list[range]:
+        """The layers, in runs whose weights have the same shapes. Each run is stacked and scanned."""
+        return [range(self.num_layers)]
+
+    def rope_length(self, length: int) -> int:
+        """Stands for all sequence lengths with the same RoPE frequencies as `length`; only those may share a prefix."""
+        for rope in self.ropes:
+            if rope.kind == "dynamic":
+                return max(length, rope.original_length)
+            if rope.kind == "longrope":
+                return rope.original_length + (length > rope.original_length)
+        return 0

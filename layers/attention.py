@@ -1,0 +1,82 @@
+"""The attention layer. What the queries attend to, a packed row or a cache, is the caller's `Attend` function."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from ..kernels.attention import attention
+from .architecture import Architecture
+from .context import Context
+from .dense import Dense
+from .norms import Norm
+from .positions import rotate
+
+NO_WINDOW = 2**30
+
+
+class LayerData(NamedTuple):
+    """What differs between the layers of one scan, apart from their weights."""
+
+    number: jax.Array
+    window: jax.Array | None  # None where no layer of the model has one
+    cos_sin: jax.Array | None
+
+
+# (q, k, v, layer, cache) -> (output, cache). q is [batch, tokens, heads, head_dim]; k and v have the KV heads.
+Attend = Callable[[jax.Array, jax.Array, jax.Array, LayerData, Any], tuple[jax.Array, Any]]
+
+
+class Attention(nnx.Module):
+    def __init__(self, arch: Architecture):
+        self.arch = arch
+        dense = functools.partial(Dense, std=arch.init_std, bias=arch.qkv_bias)
+        self.q = dense(arch.hidden_size, arch.num_heads * arch.head_dim, ("embed", "heads"))
+        self.k = dense(arch.hidden_size, arch.num_kv_heads * arch.head_dim, ("embed", "kv_heads"))
+        self.v = dense(arch.hidden_size, arch.num_kv_heads * arch.head_dim, ("embed", "kv_heads"))
+        self.out = dense(arch.num_heads * arch.head_dim, arch.hidden_size, ("heads", "embed"), bias=arch.out_bias)
+
+        def norm(heads: int) -> Norm | None:
+            shape = (heads, arch.head_dim) if arch.qk_norm == "per_head" else (arch.head_dim,)
+            return None if arch.qk_norm == "none" else Norm(arch, *shape)
+
+        self.q_norm, self.k_norm = norm(arch.num_heads), norm(arch.num_kv_heads)
+
+    def __call__(
+        self, x: jax.Array, layer: LayerData, attend: Attend, cache: Any, context: Context
+    ) -> tuple[jax.Array, Any]:
+        arch = self.arch
+
+        def project(dense: Dense, norm: Norm | None, axis: str) -> jax.Array:
+            y = dense(x) if arch.clip_qkv is None else jnp.clip(dense(x), -arch.clip_qkv, arch.clip_qkv)
+            y = context.layout.constrain(y.reshape(*x.shape[:2], -1, arch.head_dim), "batch", None, axis, None)
+            return y if norm is None else norm(y)
+
+        q, k = project(self.q, self.q_norm, "heads"), project(self.k, self.k_norm, "kv_heads")
+        if layer.cos_sin is not None:
+            q, k = rotate(q, layer.cos_sin, arch), rotate(k, layer.cos_sin, arch)
+        output, cache = attend(q, k, project(self.v, None, "kv_heads"), layer, cache)
+        return self.out(output.reshape(*x.shape[:2], -1)), cache
+
+
+def attend_in_rows(position: jax.Array, reach: jax.Array, arch: Architecture, context: Context) -> Attend:
+    """Attention within packed rows: query i sees key j where j <= i < reach[j]."""
+    layout = context.layout
+    slopes = jnp.array(arch.alibi_slopes) if arch.alibi_slopes else None
+
+    def local(q: Any, k: Any, v: Any, position: Any, reach: Any, window: Any, slopes: Any) -> jax.Array:
+        return attention(q, k, v, position, reach, context.attention, window=window, slopes=slopes)
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, layer: LayerData, cache: Any) -> tuple[jax.Array, Any]:
+        kernel: Callable[..., jax.Array] = local
+        if layout.mesh.size > 1:  # the partitioner cannot split a kernel, so each device runs it on its own shard
+            heads = layout.sharding(q.shape, ("batch", None, "heads")).spec
+            rows = layout.sharding(reach.shape, ("batch",)).spec
+            specs = (heads, heads, heads, rows, rows, jax.P(), jax.P(heads[2]))
+            kernel = jax.shard_map(local, mesh=layout.mesh, in_specs=specs, out_specs=heads, check_vma=False)
+        return kernel(q, k, v, position, reach, layer.window, slopes), cache
+
+    return attend

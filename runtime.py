@@ -1,0 +1,34 @@
+"""Settings of the process, which the scripts make before JAX's first computation."""
+
+import ctypes
+import os
+import platform
+from pathlib import Path
+
+import jax
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+
+
+def cache_compilations() -> None:
+    """Keeps compiled programs in the user's cache folder, unless JAX_COMPILATION_CACHE_DIR names another."""
+    if not jax.config.jax_compilation_cache_dir:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "meshlm" / "xla"
+        jax.config.update("jax_compilation_cache_dir", str(cache))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def host_memory() -> int:
+    """Bytes of main memory, or the container's limit where that is lower."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for path in map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")):
+        if path.exists() and (limit := path.read_text().strip()).isdigit():
+            total = min(total, int(limit))
+    return total
+
+
+def device_memory(device: jax.Device) -> int | None:
+    """Bytes that one device can hold, where it says. Virtual CPU devices share the host's."""
+    if device.platform == "cpu":
+        return host_memory() // jax.local_device_count()
+    return (device.memory_stats() or {}).get("bytes_limit")

@@ -1,0 +1,125 @@
+"""The one training loop."""
+
+import contextlib
+import functools
+import logging
+import math
+import time
+
+import jax
+import numpy as np
+
+from ..errors import UserError
+from ..layers.parameters import Params
+from ..weights.checkpoints import Checkpoints
+from .job import Job
+from .metrics import Display, Line, Metrics
+from .objective import Means
+from .optimizers import make_schedule
+from .program import add_up
+from .reference import load_reference, save_reference
+from .step import State
+
+log = logging.getLogger(__name__)
+
+
+def train(job: Job) -> Metrics:
+    """Trains from the folder's latest checkpoint, or from the start, to the last step."""
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(job.folder.release)
+        return _Loop(job, cleanup).run()
+
+
+class _Loop:
+    def __init__(self, job: Job, cleanup: contextlib.ExitStack):
+        self.job, self.config, self.cleanup = job, job.config, cleanup
+        self.start = job.folder.step
+        self.reference_saved = self.start > 0
+        schedule = make_schedule(job.config.optimizer, job.steps)
+        self.rates = np.asarray(jax.jit(jax.vmap(schedule))(np.arange(job.steps)))
+        job.folder.claim(job.source, job.tokenizer, {key: feed.fingerprint() for key, feed in job.feeds.items()})
+        self.reference: Params | None = load_reference(job)
+        self.state = self._first_state()
+        self.metrics = cleanup.enter_context(contextlib.closing(Metrics(job.folder.path, self.start)))
+
+    @functools.cached_property
+    def checkpoints(self) -> Checkpoints:
+        checkpoints = Checkpoints(self.job.folder.path, self.config.checkpoint.keep)
+        return self.cleanup.enter_context(contextlib.closing(checkpoints))
+
+    def run(self) -> Metrics:
+        job, config = self.job, self.config
+        if self.start >= job.steps:
+            log.info("This run has already done %d steps. Raise train.steps or train.epochs to go on.", self.start)
+            return self.metrics
+        self.display = Display(self.start, job.steps, job.program.objective.shown)
+        self.cleanup.callback(self.display.close)
+        if not self.start:
+            self._evaluate(0)
+
+        # Between two lines of metrics the host does not wait for the devices.
+        since, steps, examples, tokens, computed = time.perf_counter(), 0, 0, 0, 0
+        for step, work in enumerate(job.feeds["data.train"].steps(self.start, job.steps), self.start + 1):
+            rate = float(self.rates[step - 1])
+            self.state, means = job.program.train_step(self.state, self.reference, work.microbatches, rate)
+            steps, examples = steps + 1, examples + len(work.numbers)
+            tokens, computed = tokens + work.tokens, computed + work.computed_tokens
+
+            last = step == job.steps
+            evaluates = last or _due(step, config.eval.every)
+            saves = (last and config.checkpoint.last) or _due(step, config.checkpoint.every)
+            if not (evaluates or saves or _due(step, config.log.every)):
+                continue
+            figures = _divide(means)
+            seconds = time.perf_counter() - since
+            if not all(map(math.isfinite, figures.values())):
+                raise UserError(
+                    f"Step {step} has loss {figures['loss']} and gradient norm {figures['gradient_norm']}, so the run"
+                    " stops unsaved. Lower optimizer.learning_rate, or use a wider model.dtype."
+                )
+            speed = {
+                "step_seconds": seconds / steps,
+                "examples_per_second": examples / seconds,
+                "tokens_per_second": tokens / seconds,
+                "computed_tokens_per_second": computed / seconds,
+            }
+            self._report({"step": step, **figures, "learning_rate": rate, **speed})
+            if evaluates:
+                self._evaluate(step)
+            since, steps, examples, tokens, computed = time.perf_counter(), 0, 0, 0, 0
+            if saves:
+                self._save(step)
+        return self.metrics
+
+    def _first_state(self) -> State:
+        program = self.job.program
+        if self.start:
+            log.info("Resuming from step %d of %s.", self.start, self.job.folder.path)
+            return State(**self.checkpoints.restore(self.start, **program.state_like._asdict()))
+        params = self.job.source.load(program.state_like.params, self.config.seed)
+        return State(params, program.init_optimizer(params))
+
+    def _evaluate(self, step: int) -> None:
+        if feed := self.job.feeds.get("data.eval"):
+            evaluate = functools.partial(self.job.program.evaluate, self.state.params, self.reference)
+            means = add_up([jax.device_get(evaluate(batch)) for work in feed.steps() for batch in work.microbatches])
+            self._report({"eval_step": step} | {f"eval_{name}": value for name, value in _divide(means).items()})
+
+    def _save(self, step: int) -> None:
+        if not self.reference_saved:
+            save_reference(self.job, self.reference)
+            self.reference_saved = True
+        self.checkpoints.save(step, **self.state._asdict())
+
+    def _report(self, line: Line) -> None:
+        self.metrics.write(line)
+        self.display.show(line)
+
+
+def _due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
+
+
+def _divide(means: Means) -> Line:
+    figures = {name: float(mean.total) / max(float(mean.weight), 1) for name, mean in jax.device_get(means).items()}
+    return {"loss": figures["loss"]} | figures

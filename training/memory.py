@@ -1,0 +1,57 @@
+"""A quick estimate of a job's memory, to refuse one that cannot fit before anything large is downloaded."""
+
+import math
+from typing import Any
+
+import jax
+
+from ..errors import UserError
+from ..runtime import device_memory
+from .program import Program
+
+
+def bytes_per_device(tree: Any) -> int:
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def resident(program: Program) -> dict[str, int]:
+    """Bytes per device that a step holds whatever its batch."""
+    return {
+        "weights": bytes_per_device(program.state_like.params),
+        "optimizer": bytes_per_device(program.state_like.optimizer),
+        "gradients": bytes_per_device(program.state_like.params),
+        "reference": 0 if program.precomputes else bytes_per_device(program.reference_like),
+    }
+
+
+def saved_activations(program: Program, tokens: int) -> int:
+    """A lower bound on the bytes per device that a row of `tokens` keeps for the backward pass."""
+    arch, context = program.policy.model.arch, program.context
+    attended = arch.num_heads * arch.head_dim / context.layout.shards("heads")
+    projected = 2 * arch.num_kv_heads * arch.head_dim + (1 + arch.gated) * arch.mlp_size
+    products = 2 * attended + projected / context.layout.shards("mlp") + arch.hidden_size
+    kept = {"full": 0, "keep_attention": attended}.get(context.remat, products)
+    return int(tokens * arch.num_layers * (arch.hidden_size + kept) * context.dtype.itemsize)
+
+
+def advice(program: Program) -> str:
+    options = ["more devices (try --plan=v6e-8)", "a smaller model.source"]
+    if program.reference and not program.precomputes:
+        options.append("--config.objective.precompute_reference=true, which keeps no reference model in memory")
+    if program.context.remat != "full":
+        options.append("--config.model.remat=full")
+    options.append("a lower train.microbatch_tokens and data.max_length")
+    return "Try:" + "".join(f"\n  - {option}" for option in options)
+
+
+def check_fit(program: Program, tokens: int = 0) -> None:
+    devices = program.layout.mesh.devices
+    limit = device_memory(devices.flat[0])
+    parts = resident(program) | {"activations": saved_activations(program, tokens)}
+    if limit is not None and sum(parts.values()) > limit:
+        listed = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in parts.items() if size)
+        raise UserError(
+            f"This job does not fit: it needs at least {sum(parts.values()) / 1e9:.1f} GB of memory per device"
+            f" ({listed}), and each of the {devices.size} {program.layout.platform} device(s) here has"
+            f" {limit / 1e9:.1f} GB.\n{advice(program)}"
+        )

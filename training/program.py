@@ -1,0 +1,100 @@
+"""The compiled side of a job. It needs no weights or data, so training and the planner build the very same one."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from ml_collections import ConfigDict
+
+from ..errors import UserError
+from ..inputs.packing import Packer, Rows, Shape, field_sizes
+from ..layers.architecture import Architecture
+from ..layers.context import make_context
+from ..layers.decoder import Decoder
+from ..layers.parameters import Params, abstract, specs
+from ..sharding import Layout
+from .objective import Means, make_objective
+from .optimizers import make_optimizer
+from .step import Batch, Scorer, State, Step
+
+
+class Program:
+    def __init__(self, config: ConfigDict, layout: Layout, arch: Architecture, reference_arch: Architecture | None):
+        """`reference_arch` is None where the objective has no reference."""
+        self.layout, self.batch_size = layout, config.train.batch_size
+        self.objective = make_objective(config.objective)
+        self.precomputes = reference_arch is not None and config.objective.precompute_reference
+
+        def scorer(arch: Architecture) -> Scorer:
+            if arch.learned_positions and config.data.max_length > arch.max_positions:
+                raise UserError(f"data.max_length must be at most {arch.max_positions}, the model's last position.")
+            return Scorer(Decoder(arch), make_context(config.model, arch, layout), self.objective.sequences)
+
+        self.policy = scorer(arch)
+        self.reference = scorer(reference_arch) if reference_arch else None
+        self.context = self.policy.context
+        optimizer = make_optimizer(config.optimizer, specs(self.policy.model))
+        resident = None if self.precomputes else self.reference
+        step = Step(self.policy, resident, self.objective, optimizer, config.optimizer.clip_norm)
+
+        # Shapes, dtypes and shardings. The reference's matrices are kept in the dtype that the policy rounds its own
+        # to, and its norms as they are, so that the two start out equal.
+        dtype = jnp.dtype("float32" if config.model.param_dtype == "auto" else config.model.param_dtype)
+        params, whole = abstract(self.policy.model, layout, dtype), layout.sharding()
+        self.reference_like = self.reference and abstract(
+            self.reference.model, layout, min(self.context.dtype, dtype, key=lambda each: each.itemsize), dtype
+        )
+        moments = optax.tree_map_params(
+            optimizer,
+            lambda moment, param: jax.ShapeDtypeStruct(moment.shape, moment.dtype, sharding=param.sharding),
+            jax.eval_shape(optimizer.init, params),
+            params,
+            transform_non_params=lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=whole),
+            is_leaf=lambda each: isinstance(each, optax.MaskedNode),
+        )
+        self.state_like = State(params, moments)
+
+        rows = layout.shards("batch")
+        one_example = config.data.max_length * math.ceil(self.objective.sequences / rows)
+        ends = (1, config.data.max_length)
+        if reference_arch and any(reference_arch.rope_length(n) not in (0, arch.rope_length(n)) for n in ends):
+            raise UserError("objective.reference scales RoPE by a sequence's length, and not as the model does.")
+        row_tokens = max(config.train.microbatch_tokens, one_example)
+        self.packer = Packer(rows, row_tokens, config.data.share_prefixes, arch.rope_length)
+        self.multiple = 16 if layout.platform == "cpu" else 128  # of a row's capacities
+
+        state = jax.tree.map(lambda each: each.sharding, self.state_like)
+        self.init_optimizer = jax.jit(optimizer.init, out_shardings=state.optimizer)
+        self.zeros = jax.jit(lambda: optax.tree.zeros_like(params), out_shardings=state.params)
+        self.whole = jax.jit(step.whole, donate_argnums=0, out_shardings=(state, whole))
+        self.accumulate = jax.jit(step.accumulate, donate_argnums=0, out_shardings=(state.params, whole))
+        self.update = jax.jit(step.update, donate_argnums=0, out_shardings=(state, whole))
+        self.evaluate = jax.jit(step.evaluate, out_shardings=whole)
+        self.score_reference = jax.jit(lambda params, batch: self.reference and self.reference(params, batch))
+
+    def train_step(
+        self, state: State, reference: Params | None, microbatches: Sequence[Batch], rate: float
+    ) -> tuple[State, Means]:
+        """One optimizer step. `state` is consumed."""
+        if len(microbatches) == 1:
+            return self.whole(state, reference, microbatches[0], jnp.float32(rate))
+        gradient, means = self.zeros(), []
+        for batch in microbatches:
+            gradient, more = self.accumulate(gradient, state.params, reference, batch)
+            means.append(more)
+        return self.update(state, gradient, add_up(means), jnp.float32(rate))
+
+    def batch_like(self, shape: Shape) -> Batch:
+        def like(shape: tuple[int, ...], dtype: Any, *axes: str) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=self.layout.sharding(shape, axes))
+
+        rows = Rows(*(like((self.packer.rows, size), jnp.int32, "batch") for size in field_sizes(shape)))
+        reference = like((self.batch_size, self.objective.sequences), jnp.float32) if self.precomputes else None
+        return Batch(rows, like((self.batch_size,), jnp.float32), reference)
+
+
+def add_up(means: Sequence[Means]) -> Means:
+    return jax.tree.map(lambda *parts: sum(parts), *means)

@@ -1,0 +1,98 @@
+"""A run's folder: whose it is, and what it needs to be resumed.
+
+    config.json      the config, the format's version and the data's fingerprints
+    metrics.jsonl    tensorboard/
+    checkpoints/     model/ (the architecture)    tokenizer/
+    reference/       the reference model, or its log-probabilities
+"""
+
+import fcntl
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from ..configs import base
+from ..configs.loading import flatten
+from ..errors import UserError
+from ..inputs.tokenizer import Tokenizer
+from ..weights.checkpoints import saved_steps
+from ..weights.hub import read_json
+from ..weights.sources import Source, is_ours
+
+# Keys that change how or for how long a run goes on, and not which run it is. Data is compared by its tokens.
+MAY_CHANGE = re.compile(
+    r"run_dir|(mesh|log|checkpoint|eval)\..*|train\.(steps|epochs|microbatch_tokens|shapes)"
+    r"|model\.(dtype|attention|block_q|block_k|remat|head_chunk)|data\.(train|eval|share_prefixes)"
+)
+_PATHS = ("model.source", "tokenizer.source", "tokenizer.chat_template", "objective.reference")
+
+
+class RunFolder:
+    def __init__(self, config: ConfigDict):
+        """Refuses a folder that holds anything but this run. Nothing is written before `claim`."""
+        if not config.run_dir or "://" in config.run_dir:
+            raise UserError(f"run_dir is {config.run_dir!r}; it must be the path of a folder.")
+        self.path, self._config = Path(config.run_dir).expanduser(), config
+        self._saved: dict[str, Any] = {}
+        self._lock: int | None = None
+        if is_ours(self.path):
+            metrics = self.path / "metrics.jsonl"
+            if saved_steps(self.path) or (metrics.exists() and metrics.stat().st_size):  # else there is nothing to lose
+                self._saved = read_json(self.path / "config.json")
+                self._check_config()
+        elif self.path.exists() and any(file.name != "plan.json" for file in self.path.iterdir()):
+            raise UserError(f"run_dir: {self.path} holds files that are not a run's. Choose an empty or new folder.")
+        self.step = max(saved_steps(self.path), default=0)  # where this run goes on from
+
+    def claim(self, source: Source, tokenizer: Tokenizer, fingerprints: dict[str, str]) -> None:
+        for key in sorted({*fingerprints, *self._saved.get("fingerprints", {})} if self._saved else ()):
+            if self._saved["fingerprints"].get(key) != fingerprints.get(key):
+                raise self._another_run(f"{key} gives other examples than it had")
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._lock = os.open(self.path, os.O_RDONLY)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # ends with the process, however that ends
+        except BlockingIOError:
+            raise UserError(f"run_dir: another job is running in {self.path}.") from None
+        if max(saved_steps(self.path), default=0) != self.step:
+            raise UserError(f"run_dir: another job has just saved in {self.path}. Run the command again.")
+        settings = self._config.to_dict() | {"fingerprints": fingerprints, "paths": _resolved(flatten(self._config))}
+        source.describe_in(self.path, settings)
+        if not self.step:
+            tokenizer.save(self.path / "tokenizer")
+            shutil.rmtree(self.path / "reference", ignore_errors=True)
+
+    def release(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def _check_config(self) -> None:
+        if "fingerprints" not in self._saved:
+            raise UserError(f"run_dir: {self.path} is a converted model. Give it as model.source, with a new run_dir.")
+        now = flatten(self._config)
+        then = flatten(base.get_config()) | flatten(self._saved)  # keys added since then had their defaults
+        same_place = {key for key, path in _resolved(now).items() if self._saved["paths"].get(key) == path}
+        changed = [
+            f"{key} was {then[key]!r} and is now {value!r}"
+            for key, value in now.items()
+            if value != then[key] and key not in same_place and not MAY_CHANGE.fullmatch(key)
+        ]
+        if changed:
+            raise self._another_run("; ".join(changed))
+
+    def _another_run(self, difference: str) -> UserError:
+        return UserError(
+            f"run_dir: {self.path} holds a different run: {difference}."
+            " Undo the change to resume that run, or set --config.run_dir to a new folder."
+        )
+
+
+def _resolved(flat: dict[str, Any]) -> dict[str, str]:
+    """Local paths in full, so that two spellings of one are known to be the same."""
+    paths = {key: Path(flat[key]).expanduser() for key in _PATHS if flat[key]}
+    return {key: str(path.resolve()) for key, path in paths.items() if path.exists()}

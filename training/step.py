@@ -1,0 +1,108 @@
+"""The one training step, as functions to compile."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from ..inputs.packing import Rows
+from ..layers.attention import attend_in_rows
+from ..layers.context import Context
+from ..layers.decoder import Decoder
+from ..layers.parameters import Params, bind
+from .objective import Mean, Means, Objective, Scores
+
+
+class State(NamedTuple):
+    params: Params
+    optimizer: Any
+
+
+class Batch(NamedTuple):
+    """One microbatch."""
+
+    rows: Rows
+    present: Any  # float32 [examples of the step]: 1 for those in this microbatch
+    reference: Any  # float32 [examples, sequences]: log-probabilities that were computed beforehand, or None
+
+
+@dataclasses.dataclass(frozen=True)
+class Scorer:
+    """A model's summed log-probability of each sequence in a microbatch."""
+
+    model: Decoder
+    context: Context
+    sequences: int  # per example
+
+    def __call__(self, params: Params, batch: Batch) -> jax.Array:
+        rows, model = batch.rows, bind(self.model, params)
+        attend = attend_in_rows(rows.position, rows.reach, model.arch, self.context)
+        hidden, _ = model(rows.tokens, rows.position, rows.rope_length, attend, self.context)
+        hidden = jnp.take_along_axis(hidden, rows.slot_index[..., None], 1, mode="promise_in_bounds")
+        hidden = self.context.layout.constrain(hidden, "batch", None, None)
+        log_probs = model.output_head().log_probs(hidden, rows.target_slot, rows.target_token, self.context)
+        return self.per_sequence(log_probs, batch)
+
+    def per_sequence(self, values: jax.Array, batch: Batch) -> jax.Array:
+        """Sums [rows, targets] into [examples, sequences]. Padding has the number -1, and is dropped."""
+        count = len(batch.present) * self.sequences
+        by_row = jax.vmap(functools.partial(jax.ops.segment_sum, num_segments=count))
+        return by_row(values, batch.rows.target_sequence).sum(0).reshape(-1, self.sequences)
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """A step is `whole` when it has one microbatch, and otherwise `accumulate` for each and then `update`."""
+
+    policy: Scorer
+    reference: Scorer | None  # None without a reference model in memory
+    objective: Objective
+    optimizer: optax.GradientTransformation
+    clip_norm: float
+
+    def evaluate(self, params: Params, reference: Params | None, batch: Batch) -> Means:
+        return self._means(reference, batch)(params)
+
+    def whole(self, state: State, reference: Params | None, batch: Batch, rate: jax.Array) -> tuple[State, Means]:
+        backward, means = self._forward(state.params, reference, batch)
+        (gradient,) = backward(jnp.float32(1))
+        return self.update(state, gradient, means, rate)
+
+    def accumulate(
+        self, gradient: Params, params: Params, reference: Params | None, batch: Batch
+    ) -> tuple[Params, Means]:
+        """Adds each layer's gradient straight into `gradient`; a sum of two trees would hold the weights once more."""
+        backward, means = self._forward(params, reference, batch)
+        sums = jax.tree.map(jax.new_ref, gradient)
+        backward.with_refs(sums)(jnp.float32(1))
+        return jax.tree.map(jax.freeze, sums), means
+
+    def update(self, state: State, gradient: Params, means: Means, rate: jax.Array) -> tuple[State, Means]:
+        """`gradient` is that of the loss's total, and is divided by its weight here."""
+        scale = 1 / jnp.maximum(means["loss"].weight, 1)
+        norm = scale * jnp.sqrt(sum(jnp.sum(jnp.square(each.astype(jnp.float32))) for each in gradient.values()))
+        if self.clip_norm:
+            scale *= jnp.minimum(1, self.clip_norm / (norm + 1e-6))
+        gradient = jax.tree.map(lambda each: (scale * each).astype(each.dtype), gradient)
+        direction, optimizer = self.optimizer.update(gradient, state.optimizer, state.params)
+        params = jax.tree.map(lambda old, change: (old - rate * change).astype(old.dtype), state.params, direction)
+        return State(params, optimizer), means | {"gradient_norm": Mean(norm, jnp.float32(1))}
+
+    def _forward(self, params: Params, reference: Params | None, batch: Batch) -> tuple[Any, Means]:
+        compute = self._means(reference, batch)
+
+        def loss(params: Params) -> tuple[jax.Array, Means]:
+            means = compute(params)
+            return means["loss"].total, means
+
+        _, backward, means = jax.vjp(loss, params, has_aux=True)
+        return backward, means
+
+    def _means(self, reference: Params | None, batch: Batch) -> Callable[[Params], Means]:
+        known = batch.reference if self.reference is None or reference is None else self.reference(reference, batch)
+        length = self.policy.per_sequence(jnp.ones(batch.rows.target_token.shape), batch)
+        return lambda params: self.objective.compute(Scores(self.policy(params, batch), length, known, batch.present))

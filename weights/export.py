@@ -1,0 +1,57 @@
+"""Writes a model as a Hugging Face folder."""
+
+import collections
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..errors import UserError
+from ..inputs.tokenizer import Tokenizer
+from .hub import write_json
+from .mapping import export_tensors
+from .safetensors_io import write_tensors
+from .sources import Source
+
+
+@contextlib.contextmanager
+def whole_or_nothing(output: Path) -> Iterator[Path]:
+    """A folder to fill, which becomes `output` if the block ends well."""
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise UserError(f"{output} already exists and is not an empty folder. Choose another, or remove it.")
+    output = output.resolve()
+    partial = output.with_name(f".{output.name}.partial-{os.getpid()}")
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        partial.replace(output)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def export_hf(source: Source, tokenizer: Tokenizer | None, output: Path, dtype: str, shard_bytes: int) -> None:
+    with whole_or_nothing(output) as folder:
+        tensors = export_tensors(source.weights, source.family, source.arch, dtype)
+        write_tensors(folder, tensors, shard_bytes)
+        sizes: collections.Counter[str] = collections.Counter()
+        for tensor in tensors.values():
+            sizes[tensor.dtype.name] += tensor.nbytes
+        write_json(folder / "config.json", _config(source, sizes.most_common(1)[0][0]))
+        write_json(folder / "generation_config.json", source.generation_config)
+        if tokenizer:
+            tokenizer.save(folder)
+
+
+def _config(source: Source, dtype: str) -> dict[str, Any]:
+    """The source's config, in a form that transformers 4 and 5 read alike."""
+    config = {name: value for name, value in source.config.items() if name not in ("auto_map", "_name_or_path")}
+    config |= {"architectures": [source.family.model_class], "dtype": dtype, "torch_dtype": dtype}
+    config["tie_word_embeddings"] = source.arch.tied
+    # Version 4 knows only the older keys, and without them takes its defaults in silence. Version 5 reads both forms.
+    if (rope := dict(config.pop("rope_parameters", None) or {})) and not config.get("rope_scaling"):
+        rope = dict(rope.get("full_attention", rope))
+        config |= {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+        config["rope_scaling"] = None if rope.get("rope_type", rope.get("type", "default")) == "default" else rope
+    return config

@@ -1,0 +1,136 @@
+"""What a family file provides, and the reading of `config.json` that families share."""
+
+import dataclasses
+import functools
+import importlib
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..errors import UserError, suggest
+from ..layers.architecture import Architecture, Rope
+
+_REQUIRED: Any = object()
+_ACTIVATIONS = {
+    "silu": "silu", "swish": "silu", "relu": "relu", "gelu": "gelu",
+    "gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh",
+}  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """How a checkpoint stores one or more of our modules in one."""
+
+    modules: tuple[str, ...]  # joined along the output axis
+    groups: int = 1  # the join is made within each of this many groups of rows, as in per-head q, k, v
+    transposed: bool = False  # [in, out]
+
+
+Table = Mapping[str, str | Stored]
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """`tensors` maps the checkpoint's module names to ours, and drives both import and export.
+
+    A name with `{layer}` is a module of the block. Entries for modules that an architecture lacks are passed over.
+    """
+
+    model_type: str
+    model_class: str
+    architecture: Callable[["Fields"], Architecture]
+    tensors: Table | Callable[[Architecture], Table]
+    ignored: str = r".*\.rotary_emb\.inv_freq"  # buffers that checkpoints may hold beside the weights
+
+
+class Fields:
+    """A `config.json`. Its errors name the file and the field."""
+
+    def __init__(self, values: Mapping[str, Any], place: str):
+        self.values, self.place = values, place
+
+    def get(self, name: str, default: Any = _REQUIRED) -> Any:
+        """A null counts as absent."""
+        value = self.values.get(name)
+        if value is None and default is _REQUIRED:
+            raise UserError(f"{self.place} has no {name}.")
+        return default if value is None else value
+
+    def size(self, name: str, default: int = _REQUIRED) -> int:
+        value = self.get(name, default)
+        if not isinstance(value, int) or value < 1:
+            raise UserError(f"{self.place}: {name} is {value!r}; it must be a positive whole number.")
+        return value
+
+    def choice(self, name: str, choices: Any, default: Any = _REQUIRED) -> Any:
+        """The value, which must be among those that the decoder can compute."""
+        value = self.get(name, default)
+        if value not in list(choices):
+            known = ", ".join(map(repr, choices))
+            raise UserError(f"{self.place}: {name}={value!r} is not supported. Supported: {known}.")
+        return value
+
+    def activation(self, name: str, default: str) -> str:
+        return _ACTIVATIONS[self.choice(name, _ACTIVATIONS, default)]
+
+    def rope_fields(self, base: float, layer_type: str = "") -> "Fields":
+        """RoPE's settings, from transformers 5's `rope_parameters` or 4's `rope_theta` and `rope_scaling`."""
+        given = self.get("rope_scaling", None) or self.get("rope_parameters", {})
+        if any(isinstance(value, dict) for value in given.values()):  # by type of layer
+            given = Fields(given, f"{self.place}, rope_parameters").get(layer_type or "full_attention")
+        outer = {name: self.values[name] for name in ("rope_theta", "partial_rotary_factor") if self.values.get(name)}
+        kind = given.get("rope_type") or given.get("type") or "default"
+        return Fields({"rope_theta": base} | outer | given | {"rope_type": kind}, f"{self.place}, RoPE scaling")
+
+    def rope(self, positions: int, base: float = 10000.0, layer_type: str = "") -> Rope:
+        given = self.rope_fields(base, layer_type)
+        kind = given.choice("rope_type", ("default", "linear", "dynamic", "yarn", "llama3", "longrope"))
+        rope = functools.partial(Rope, float(given.get("rope_theta")), kind)
+        name = "original_max_position_embeddings"
+        original = self.get(name, given.get(name, positions))
+        if kind == "default":
+            return rope()
+        if kind in ("linear", "dynamic"):
+            return rope(given.get("factor"), positions)
+        if kind == "llama3":
+            return rope(given.get("factor"), original, given.get("low_freq_factor"), given.get("high_freq_factor"))
+        factor = given.get("factor", positions / original)
+        log = math.log(max(factor, 1))
+        if kind == "longrope":
+            return rope(
+                factor,
+                original,
+                magnitude=given.get("attention_factor", math.sqrt(1 + log / math.log(original))),
+                short_factors=tuple(given.get("short_factor")),
+                long_factors=tuple(given.get("long_factor")),
+            )
+        over, under = given.get("mscale", 0), given.get("mscale_all_dim", 0)
+        magnitude = (1 + 0.1 * over * log) / (1 + 0.1 * under * log) if over and under else 1 + 0.1 * log
+        slow, fast = given.get("beta_slow", 1), given.get("beta_fast", 32)
+        return rope(factor, original, slow, fast, given.get("truncate", True), given.get("attention_factor", magnitude))
+
+
+@functools.cache
+def families() -> dict[str, Family]:
+    """Every file in `families/` defines one, as `FAMILY`."""
+    files = sorted((Path(__file__).parent / "families").glob("*.py"))
+    modules = [importlib.import_module(f".families.{file.stem}", __package__) for file in files]
+    return {module.FAMILY.model_type: module.FAMILY for module in modules}
+
+
+def read_architecture(config: Mapping[str, Any], place: str) -> tuple[Family, Architecture]:
+    fields = Fields(config, place)
+    model_type = str(fields.get("model_type"))
+    if model_type not in families():
+        raise UserError(
+            f"{place}: the family {model_type!r} is not supported.{suggest(model_type, families())}"
+            f" Supported: {', '.join(families())}."
+        )
+    if config.get("quantization_config"):
+        raise UserError(f"{place}: quantization_config is not supported. Use the model's 16- or 32-bit checkpoint.")
+    family = families()[model_type]
+    arch = family.architecture(fields)
+    if arch.num_heads % arch.num_kv_heads:
+        raise UserError(f"{place}: {arch.num_heads} heads cannot share {arch.num_kv_heads} key-value heads evenly.")
+    return family, arch

@@ -1,0 +1,87 @@
+"""Finds the files of a source, which is a local folder or a repository on the Hugging Face hub."""
+
+import dataclasses
+import fnmatch
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..errors import UserError, suggest
+
+
+class Unreachable(UserError):
+    """The hub does not give us the source: it is gated or missing, or there is no network."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Repository:
+    name: str
+    folder: Path  # for a hub repository, the cached snapshot, which fills as files are fetched
+    remote: bool
+
+    def fetch(self, patterns: Sequence[str]) -> list[Path]:
+        """The files that match, downloaded first where need be."""
+        if self.remote:
+            _snapshot(self.name.partition("@")[0], self.folder.name, patterns)
+        files = (path for path in self.folder.glob("*") if path.is_file())
+        return sorted(path for path in files if any(fnmatch.fnmatch(path.name, pattern) for pattern in patterns))
+
+
+def locate(source: str, key: str) -> Repository:
+    """`key` is the config key that named the source. All files of a hub repository come from one commit."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return Repository(source, path, remote=False)
+    if path.exists():
+        raise UserError(f"{key}: {source} is a file. Give the folder that holds it.")
+    beside_a_folder = "/" in source and path.parent.is_dir()
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(@.+)?", source):
+        siblings = map(str, path.parent.iterdir()) if path.parent.is_dir() else []
+        raise UserError(f"{key}: there is no folder {source}.{suggest(str(path), siblings)}")
+    name, _, revision = source.partition("@")
+    try:
+        return Repository(source, _snapshot(name, revision or None, ["config.json", "tokenizer_config.json"]), True)
+    except Unreachable as error:
+        hint = suggest(str(path), map(str, path.parent.iterdir())) if beside_a_folder else ""
+        raise Unreachable(f"{key}: {source} is not a local folder.{hint} {error}") from error
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(file.read_bytes())
+    except FileNotFoundError:
+        raise UserError(f"{file.parent} has no {file.name}.") from None
+    except ValueError as error:
+        raise UserError(f"{file} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise UserError(f"{file} must hold a JSON object.")
+    return value
+
+
+def write_json(file: Path, value: Any) -> None:
+    """Replaces the file in one move, so that a reader never sees half of it."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    partial = file.with_name(f".{file.name}.partial")
+    partial.write_text(json.dumps(value, indent=2) + "\n")
+    partial.replace(file)
+
+
+def _snapshot(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    import huggingface_hub  # slow to import, and local folders do without it
+    from huggingface_hub import errors, utils
+
+    access = "accept its terms on huggingface.co and run `hf auth login` (or set HF_TOKEN)"
+    large = any(pattern.endswith((".safetensors", ".bin")) for pattern in patterns)
+    (utils.enable_progress_bars if large else utils.disable_progress_bars)()
+    try:
+        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+    except errors.GatedRepoError as error:
+        raise Unreachable(f"The hub repository {name} is gated: {access}.") from error
+    except Exception as error:  # the client lets its transport's errors through
+        status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
+        cause = f"HTTP {status}" if status else str(error).strip().partition("\n")[0]
+        raise Unreachable(
+            f"The hub did not give {name} ({cause}). Check the name and the network; if it is gated, {access}."
+        ) from error

@@ -1,0 +1,100 @@
+"""Reads and writes Hugging Face weight files, one tensor at a time."""
+
+import dataclasses
+import functools
+import json
+import math
+import struct
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import safetensors
+
+from ..errors import UserError
+from .hub import Repository, read_json, write_json
+
+INDEX = "model.safetensors.index.json"
+_DTYPES = {"F32": np.dtype("float32"), "F16": np.dtype("float16"), "BF16": np.dtype(ml_dtypes.bfloat16)}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class LazyTensor:
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[], np.ndarray]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def open_tensors(repository: Repository, ignored: Callable[[str], object]) -> dict[str, LazyTensor]:
+    """The tensors of a repository, by name. Reading one maps its file, so only the parts that are used are read."""
+    if index := repository.fetch([INDEX]):
+        names = sorted({str(name) for name in read_json(index[0]).get("weight_map", {}).values()})
+        files = repository.fetch(names)
+        if missing := set(names) - {file.name for file in files}:
+            raise UserError(f"{index[0]} lists {min(missing)}, which is not in that folder.")
+    else:
+        files = repository.fetch(["model.safetensors"])
+    if not files:
+        raise UserError(f"{repository.name} has no weights: there is neither model.safetensors nor {INDEX}.")
+    return {name: tensor for file in files for name, tensor in _open_file(file, ignored).items()}
+
+
+def _open_file(file: Path, ignored: Callable[[str], object]) -> dict[str, LazyTensor]:
+    try:
+        with safetensors.safe_open(file, "np"):  # checks the header against the file's length
+            pass
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{file} is cut off or damaged ({error}). Download or copy it again.") from error
+    with file.open("rb") as stream:
+        (length,) = struct.unpack("<Q", stream.read(8))
+        header = json.loads(stream.read(length))
+    tensors = {}
+    for name, entry in header.items():
+        if name == "__metadata__" or ignored(name):
+            continue
+        if entry["dtype"] not in _DTYPES:
+            raise UserError(f"{file}: tensor {name} is {entry['dtype']}; only {', '.join(_DTYPES)} can be read.")
+        shape, dtype = tuple(entry["shape"]), _DTYPES[entry["dtype"]]
+        read = functools.partial(np.memmap, file, dtype, "r", 8 + length + entry["data_offsets"][0], shape)
+        tensors[name] = LazyTensor(shape, dtype, read)
+    return tensors
+
+
+def write_tensors(folder: Path, tensors: Mapping[str, LazyTensor], shard_bytes: int) -> None:
+    """Writes one file, or shards of at most `shard_bytes` (or of one larger tensor) and their index."""
+    shards: list[dict[str, LazyTensor]] = [{}]
+    for name, tensor in tensors.items():
+        if shards[-1] and sum(other.nbytes for other in shards[-1].values()) + tensor.nbytes > shard_bytes:
+            shards.append({})
+        shards[-1][name] = tensor
+    if len(shards) == 1:
+        return write_file(folder / "model.safetensors", shards[0])
+    weight_map = {}
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        write_file(folder / file, shard)
+        weight_map |= dict.fromkeys(shard, file)
+    total = sum(tensor.nbytes for tensor in tensors.values())
+    write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
+def write_file(file: Path, tensors: Mapping[str, LazyTensor]) -> None:
+    """The library's writer needs the whole file in memory. The format is a length, a JSON header, then the bytes."""
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)  # keeps every tensor aligned
+    header: dict[str, dict] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, tensor in ordered:
+        span = [offset, offset := offset + tensor.nbytes]
+        header[name] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with file.open("wb") as stream:
+        stream.write(struct.pack("<Q", len(text)) + text)
+        for _, tensor in ordered:
+            stream.write(np.ascontiguousarray(tensor.read(), tensor.dtype).reshape(-1).view(np.uint8).data)
