@@ -22,6 +22,9 @@ FLASH = AttentionOptions("flash", scale=0.3, block_q=128, block_k=128, interpret
 # This interpreter models the chip's memories and copies: a read of something never written shows as NaN.
 STRICT_FLASH = dataclasses.replace(FLASH, interpret=pltpu.InterpretParams())
 
+# Compiling takes far longer than running at these sizes, so the machine code is left unoptimised.
+quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+
 tiled_kernels = pytest.mark.parametrize("options", [BLOCKWISE, FLASH], ids=lambda options: options.kernel)
 
 
@@ -73,7 +76,7 @@ def alibi(heads):
     return np.geomspace(0.25, 0.004, heads, dtype=np.float32)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(quick_jit, static_argnums=0)
 def output_and_gradients(options, arrays, position, reach, window=None, slopes=None):
     *qkv, d_out = arrays
     out, vjp = jax.vjp(lambda *qkv: attention(*qkv, position, reach, options, window=window, slopes=slopes), *qkv)
@@ -240,7 +243,7 @@ def test_slices_of_keys_combine_into_the_whole_result(kernel, options):
         (q[:, 100:], k[:, s], v[:, s], masks.Mask(queries, masks.Keys(*(x[:, s] for x in whole.keys)), None), None)
         for s in (slice(0, 140), slice(140, 280))
     ]
-    forward, backward = jax.jit(kernel.forward, static_argnums=5), jax.jit(kernel.backward, static_argnums=5)
+    forward, backward = quick_jit(kernel.forward, static_argnums=5), quick_jit(kernel.backward, static_argnums=5)
     outs, lses = map(np.stack, zip(*(forward(*part, options) for part in slices), strict=True))
     lse = np.logaddexp(*lses)
     out = (outs * np.exp(lses - lse).swapaxes(2, 3)[..., None]).sum(0)
@@ -268,7 +271,7 @@ def layered_gradient(options, policy=None):
         layer = jax.checkpoint(lambda x, window: (x + attend(x, k, v, position, reach, window), None), policy=policy)
         return (jax.lax.scan(layer, q, jnp.array([9, 2**30]))[0] * d_out).sum()
 
-    return jax.jit(jax.grad(loss, argnums=(0, 1, 2)))
+    return quick_jit(jax.grad(loss, argnums=(0, 1, 2)))
 
 
 @tiled_kernels
@@ -284,7 +287,7 @@ def count_while_loops(jaxpr):
 
 def test_saving_the_name_attention_spares_the_second_forward_pass():
     def passes(policy):
-        jaxpr = jax.make_jaxpr(layered_gradient(BLOCKWISE, policy))(*random_arrays(2, 140), *random_forests(2, 140))
+        jaxpr = layered_gradient(BLOCKWISE, policy).trace(*random_arrays(2, 140), *random_forests(2, 140)).jaxpr
         return count_while_loops(jaxpr)  # one loop over key blocks in each pass
 
     assert passes(None) == 3

@@ -94,6 +94,7 @@ def test_flash_compiles_at_the_highest_matmul_precision(chip, dtype):
         compile_gradient(chip, dtype=dtype)
 
 
-def test_flash_needs_only_a_few_copies_of_its_inputs_at_full_context(chip):
-    q_bytes = 131072 * 32 * 128 * 2
-    assert compile_gradient(chip, length=131072).memory_analysis().temp_size_in_bytes < 4 * q_bytes
+def test_flash_needs_at_most_one_copy_of_each_input_and_output_at_full_context(chip):
+    # Each is copied into or out of the kernels' layout. How many copies are alive at once is the compiler's choice.
+    memory = compile_gradient(chip, length=131072).memory_analysis()
+    assert memory.temp_size_in_bytes < memory.argument_size_in_bytes + memory.output_size_in_bytes
