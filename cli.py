@@ -56,13 +56,13 @@ def run(main: Callable[..., None], takes_command: bool = False) -> NoReturn:
             print("Interrupted.", file=sys.stderr)
             sys.exit(130)
 
-    flags.FLAGS.set_default("verbosity", -1)  # libraries speak only of warnings
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     app.run(guarded, argv)
     raise AssertionError("app.run exits")
 
 
 def _log_to_terminal() -> None:
+    logging.getLogger().setLevel(logging.WARNING)  # libraries speak only of warnings
     if isinstance(sys.stdout, io.TextIOWrapper):  # examples are printed, and the locale may not have their characters
         sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("meshlm")

@@ -1,13 +1,19 @@
 """Settings of the process, which the scripts make before JAX's first computation."""
 
-import ctypes
 import os
-import platform
 from pathlib import Path
+from typing import Any
 
 import jax
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
+    "cpu": {"xla_cpu_prefer_vector_width": 512},  # where the processor has them; the default is 256
+    # Left on, these split every FSDP matmul into one per chip, and an 8B step takes many minutes to compile.
+    "tpu": {
+        "xla_tpu_enable_windowed_einsum_for_all_gather": False,
+        "xla_tpu_enable_windowed_einsum_for_reduce_scatter": False,
+    },
+}
 
 
 def cache_compilations() -> None:

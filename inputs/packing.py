@@ -155,7 +155,8 @@ class Packer:
         load = np.zeros((count, self.rows), int)
         members: list[list[int]] = [[] for _ in range(count)]
         for place, paths in groups.items():
-            microbatch, row = divmod(int(load.argmin()), self.rows)
+            microbatch = int(np.lexsort((load.sum(1), load.min(1)))[0])
+            row = int(load[microbatch].argmin())
             members[microbatch].append(place)
             for path in paths:
                 forest = forests[microbatch][row].plus(path)
@@ -164,7 +165,7 @@ class Packer:
                     forest = forests[microbatch][row].plus(path)
                     if not self._fits(forest):
                         return None
-                forests[microbatch][row], load[microbatch, row] = forest, forest.tokens
+                forests[microbatch][row], load[microbatch, row] = forest, max(forest.tokens, 1)
         return [
             Microbatch([forest.lay_out() for forest in rows], places)
             for rows, places in zip(forests, members, strict=True)

@@ -71,7 +71,9 @@ class Decoder(nnx.Module):
         x = context.layout.constrain(x, "batch", None, None)
 
         ropes = list(dict.fromkeys(arch.ropes))
-        rotations = jnp.stack([rotation(rope, arch.rope_dim, position, rope_length) for rope in ropes]) if ropes else None
+        rotations = (
+            jnp.stack([rotation(rope, arch.rope_dim, position, rope_length) for rope in ropes]) if ropes else None
+        )
         rope_of = jnp.array([ropes.index(rope) for rope in arch.ropes])
         windows = jnp.array([window or NO_WINDOW for window in arch.windows])
 

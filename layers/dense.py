@@ -1,5 +1,7 @@
 """The dense layer and the embedding table."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -11,11 +13,28 @@ from .parameters import parameter
 
 def matmul(x: jax.Array, weight: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
     """x [..., in] times weight [out, in], in x's dtype. Every dense product of the model goes through here."""
-    # Accelerators would otherwise round float32 operands.
-    precision = "highest" if x.dtype == jnp.float32 else None
-    return jnp.einsum(
-        "...i,oi->...o", x, weight.astype(x.dtype), precision=precision, preferred_element_type=out_dtype or x.dtype
-    )
+    return _matmul(x, weight.astype(x.dtype), out_dtype or x.dtype)
+
+
+def _precision(x: jax.Array) -> str | None:
+    return "highest" if x.dtype == jnp.float32 else None  # accelerators would otherwise round the operands
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _matmul(x: jax.Array, weight: jax.Array, dtype: DTypeLike) -> jax.Array:
+    return jnp.einsum("...i,oi->...o", x, weight, precision=_precision(x), preferred_element_type=dtype)
+
+
+def _matmul_backward(_: DTypeLike, saved: tuple[jax.Array, jax.Array], dy: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The weight's gradient has to transpose its left operand, which is slow on a CPU. So the narrower goes left."""
+    x, weight = saved
+    dy, tokens = dy.astype(x.dtype), tuple(range(x.ndim - 1))
+    outer = functools.partial(jnp.tensordot, axes=(tokens, tokens), precision=_precision(x))
+    d_weight = outer(x, dy).T if x.shape[-1] < dy.shape[-1] else outer(dy, x)
+    return jnp.matmul(dy, weight, precision=_precision(x)), d_weight
+
+
+_matmul.defvjp(lambda x, weight, dtype: (_matmul(x, weight, dtype), (x, weight)), _matmul_backward)
 
 
 class Dense(nnx.Module):

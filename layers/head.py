@@ -64,7 +64,14 @@ class Head:
 
 
 def _chunking(entries: int, most: int) -> tuple[int, int]:
-    """The count and size of chunks. An exact division is preferred, because padding copies the weight."""
-    least = math.ceil(entries / most)
-    count = next((count for count in range(least, 4 * least) if entries % count == 0), least)
-    return count, math.ceil(entries / count)
+    """The count and size of chunks.
+
+    Sizes are multiples of 128 where they can be: the TPU compiler takes many minutes over others. Among those, an exact
+    division is preferred, because padding copies the weight.
+    """
+    if entries <= most or most < 128:
+        size = min(entries, most)
+    else:
+        sizes = range(most // 128 * 128, most // 4, -128)
+        size = next((size for size in sizes if entries % size == 0), sizes[0])
+    return math.ceil(entries / size), size

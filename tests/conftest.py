@@ -1,8 +1,47 @@
 import os
+import tempfile
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+# One cache for this run of the tests and the scripts that it starts, apart from the user's own.
+_CACHE = tempfile.TemporaryDirectory(prefix="meshlm-tests-")
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _CACHE.name)
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 
-import jax
+import jax  # noqa: E402
+import pytest  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 4)
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """The folder of a tiny Llama with a tokenizer."""
+    from tiny import write_model
+
+    return write_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def pairs(tmp_path_factory):
+    from tiny import write_rows
+
+    return write_rows(tmp_path_factory.mktemp("data") / "pairs.jsonl", paired=True)
+
+
+@pytest.fixture
+def settings(llama, pairs, tmp_path):
+    """A small DPO job, as config overrides."""
+    return {
+        "run_dir": str(tmp_path / "run"),
+        "model.source": str(llama),
+        "data.train": str(pairs),
+        "data.max_length": 96,
+        "data.shuffle": False,
+        "objective.name": "dpo",
+        "optimizer.learning_rate": 3e-4,
+        "train.batch_size": 4,
+        "train.steps": 4,
+        "train.shapes": 1,
+        "checkpoint.last": False,
+    }

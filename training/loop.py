@@ -92,12 +92,13 @@ class _Loop:
         return self.metrics
 
     def _first_state(self) -> State:
-        program = self.job.program
+        program, like = self.job.program, self.job.program.state_like
         if self.start:
             log.info("Resuming from step %d of %s.", self.start, self.job.folder.path)
-            return State(**self.checkpoints.restore(self.start, **program.state_like._asdict()))
-        params = self.job.source.load(program.state_like.params, self.config.seed)
-        return State(params, program.init_optimizer(params))
+            saved = self.checkpoints.restore(self.start, params=like.params, optimizer=like.optimizer)
+            return State(**saved, gradient=program.zeros())
+        params = self.job.source.load(like.params, self.config.seed)
+        return State(params, program.init_optimizer(params), program.zeros())
 
     def _evaluate(self, step: int) -> None:
         if feed := self.job.feeds.get("data.eval"):
@@ -109,7 +110,7 @@ class _Loop:
         if not self.reference_saved:
             save_reference(self.job, self.reference)
             self.reference_saved = True
-        self.checkpoints.save(step, **self.state._asdict())
+        self.checkpoints.save(step, params=self.state.params, optimizer=self.state.optimizer)
 
     def _report(self, line: Line) -> None:
         self.metrics.write(line)

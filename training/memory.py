@@ -19,7 +19,7 @@ def resident(program: Program) -> dict[str, int]:
     return {
         "weights": bytes_per_device(program.state_like.params),
         "optimizer": bytes_per_device(program.state_like.optimizer),
-        "gradients": bytes_per_device(program.state_like.params),
+        "gradients": bytes_per_device(program.state_like.gradient),
         "reference": 0 if program.precomputes else bytes_per_device(program.reference_like),
     }
 

@@ -43,7 +43,7 @@ def plan(config: ConfigDict, topology: str) -> dict[str, Any]:
     row_tokens = packer.row_tokens if microbatches > 1 else length * math.ceil(sequences / packer.rows)
     log.info("Compiling for %s: %d microbatch(es) of %d × %d tokens.", topology, microbatches, packer.rows, row_tokens)
 
-    peak, compiled = _peak(program, row_tokens, microbatches)
+    peak, compiled = _peak(program, row_tokens)
     parts = memory.resident(program)
     result = {
         "topology": topology,
@@ -82,17 +82,15 @@ def _forward_flops(model: Decoder, length: int) -> int:
     return 2 * length * (weights + arch.vocab_size * arch.hidden_size) + 4 * pairs * arch.num_heads * arch.head_dim
 
 
-def _peak(program: Program, row_tokens: int, microbatches: int) -> tuple[int, bool]:
+def _peak(program: Program, row_tokens: int) -> tuple[int, bool]:
     """The most bytes on a device during any program that a step may run, and whether all of them compiled."""
     state, batch = program.state_like, program.batch_like(full_shape(row_tokens, program.multiple))
     reference = None if program.precomputes else program.reference_like
-    rate = jax.ShapeDtypeStruct((), jnp.float32, sharding=program.layout.sharding())
-    # Each program, with what stays on the device beside its arguments. Short examples can make any step `whole`.
-    programs = [(program.whole.lower(state, reference, batch, rate), None)]
-    if microbatches > 1:
-        accumulate = program.accumulate.lower(state.params, state.params, reference, batch)
-        update = program.update.lower(state, state.params, accumulate.out_info[1], rate)
-        programs += [(accumulate, state.optimizer), (update, reference)]
+    scalar = jax.ShapeDtypeStruct((), jnp.float32, sharding=program.layout.sharding())
+    programs = [  # each with what stays on the device beside its arguments
+        (program.accumulate.lower(state.gradient, state.params, reference, batch), state.optimizer),
+        (program.update.lower(state, scalar, scalar), reference),
+    ]
     sizes = [(_compile(lowered), memory.bytes_per_device(beside)) for lowered, beside in programs]
     return max(size + beside for (size, _), beside in sizes), all(compiled for (_, compiled), _ in sizes)
 
@@ -101,7 +99,7 @@ def _compile(lowered: jax.stages.Lowered) -> tuple[int, bool]:
     try:
         stats = lowered.compile().memory_analysis()
     except jax.errors.JaxRuntimeError as error:  # the compiler refuses a program that is too large, and says how large
-        if not (used := re.search(r"Used ([\d.]+)([KMGT]) of [\d.]+[KMGT] hbm", str(error))):
+        if not (used := re.search(r"(?:Used |temporaries \()([\d.]+)([KMGT])(?= of \S+ hbm|\) exceeds)", str(error))):
             raise
         return int(float(used[1]) * 1024 ** ("KMGT".index(used[2]) + 1)), False
     assert stats is not None

@@ -1,11 +1,13 @@
 """The compiled side of a job. It needs no weights or data, so training and the planner build the very same one."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from ml_collections import ConfigDict
 
@@ -15,8 +17,9 @@ from ..layers.architecture import Architecture
 from ..layers.context import make_context
 from ..layers.decoder import Decoder
 from ..layers.parameters import Params, abstract, specs
+from ..runtime import COMPILER_OPTIONS
 from ..sharding import Layout
-from .objective import Means, make_objective
+from .objective import Mean, Means, make_objective
 from .optimizers import make_optimizer
 from .step import Batch, Scorer, State, Step
 
@@ -55,7 +58,7 @@ class Program:
             transform_non_params=lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=whole),
             is_leaf=lambda each: isinstance(each, optax.MaskedNode),
         )
-        self.state_like = State(params, moments)
+        self.state_like = State(params, moments, params)
 
         rows = layout.shards("batch")
         one_example = config.data.max_length * math.ceil(self.objective.sequences / rows)
@@ -67,25 +70,28 @@ class Program:
         self.multiple = 16 if layout.platform == "cpu" else 128  # of a row's capacities
 
         state = jax.tree.map(lambda each: each.sharding, self.state_like)
-        self.init_optimizer = jax.jit(optimizer.init, out_shardings=state.optimizer)
-        self.zeros = jax.jit(lambda: optax.tree.zeros_like(params), out_shardings=state.params)
-        self.whole = jax.jit(step.whole, donate_argnums=0, out_shardings=(state, whole))
-        self.accumulate = jax.jit(step.accumulate, donate_argnums=0, out_shardings=(state.params, whole))
-        self.update = jax.jit(step.update, donate_argnums=0, out_shardings=(state, whole))
-        self.evaluate = jax.jit(step.evaluate, out_shardings=whole)
-        self.score_reference = jax.jit(lambda params, batch: self.reference and self.reference(params, batch))
+        jit = functools.partial(jax.jit, compiler_options=COMPILER_OPTIONS.get(layout.platform))
+        self.init_optimizer = jit(optimizer.init, out_shardings=state.optimizer)
+        self.zeros = jit(lambda: optax.tree.zeros_like(params), out_shardings=state.gradient)
+        # Clearing within `update` would make the compiler copy the gradient first.
+        self.clear = jit(optax.tree.zeros_like, donate_argnums=0, keep_unused=True, out_shardings=state.gradient)
+        self.accumulate = jit(step.accumulate, donate_argnums=0, out_shardings=(state.params, whole))
+        self.update = jit(step.update, donate_argnums=0, out_shardings=(state, whole))
+        self.evaluate = jit(step.evaluate, out_shardings=whole)
+        self.score_reference = jit(lambda params, batch: self.reference and self.reference(params, batch))
 
     def train_step(
         self, state: State, reference: Params | None, microbatches: Sequence[Batch], rate: float
     ) -> tuple[State, Means]:
         """One optimizer step. `state` is consumed."""
-        if len(microbatches) == 1:
-            return self.whole(state, reference, microbatches[0], jnp.float32(rate))
-        gradient, means = self.zeros(), []
+        gradient, parts = state.gradient, []
         for batch in microbatches:
-            gradient, more = self.accumulate(gradient, state.params, reference, batch)
-            means.append(more)
-        return self.update(state, gradient, add_up(means), jnp.float32(rate))
+            gradient, part = self.accumulate(gradient, state.params, reference, batch)
+            parts.append(part)
+        means = add_up(parts)
+        state, norm = self.update(state._replace(gradient=gradient), means["loss"].weight, np.float32(rate))
+        state = state._replace(gradient=self.clear(state.gradient))
+        return state, means | {"gradient_norm": Mean(norm, jnp.float32(1))}
 
     def batch_like(self, shape: Shape) -> Batch:
         def like(shape: tuple[int, ...], dtype: Any, *axes: str) -> jax.ShapeDtypeStruct:
@@ -97,4 +103,4 @@ class Program:
 
 
 def add_up(means: Sequence[Means]) -> Means:
-    return jax.tree.map(lambda *parts: sum(parts), *means)
+    return jax.tree.map(lambda first, *rest: sum(rest, first), *means)

@@ -1,9 +1,9 @@
 """A run's folder: whose it is, and what it needs to be resumed.
 
-    config.json      the config, the format's version and the data's fingerprints
-    metrics.jsonl    tensorboard/
-    checkpoints/     model/ (the architecture)    tokenizer/
-    reference/       the reference model, or its log-probabilities
+config.json      the config, the format's version and the data's fingerprints
+metrics.jsonl    tensorboard/
+checkpoints/     model/ (the architecture)    tokenizer/
+reference/       the reference model, or its log-probabilities
 """
 
 import fcntl

@@ -14,12 +14,13 @@ from ..layers.attention import attend_in_rows
 from ..layers.context import Context
 from ..layers.decoder import Decoder
 from ..layers.parameters import Params, bind
-from .objective import Mean, Means, Objective, Scores
+from .objective import Means, Objective, Scores
 
 
 class State(NamedTuple):
     params: Params
     optimizer: Any
+    gradient: Params  # zero between steps
 
 
 class Batch(NamedTuple):
@@ -56,7 +57,11 @@ class Scorer:
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """A step is `whole` when it has one microbatch, and otherwise `accumulate` for each and then `update`."""
+    """A step is `accumulate` for each microbatch, and then `update`.
+
+    Clipping needs the whole gradient before any weight moves, so fusing the two would save no memory. The gradient's
+    buffer lives from step to step, which on a CPU spares the page faults of a new one.
+    """
 
     policy: Scorer
     reference: Scorer | None  # None without a reference model in memory
@@ -67,32 +72,10 @@ class Step:
     def evaluate(self, params: Params, reference: Params | None, batch: Batch) -> Means:
         return self._means(reference, batch)(params)
 
-    def whole(self, state: State, reference: Params | None, batch: Batch, rate: jax.Array) -> tuple[State, Means]:
-        backward, means = self._forward(state.params, reference, batch)
-        (gradient,) = backward(jnp.float32(1))
-        return self.update(state, gradient, means, rate)
-
     def accumulate(
         self, gradient: Params, params: Params, reference: Params | None, batch: Batch
     ) -> tuple[Params, Means]:
         """Adds each layer's gradient straight into `gradient`; a sum of two trees would hold the weights once more."""
-        backward, means = self._forward(params, reference, batch)
-        sums = jax.tree.map(jax.new_ref, gradient)
-        backward.with_refs(sums)(jnp.float32(1))
-        return jax.tree.map(jax.freeze, sums), means
-
-    def update(self, state: State, gradient: Params, means: Means, rate: jax.Array) -> tuple[State, Means]:
-        """`gradient` is that of the loss's total, and is divided by its weight here."""
-        scale = 1 / jnp.maximum(means["loss"].weight, 1)
-        norm = scale * jnp.sqrt(sum(jnp.sum(jnp.square(each.astype(jnp.float32))) for each in gradient.values()))
-        if self.clip_norm:
-            scale *= jnp.minimum(1, self.clip_norm / (norm + 1e-6))
-        gradient = jax.tree.map(lambda each: (scale * each).astype(each.dtype), gradient)
-        direction, optimizer = self.optimizer.update(gradient, state.optimizer, state.params)
-        params = jax.tree.map(lambda old, change: (old - rate * change).astype(old.dtype), state.params, direction)
-        return State(params, optimizer), means | {"gradient_norm": Mean(norm, jnp.float32(1))}
-
-    def _forward(self, params: Params, reference: Params | None, batch: Batch) -> tuple[Any, Means]:
         compute = self._means(reference, batch)
 
         def loss(params: Params) -> tuple[jax.Array, Means]:
@@ -100,7 +83,21 @@ class Step:
             return means["loss"].total, means
 
         _, backward, means = jax.vjp(loss, params, has_aux=True)
-        return backward, means
+        sums = jax.tree.map(jax.new_ref, gradient)
+        backward.with_refs(sums)(jnp.float32(1))
+        return jax.tree.map(jax.freeze, sums), means
+
+    def update(self, state: State, weight: jax.Array, rate: jax.Array) -> tuple[State, jax.Array]:
+        """The next state, and the gradient's norm. The gradient is the loss's total's, and is divided by `weight` here."""
+        scale = 1 / jnp.maximum(weight, 1)
+        squares = (jnp.sum(jnp.square(each.astype(jnp.float32))) for each in state.gradient.values())
+        norm = scale * jnp.sqrt(sum(squares))
+        if self.clip_norm:
+            scale *= jnp.minimum(1, self.clip_norm / (norm + 1e-6))
+        gradient = jax.tree.map(lambda each: (scale * each).astype(each.dtype), state.gradient)
+        direction, optimizer = self.optimizer.update(gradient, state.optimizer, state.params)
+        params = jax.tree.map(lambda old, change: (old - rate * change).astype(old.dtype), state.params, direction)
+        return State(params, optimizer, state.gradient), norm
 
     def _means(self, reference: Params | None, batch: Batch) -> Callable[[Params], Means]:
         known = batch.reference if self.reference is None or reference is None else self.reference(reference, batch)

@@ -61,7 +61,9 @@ def _grid(name: str, chip: Chip, size: int) -> list[int]:
     """The most even grid of that many chips."""
     chips = size // chip.cores
     if size % chip.cores or chips < 1 or chips & (chips - 1):
-        raise UserError(f"--plan={name}: the size must be a power of two, from {chip.cores}; or give a grid (v5p:4x4x12).")
+        raise UserError(
+            f"--plan={name}: the size must be a power of two, from {chip.cores}; or give a grid (v5p:4x4x12)."
+        )
     grid = [1] * chip.dimensions
     for doubling in range(chips.bit_length() - 1):
         grid[doubling % chip.dimensions] *= 2

@@ -42,7 +42,7 @@ def locate(source: str, key: str) -> Repository:
         raise UserError(f"{key}: there is no folder {source}.{suggest(str(path), siblings)}")
     name, _, revision = source.partition("@")
     try:
-        return Repository(source, _snapshot(name, revision or None, ["config.json", "tokenizer_config.json"]), True)
+        return Repository(source, _snapshot(name, revision or None, ["tokenizer_config.json"]), True)
     except Unreachable as error:
         hint = suggest(str(path), map(str, path.parent.iterdir())) if beside_a_folder else ""
         raise Unreachable(f"{key}: {source} is not a local folder.{hint} {error}") from error
@@ -75,8 +75,9 @@ def _snapshot(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
     access = "accept its terms on huggingface.co and run `hf auth login` (or set HF_TOKEN)"
     large = any(pattern.endswith((".safetensors", ".bin")) for pattern in patterns)
     (utils.enable_progress_bars if large else utils.disable_progress_bars)()
+    wanted = [*patterns, "config.json"]  # the client warns when nothing matches
     try:
-        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=wanted))
     except errors.GatedRepoError as error:
         raise Unreachable(f"The hub repository {name} is gated: {access}.") from error
     except Exception as error:  # the client lets its transport's errors through

@@ -1,0 +1,25 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-slow lint
+
+demo: .venv/requirements.installed
+	$(BIN)/python train.py --config=configs/smol_dpo.py
+
+test: .venv/requirements-test.installed
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+test-slow: .venv/requirements-test.installed
+	$(BIN)/python -m pytest -q -n 2 -m slow
+
+lint: .venv/requirements-test.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	.ci/typecheck
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/%.installed: %.txt requirements.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -r $<
+	touch $@

@@ -1,0 +1,86 @@
+"""Trains with TRL on this project's settings: the peer of the benchmark, and the oracle of the tests.
+
+python -m end_to_end.benchmarks.trl_peer RUN_DIR '{"model.source": …}'
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import datasets
+import torch
+import transformers
+import trl
+from ml_collections import ConfigDict
+
+from meshlm.configs.loading import load_config
+
+
+class _Recorder(transformers.TrainerCallback):
+    def __init__(self) -> None:
+        self.lines: list[dict[str, float]] = []
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.since = time.perf_counter()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        if "loss" in logs:
+            now = time.perf_counter()
+            self.lines.append({"step": state.global_step, "step_seconds": now - self.since, **logs})
+            self.since = now
+
+
+def train_with_trl(config: ConfigDict, output: Path) -> tuple[list[dict[str, float]], Any]:
+    """The metrics of each step, and the trained model. `data.train` is JSON Lines in one of TRL's own forms."""
+
+    def load(source: str) -> Any:
+        return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+
+    optimizer, objective, recorder = config.optimizer, config.objective, _Recorder()
+    schedule = "constant_with_warmup" if optimizer.schedule == "constant" else optimizer.schedule
+    arguments = dict(
+        output_dir=str(output),
+        per_device_train_batch_size=config.train.batch_size,
+        max_steps=config.train.steps,
+        max_length=config.data.max_length,
+        learning_rate=optimizer.learning_rate,
+        lr_scheduler_type=schedule,
+        warmup_steps=optimizer.warmup_steps,
+        weight_decay=optimizer.weight_decay,
+        max_grad_norm=optimizer.clip_norm,
+        adam_beta1=optimizer.b1,
+        adam_beta2=optimizer.b2,
+        adam_epsilon=optimizer.eps,
+        train_sampling_strategy="sequential",
+        gradient_checkpointing=False,
+        bf16=False,
+        use_cpu=True,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    rows = [json.loads(line) for line in Path(config.data.train).read_text().splitlines()]
+    common = dict(
+        model=load(config.model.source),
+        train_dataset=datasets.Dataset.from_list(rows),
+        processing_class=transformers.AutoTokenizer.from_pretrained(config.model.source),
+        callbacks=[recorder],
+    )
+    trainer: Any
+    if objective.name == "dpo":
+        settings = trl.DPOConfig(**arguments, beta=objective.beta, loss_type=[objective.loss])
+        trainer = trl.DPOTrainer(**common, args=settings, ref_model=load(objective.reference or config.model.source))
+    else:
+        only_completions = config.data.train_on == "assistant"
+        trainer = trl.SFTTrainer(**common, args=trl.SFTConfig(**arguments, completion_only_loss=only_completions))
+    trainer.train()
+    return recorder.lines, trainer.model
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    lines, _ = train_with_trl(load_config(overrides=json.loads(sys.argv[2])), folder)
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))

@@ -1,0 +1,47 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from tiny import load
+
+from meshlm.layers.head import Head
+from meshlm.sharding import make_layout
+
+
+@pytest.mark.parametrize(("vocabulary", "chunk", "tensor"), [(384, 128, 1), (389, 128, 1), (390, 50, 2), (389, 500, 2)])
+def test_chunked_log_probs_and_gradients_equal_a_whole_softmax(llama, vocabulary, chunk, tensor):
+    model, _, context = load(llama, **{"model.head_chunk": chunk})
+    context = dataclasses.replace(
+        context, layout=make_layout(dict(data=1, fsdp=2, tensor=tensor), jax.devices()[: 2 * tensor])
+    )
+    arch = dataclasses.replace(model.arch, vocab_size=vocabulary, logit_scale=0.5, logit_cap=4.0)
+    rng = np.random.default_rng(0)
+    inputs = [rng.normal(size=shape).astype(np.float32) for shape in [(vocabulary, 32), (vocabulary,), (2, 5, 32)]]
+    slot, token, cotangent = (
+        rng.integers(5, size=(2, 9)),
+        rng.integers(vocabulary, size=(2, 9)),
+        rng.normal(size=(2, 9)),
+    )
+
+    def ours(weight, bias, hidden):
+        return jnp.sum(cotangent * Head(weight, bias, arch).log_probs(hidden, slot, token, context))
+
+    def whole(weight, bias, hidden):
+        log_probs = jax.nn.log_softmax(4 * jnp.tanh((hidden @ weight.T + bias) * 0.5 / 4))
+        return jnp.sum(cotangent * log_probs[np.arange(2)[:, None], slot, token])
+
+    got, wanted = (jax.tree.leaves(jax.jit(jax.value_and_grad(f, (0, 1, 2)))(*inputs)) for f in (ours, whole))
+    for a, b in zip(got, wanted, strict=True):
+        np.testing.assert_allclose(a, b, atol=2e-5)
+
+
+def test_the_logits_never_exist_whole(llama):
+    vocabulary, slots = 32768, 512
+    model, _, context = load(llama, **{"model.head_chunk": 1024})
+    arch = dataclasses.replace(model.arch, vocab_size=vocabulary)
+    index = np.zeros((1, slots), np.int32)
+    gradient = jax.grad(lambda w, h: Head(w, None, arch).log_probs(h, index, index, context).sum(), (0, 1))
+    compiled = jax.jit(gradient).lower(jnp.zeros((vocabulary, 32)), jnp.zeros((1, slots, 32))).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < vocabulary * slots * 4 / 4

@@ -1,0 +1,97 @@
+"""The scripts, as a user runs them."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+from tiny import ROOT, SMOL, column, flags, our_logits, random_tokens, run, script, their_logits
+
+from meshlm.weights.checkpoints import saved_steps
+
+LOAD_IN_TRANSFORMERS = """
+import sys, transformers
+from transformers import LlamaForCausalLM
+model, tokenizer = LlamaForCausalLM.from_pretrained(sys.argv[1]), transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+print(model.generation_config.eos_token_id, tokenizer.apply_chat_template([dict(role="user", content="hi")], tokenize=False))
+"""
+
+
+def test_the_8b_recipe_trains_at_a_small_size_and_exports(settings, tmp_path):
+    settings |= {"data.eval": settings["data.train"], "optimizer.warmup_steps": 0, "checkpoint.last": True}
+    cache = tmp_path / "cache"
+    output = script(
+        "train.py", "--config=configs/llama8b_dpo.py", *flags(settings), PYTHONPROFILEIMPORTTIME="1",
+        JAX_COMPILATION_CACHE_DIR="", XDG_CACHE_HOME=str(cache),
+    )  # fmt: skip
+    for shown in ("⟦", "14 kept", "reward_accuracy", "tokens/s", "left", "before", "convert.py --model="):
+        assert shown in output
+    imported = {line.rpartition("|")[2].strip() for line in output.splitlines() if line.startswith("import time:")}
+    assert "jax" in imported and not imported & {"torch", "transformers"}
+    assert list(cache.glob("meshlm/xla/*"))
+
+    script("convert.py", f"--model={settings['run_dir']}", "--to=hf", f"--output={tmp_path / 'hf'}")
+    assert "2 <|im_start|>system\nBe kind." in script("-c", LOAD_IN_TRANSFORMERS, tmp_path / "hf")
+
+
+def test_a_mistake_exits_with_a_few_lines(tmp_path):
+    (tmp_path / "recipe.py").write_text(
+        "from meshlm.configs import base\ndef get_config():\n    base.get_config().train.stepz = 1\n"
+    )
+    output = script("train.py", f"--config={tmp_path / 'recipe.py'}", fails=True)
+    assert "recipe.py, line 3" in output and "steps" in output and len(output.splitlines()) < 5
+
+
+def test_the_8b_recipe_says_that_it_does_not_fit_this_machine(tmp_path):
+    eight_gb = "import train, meshlm.runtime as r; r.host_memory = lambda: 8 * 10**9; train.run()"
+    arguments = ["--config=llama8b_dpo", f"--config.run_dir={tmp_path}"]
+    assert "needs at least 160.6 GB" in script("-c", eight_gb, *arguments, fails=True, HF_HUB_OFFLINE="1")
+
+
+@pytest.mark.slow
+def test_a_killed_run_resumes_to_the_same_losses(settings, tmp_path):
+    settings |= {"train.steps": 40, "checkpoint.every": 3, "data.shuffle": True, "optimizer.schedule": "cosine"}
+    with subprocess.Popen([sys.executable, "train.py", *flags(settings)], cwd=ROOT) as process:
+        while not saved_steps(tmp_path / "run") and process.poll() is None:
+            time.sleep(0.01)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    assert "Resuming from step" in script("train.py", *flags(settings))
+    lines = [json.loads(line) for line in (tmp_path / "run" / "metrics.jsonl").read_text().splitlines()]
+    unbroken = run(settings | {"run_dir": str(tmp_path / "unbroken")})
+    np.testing.assert_allclose(column(lines), column(unbroken), atol=1e-6)
+
+
+@pytest.mark.slow
+def test_the_demo_learns_and_its_export_gives_the_same_logits(tmp_path):
+    script(
+        "train.py", "--config=configs/smol_dpo.py", f"--config.run_dir={tmp_path / 'run'}", "--config.train.steps=10"
+    )
+    lines = [json.loads(line) for line in (tmp_path / "run" / "metrics.jsonl").read_text().splitlines()]
+    assert column(lines, "eval_reward_accuracy")[-1] > 0.7
+    script("convert.py", f"--model={tmp_path / 'run'}", "--to=hf", f"--output={tmp_path / 'hf'}")
+    tokens = random_tokens(vocabulary=49152)
+    for ours, theirs in ((SMOL, SMOL), (tmp_path / "run", tmp_path / "hf")):
+        np.testing.assert_allclose(our_logits(ours, tokens), their_logits(theirs, tokens), atol=1e-3)
+
+
+@pytest.mark.slow
+def test_the_8b_recipe_plans_within_22_gb_on_v6e_8(tmp_path):
+    arguments = ["--config=configs/llama8b_dpo.py", "--plan=v6e-8", f"--config.run_dir={tmp_path}"]
+    assert "It fits." in script("train.py", *arguments, HF_HUB_OFFLINE="1")
+    plan = json.loads((tmp_path / "plan.json").read_text())
+    assert plan["fits"] and plan["attention"] == "flash" and plan["row_tokens"] == 4096
+    assert 8.03e9 * 18 / 8 < plan["peak_bytes_per_device"] <= 22e9  # 18 bytes a weight are there in any case
+    assert plan["flops_per_step"] == pytest.approx(8 * 7.5e9 * 128 * 4096, rel=0.05)
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_at_toy_size(llama, tmp_path):
+    rows = [dict(instruction=f"Say {n}", input="now" * (n % 2), chosen=f"{n}", rejected="no") for n in range(4)]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    arguments = [f"--data={tmp_path / 'rows.json'}", f"--model={llama}", "--rows=4", "--objectives=dpo"]
+    table = script("-m", "end_to_end.benchmarks.tuning", *arguments).splitlines()[2:]
+    assert len(table) == 3 and all(float(row.split("|")[-2]) < 1e-4 for row in table)
