@@ -43,6 +43,10 @@ def get_config() -> ConfigDict:
     objective.reference = ""  # the reference model's source; empty takes the starting model
     objective.precompute_reference = False  # score the data once, so that no second model stays in memory
 
+    moe = config.moe = ConfigDict()  # for models with experts; these terms are minimised with `loss`, and logged apart
+    moe.balance_weight = 0.001  # of the load-balancing loss
+    moe.z_weight = 0.0  # of the router's z loss
+
     optimizer = config.optimizer = ConfigDict()
     optimizer.name = "adamw"  # adamw or sgd
     optimizer.learning_rate = 2e-5  # the peak rate

@@ -1,6 +1,7 @@
 """What a model is, apart from its weights. Nothing in `layers/` knows a family's name."""
 
 import dataclasses
+import itertools
 from typing import Literal
 
 
@@ -19,6 +20,18 @@ class Rope:
     magnitude: float = 1.0  # multiplies cos and sin
     short_factors: tuple[float, ...] = ()
     long_factors: tuple[float, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Experts:
+    """A mixture of gated MLPs, weighted by the largest entries of the router's softmax."""
+
+    count: int
+    active: int  # for each token
+    size: int
+    normalize: float | None = 1.0  # the p of the p-norm that the chosen weights are divided by
+    shared_size: int = 0  # of an expert that every token goes through, behind a sigmoid gate
+    dense_layers: tuple[int, ...] = ()  # these have a plain MLP
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +56,7 @@ class Architecture:
     activation: str = "silu"
     gated: bool = True
     mlp_bias: bool = False
+    experts: Experts | None = None
 
     # Attention.
     qkv_bias: bool = False
@@ -78,7 +92,11 @@ class Architecture:
     @property
     def runs(self) -> list[range]:
         """The layers, in runs whose weights have the same shapes. Each run is stacked and scanned."""
-        return [range(self.num_layers)]
+        groups = [list(group) for _, group in itertools.groupby(range(self.num_layers), self.experts_in)]
+        return [range(group[0], group[-1] + 1) for group in groups]
+
+    def experts_in(self, layer: int) -> Experts | None:
+        return self.experts if self.experts and layer not in self.experts.dense_layers else None
 
     def rope_length(self, length: int) -> int:
         """Stands for all sequence lengths with the same RoPE frequencies as `length`; only those may share a prefix."""

@@ -1,36 +1,43 @@
 """The one decoder."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from .architecture import Architecture
+from .architecture import Architecture, Experts
 from .attention import NO_WINDOW, Attend, Attention, LayerData
 from .context import REMAT, Context
 from .dense import Dense, Embedding
 from .head import Head
 from .mlp import MLP
+from .moe import MoE, Routing
 from .norms import Norm
 from .parameters import stack
 from .positions import rotation
 
 
+class Output(NamedTuple):
+    hidden: jax.Array  # [batch, tokens, hidden]
+    cache: Any  # as `attend` left it
+    routing: Routing | None  # of the layers that have experts
+
+
 class Block(nnx.Module):
-    def __init__(self, arch: Architecture):
+    def __init__(self, arch: Architecture, experts: Experts | None):
         self.arch = arch
         self.attention_norm = Norm(arch)
         self.attention = Attention(arch)
         self.attention_post_norm = Norm(arch) if arch.post_norms else None
         self.mlp_norm = Norm(arch) if arch.block != "parallel" else None
-        self.mlp = MLP(arch, arch.mlp_size)
+        self.mlp = MoE(arch, experts) if experts else MLP(arch, arch.mlp_size)
         self.mlp_post_norm = Norm(arch) if arch.post_norms else None
 
     def __call__(
         self, x: jax.Array, layer: LayerData, attend: Attend, cache: Any, context: Context
-    ) -> tuple[jax.Array, Any]:
+    ) -> Output:
         def add(stream: jax.Array, branch: jax.Array, norm: Norm | None) -> jax.Array:
             return context.layout.constrain(stream + (branch if norm is None else norm(branch)), "batch", None, None)
 
@@ -39,7 +46,8 @@ class Block(nnx.Module):
         stream = add(x, attended, self.attention_post_norm)
         if self.mlp_norm is not None:
             normed = self.mlp_norm(stream if self.arch.block == "sequential" else x)
-        return add(stream, self.mlp(normed, context), self.mlp_post_norm), cache
+        mixed, routing = self.mlp(normed, context) if isinstance(self.mlp, MoE) else (self.mlp(normed, context), None)
+        return Output(add(stream, mixed, self.mlp_post_norm), cache, routing)
 
 
 class Decoder(nnx.Module):
@@ -50,7 +58,7 @@ class Decoder(nnx.Module):
         width, std = arch.hidden_size, arch.init_std
         self.embed = Embedding(arch.vocab_size, width, "vocab", std)
         self.positions = Embedding(arch.max_positions, width, None, std) if arch.learned_positions else None
-        self.blocks = nnx.List([stack(Block(arch), len(run)) for run in arch.runs])
+        self.blocks = nnx.List([stack(Block(arch, arch.experts_in(run.start)), len(run)) for run in arch.runs])
         self.norm = Norm(arch)
         self.head = None if arch.tied else Dense(width, arch.vocab_size, ("embed", "vocab"), std, arch.head_bias)
 
@@ -62,8 +70,7 @@ class Decoder(nnx.Module):
         attend: Attend,
         context: Context,
         cache: Any = None,
-    ) -> tuple[jax.Array, Any]:
-        """The final hidden states, [batch, tokens, hidden], and the cache as `attend` left it."""
+    ) -> Output:
         arch = self.arch
         x = self.embed(tokens).astype(context.dtype) * arch.embed_scale
         if self.positions is not None:
@@ -77,21 +84,24 @@ class Decoder(nnx.Module):
         rope_of = jnp.array([ropes.index(rope) for rope in arch.ropes])
         windows = jnp.array([window or NO_WINDOW for window in arch.windows])
 
-        def step(carry: tuple[jax.Array, Any], inputs: tuple[Block, jax.Array]) -> tuple[tuple[jax.Array, Any], None]:
+        def step(carry: tuple[jax.Array, Any], inputs: tuple[Block, jax.Array]) -> tuple[Any, Routing | None]:
             (x, cache), (block, number) = carry, inputs
             window = windows[number % len(windows)] if any(arch.windows) else None
             rope = rope_of[number % len(rope_of)] if len(ropes) > 1 else 0
             layer = LayerData(number, window, None if rotations is None else rotations[rope])
-            return block(x, layer, attend, cache, context), None
+            x, cache, routing = block(x, layer, attend, cache, context)
+            return (x, cache), routing
 
-        policy = REMAT[context.remat]
+        policy, routings = REMAT[context.remat], []
         for run, blocks in zip(arch.runs, self.blocks, strict=True):
             # A scan already keeps the compiler from merging the recomputation with the forward pass, unless it is so
             # short that it is unrolled.
             remat = functools.partial(jax.checkpoint, policy=policy, prevent_cse=len(run) == 1)
             inputs = (blocks, jnp.arange(run.start, run.stop))
-            (x, cache), _ = jax.lax.scan(step if policy is None else remat(step), (x, cache), inputs)
-        return self.norm(x), cache
+            (x, cache), routing = jax.lax.scan(step if policy is None else remat(step), (x, cache), inputs)
+            routings += [] if routing is None else [routing]
+        routing = jax.tree.map(lambda *runs: jnp.concatenate(runs), *routings) if routings else None
+        return Output(self.norm(x), cache, routing)
 
     def output_head(self) -> Head:
         if self.head is None:

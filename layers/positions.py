@@ -1,4 +1,4 @@
-"""Rotary position embeddings (arXiv 2104.09864) and their scalings."""
+"""Rotary position embeddings (arXiv 2104.09864), their scalings, and ALiBi's slopes."""
 
 import math
 
@@ -34,6 +34,13 @@ def frequencies(rope: Rope, dim: int, length: jax.Array) -> jax.Array | np.ndarr
         low, high = max(low, 0), min(high, dim - 1)
         stretched = np.clip((np.arange(dim // 2) - low) / (high - low or 0.001), 0, 1)
     return (plain * (1 - stretched + stretched / rope.factor)).astype(np.float32)
+
+
+def alibi_slopes(heads: int, steepest: float = 8, scale: float = 1.0) -> tuple[float, ...]:
+    """ALiBi (arXiv 2108.12409). Heads past a power of two take every other slope of the next one."""
+    padded = 2 ** math.ceil(math.log2(heads))
+    slopes = [scale * 2 ** (-steepest * (head + 1) / padded) for head in range(padded)]
+    return tuple(slopes if padded == heads else slopes[1::2] + slopes[::2])[:heads]
 
 
 def rotation(rope: Rope, dim: int, position: jax.Array, length: jax.Array) -> jax.Array:

@@ -122,5 +122,10 @@ def _due(step: int, every: int) -> bool:
 
 
 def _divide(means: Means) -> Line:
-    figures = {name: float(mean.total) / max(float(mean.weight), 1) for name, mean in jax.device_get(means).items()}
-    return {"loss": figures["loss"]} | figures
+    """The loss comes first. Of a mean that is an array, the extremes are logged."""
+    figures = {"loss": math.nan}
+    for name, mean in jax.device_get(means).items():
+        value = np.asarray(mean.total, np.float64) / max(float(mean.weight), 1)
+        ends = {f"{name}_min": value.min(), f"{name}_max": value.max()} if value.ndim else {name: value}
+        figures |= {key: float(each) for key, each in ends.items()}
+    return figures

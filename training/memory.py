@@ -28,7 +28,8 @@ def saved_activations(program: Program, tokens: int) -> int:
     """A lower bound on the bytes per device that a row of `tokens` keeps for the backward pass."""
     arch, context = program.policy.model.arch, program.context
     attended = arch.num_heads * arch.head_dim / context.layout.shards("heads")
-    projected = 2 * arch.num_kv_heads * arch.head_dim + (1 + arch.gated) * arch.mlp_size
+    units = arch.experts.active * arch.experts.size if arch.experts else arch.mlp_size
+    projected = 2 * arch.num_kv_heads * arch.head_dim + (1 + arch.gated) * units
     products = 2 * attended + projected / context.layout.shards("mlp") + arch.hidden_size
     kept = {"full": 0, "keep_attention": attended}.get(context.remat, products)
     return int(tokens * arch.num_layers * (arch.hidden_size + kept) * context.dtype.itemsize)

@@ -36,11 +36,17 @@ def mean_over(present: jax.Array, values: jax.Array) -> Mean:
     return Mean(jnp.sum(present * values), present.sum())
 
 
+def _equal_parts(scores: Scores) -> jax.Array:
+    return jnp.broadcast_to(scores.present[:, None], scores.length.shape) / scores.length.shape[1]
+
+
 @dataclasses.dataclass(frozen=True)
 class Objective:
     compute: Callable[[Scores], Means]
     sequences: int = 1  # per example; 2 reads rows as (chosen, rejected)
     uses_reference: bool = False
+    # Each sequence's part in the loss's weight, [examples, sequences]. Further terms of the loss are weighted by it.
+    parts: Callable[[Scores], jax.Array] = _equal_parts
     shown: tuple[str, ...] = ()  # metrics for the progress bar, beside the loss
 
 

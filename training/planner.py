@@ -76,7 +76,9 @@ def flops_per_sequence(program: Program, length: int) -> int:
 
 def _forward_flops(model: Decoder, length: int) -> int:
     arch = model.arch
-    weights = sum(math.prod(spec.shape) for spec in specs(model.blocks).values() if spec.is_matrix)
+    sizes = {name: math.prod(spec.shape) for name, spec in specs(model.blocks).items() if spec.is_matrix}
+    routed = sum(size for name, size in sizes.items() if ".experts." in name)
+    weights = sum(sizes.values()) - routed + (routed * arch.experts.active // arch.experts.count if arch.experts else 0)
     windows = [min(arch.windows[layer % len(arch.windows)] or length, length) for layer in range(arch.num_layers)]
     pairs = sum(window * length - window * (window - 1) // 2 for window in windows)
     return 2 * length * (weights + arch.vocab_size * arch.hidden_size) + 4 * pairs * arch.num_heads * arch.head_dim

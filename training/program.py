@@ -41,7 +41,8 @@ class Program:
         self.context = self.policy.context
         optimizer = make_optimizer(config.optimizer, specs(self.policy.model))
         resident = None if self.precomputes else self.reference
-        step = Step(self.policy, resident, self.objective, optimizer, config.optimizer.clip_norm)
+        router_weights = {"balance_loss": config.moe.balance_weight, "router_z_loss": config.moe.z_weight}
+        step = Step(self.policy, resident, self.objective, optimizer, config.optimizer.clip_norm, router_weights)
 
         # Shapes, dtypes and shardings. The reference's matrices are kept in the dtype that the policy rounds its own
         # to, and its norms as they are, so that the two start out equal.
@@ -78,7 +79,7 @@ class Program:
         self.accumulate = jit(step.accumulate, donate_argnums=0, out_shardings=(state.params, whole))
         self.update = jit(step.update, donate_argnums=0, out_shardings=(state, whole))
         self.evaluate = jit(step.evaluate, out_shardings=whole)
-        self.score_reference = jit(lambda params, batch: self.reference and self.reference(params, batch))
+        self.score_reference = jit(lambda params, batch: self.reference and self.reference(params, batch)[0])
 
     def train_step(
         self, state: State, reference: Params | None, microbatches: Sequence[Batch], rate: float

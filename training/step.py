@@ -13,8 +13,10 @@ from ..inputs.packing import Rows
 from ..layers.attention import attend_in_rows
 from ..layers.context import Context
 from ..layers.decoder import Decoder
+from ..layers.moe import Routing
 from ..layers.parameters import Params, bind
 from .objective import Means, Objective, Scores
+from .router_losses import router_means
 
 
 class State(NamedTuple):
@@ -39,14 +41,14 @@ class Scorer:
     context: Context
     sequences: int  # per example
 
-    def __call__(self, params: Params, batch: Batch) -> jax.Array:
+    def __call__(self, params: Params, batch: Batch) -> tuple[jax.Array, Routing | None]:
         rows, model = batch.rows, bind(self.model, params)
         attend = attend_in_rows(rows.position, rows.reach, model.arch, self.context)
-        hidden, _ = model(rows.tokens, rows.position, rows.rope_length, attend, self.context)
+        hidden, _, routing = model(rows.tokens, rows.position, rows.rope_length, attend, self.context)
         hidden = jnp.take_along_axis(hidden, rows.slot_index[..., None], 1, mode="promise_in_bounds")
         hidden = self.context.layout.constrain(hidden, "batch", None, None)
         log_probs = model.output_head().log_probs(hidden, rows.target_slot, rows.target_token, self.context)
-        return self.per_sequence(log_probs, batch)
+        return self.per_sequence(log_probs, batch), routing
 
     def per_sequence(self, values: jax.Array, batch: Batch) -> jax.Array:
         """Sums [rows, targets] into [examples, sequences]. Padding has the number -1, and is dropped."""
@@ -68,6 +70,7 @@ class Step:
     objective: Objective
     optimizer: optax.GradientTransformation
     clip_norm: float
+    router_weights: dict[str, float]  # by the name of the loss
 
     def evaluate(self, params: Params, reference: Params | None, batch: Batch) -> Means:
         return self._means(reference, batch)(params)
@@ -80,7 +83,8 @@ class Step:
 
         def loss(params: Params) -> tuple[jax.Array, Means]:
             means = compute(params)
-            return means["loss"].total, means
+            extra = (weight * means[name].total for name, weight in self.router_weights.items() if name in means)
+            return means["loss"].total + sum(extra), means
 
         _, backward, means = jax.vjp(loss, params, has_aux=True)
         sums = jax.tree.map(jax.new_ref, gradient)
@@ -88,7 +92,7 @@ class Step:
         return jax.tree.map(jax.freeze, sums), means
 
     def update(self, state: State, weight: jax.Array, rate: jax.Array) -> tuple[State, jax.Array]:
-        """The next state, and the gradient's norm. The gradient is the loss's total's, and is divided by `weight` here."""
+        """The next state, and the gradient's norm. The gradient is a sum, and is divided by `weight` here."""
         scale = 1 / jnp.maximum(weight, 1)
         squares = (jnp.sum(jnp.square(each.astype(jnp.float32))) for each in state.gradient.values())
         norm = scale * jnp.sqrt(sum(squares))
@@ -100,6 +104,13 @@ class Step:
         return State(params, optimizer, state.gradient), norm
 
     def _means(self, reference: Params | None, batch: Batch) -> Callable[[Params], Means]:
-        known = batch.reference if self.reference is None or reference is None else self.reference(reference, batch)
+        known = batch.reference if self.reference is None or reference is None else self.reference(reference, batch)[0]
         length = self.policy.per_sequence(jnp.ones(batch.rows.target_token.shape), batch)
-        return lambda params: self.objective.compute(Scores(self.policy(params, batch), length, known, batch.present))
+
+        def compute(params: Params) -> Means:
+            log_prob, routing = self.policy(params, batch)
+            scores = Scores(log_prob, length, known, batch.present)
+            router = router_means(routing, batch.rows, self.objective.parts(scores).ravel()) if routing else {}
+            return self.objective.compute(scores) | router
+
+        return compute

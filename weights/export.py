@@ -50,8 +50,8 @@ def _config(source: Source, dtype: str) -> dict[str, Any]:
     config |= {"architectures": [source.family.model_class], "dtype": dtype, "torch_dtype": dtype}
     config["tie_word_embeddings"] = source.arch.tied
     # Version 4 knows only the older keys, and without them takes its defaults in silence. Version 5 reads both forms.
-    if (rope := dict(config.pop("rope_parameters", None) or {})) and not config.get("rope_scaling"):
+    if (rope := config.get("rope_parameters")) and not config.get("rope_scaling"):
         rope = dict(rope.get("full_attention", rope))
         config |= {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
         config["rope_scaling"] = None if rope.get("rope_type", rope.get("type", "default")) == "default" else rope
-    return config
+    return config | source.family.export_fields(config, source.arch)

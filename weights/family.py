@@ -25,6 +25,7 @@ class Stored:
     modules: tuple[str, ...]  # joined along the output axis
     groups: int = 1  # the join is made within each of this many groups of rows, as in per-head q, k, v
     transposed: bool = False  # [in, out]
+    suffix: str = ".weight"
 
 
 Table = Mapping[str, str | Stored]
@@ -34,7 +35,8 @@ Table = Mapping[str, str | Stored]
 class Family:
     """`tensors` maps the checkpoint's module names to ours, and drives both import and export.
 
-    A name with `{layer}` is a module of the block. Entries for modules that an architecture lacks are passed over.
+    A name with `{layer}` is a module of the block. With `{expert}` it is one expert's; without, all experts' matrices
+    lie one under the other. Entries for modules that an architecture lacks are passed over.
     """
 
     model_type: str
@@ -42,6 +44,8 @@ class Family:
     architecture: Callable[["Fields"], Architecture]
     tensors: Table | Callable[[Architecture], Table]
     ignored: str = r".*\.rotary_emb\.inv_freq"  # buffers that checkpoints may hold beside the weights
+    # Fields to add to an exported config.json, where transformers 4 and 5 would otherwise not read it alike.
+    export_fields: Callable[[Mapping[str, Any], Architecture], dict[str, Any]] = lambda config, arch: {}
 
 
 class Fields:
@@ -70,6 +74,21 @@ class Fields:
             known = ", ".join(map(repr, choices))
             raise UserError(f"{self.place}: {name}={value!r} is not supported. Supported: {known}.")
         return value
+
+    def section(self, name: str) -> "Fields":
+        return Fields(self.get(name, {}), f"{self.place}, {name}")
+
+    def with_defaults(self, **defaults: Any) -> "Fields":
+        """For absent fields only: a null, as in `sliding_window`, stays."""
+        return Fields({**defaults, **self.values}, self.place)
+
+    def windows(self, window: int | None, slides: Callable[[int], object]) -> tuple[int | None, ...]:
+        """Each layer's window, by `layer_types`, or by the family's rule for configs older than that field."""
+        layers = range(self.size("num_hidden_layers"))
+        kinds = self.get("layer_types", ["sliding_attention" if slides(n) else "full_attention" for n in layers])
+        if len(kinds) != len(layers) or set(kinds) - {"sliding_attention", "full_attention"}:
+            raise UserError(f"{self.place}: layer_types must give sliding_attention or full_attention for each layer.")
+        return tuple(window if kind == "sliding_attention" else None for kind in kinds)
 
     def activation(self, name: str, default: str) -> str:
         return _ACTIVATIONS[self.choice(name, _ACTIVATIONS, default)]
@@ -131,6 +150,13 @@ def read_architecture(config: Mapping[str, Any], place: str) -> tuple[Family, Ar
         raise UserError(f"{place}: quantization_config is not supported. Use the model's 16- or 32-bit checkpoint.")
     family = families()[model_type]
     arch = family.architecture(fields)
+    if arch.ropes and (fraction := fields.rope_fields(0).get("partial_rotary_factor", None)) not in (None, arch.rope_fraction):
+        raise UserError(f"{place}: partial_rotary_factor={fraction} is not supported in the family {model_type}.")
     if arch.num_heads % arch.num_kv_heads:
         raise UserError(f"{place}: {arch.num_heads} heads cannot share {arch.num_kv_heads} key-value heads evenly.")
+    if arch.experts and arch.experts.active > arch.experts.count:
+        raise UserError(f"{place}: a token cannot use {arch.experts.active} of {arch.experts.count} experts.")
+    for rope in arch.ropes:
+        if rope.kind == "longrope" and {len(rope.short_factors), len(rope.long_factors)} != {arch.rope_dim // 2}:
+            raise UserError(f"{place}: short_factor and long_factor must have {arch.rope_dim // 2} numbers each.")
     return family, arch

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Protocol
 
@@ -39,22 +40,34 @@ class Link:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        shape = (sum(shape[0] for shape in self.shapes), *self.shapes[0][1:])
-        return shape[::-1] if self.transposed else shape
+        *experts, rows, columns = self._matrix(self.shapes[0])
+        rows = sum(self._matrix(shape)[-2] for shape in self.shapes)
+        if len(self.shapes[0]) == 1:
+            return (rows,)
+        rows, columns = (columns, rows) if self.transposed else (rows, columns)
+        return (math.prod(experts) * rows, columns)
 
     def split(self, array: np.ndarray, name: str) -> np.ndarray:
+        """The piece of our weight `name`: a view of `array`, unless rows of several groups have to be collected."""
         which = self.names.index(name)
-        edges = np.cumsum([0, *(shape[0] // self.groups for shape in self.shapes)])
-        array = array.T if self.transposed else array
-        grouped = array.reshape(self.groups, -1, *array.shape[1:])
-        return grouped[:, edges[which] : edges[which + 1]].reshape(self.shapes[which])
+        *experts, _, columns = self._matrix(self.shapes[which])
+        edges = np.cumsum([0, *(self._matrix(shape)[-2] // self.groups for shape in self.shapes)])
+        if self.transposed:
+            array = array.reshape(*experts, columns, -1).swapaxes(-1, -2)
+        grouped = array.reshape(*experts, self.groups, -1, columns)
+        return grouped[..., edges[which] : edges[which + 1], :].reshape(self.shapes[which])
 
     def join(self, weights: Weights, dtype: np.dtype) -> np.ndarray:
         index = tuple(slice(at, at + 1) for at in self.at)
-        rest = self.shapes[0][1:]
-        pieces = [weights.read(name, index, dtype).reshape(self.groups, -1, *rest) for name in self.names]
-        array = (np.concatenate(pieces, 1) if len(pieces) > 1 else pieces[0]).reshape(-1, *rest)
-        return array.T if self.transposed else array
+        *experts, _, columns = self._matrix(self.shapes[0])
+        pieces = [weights.read(name, index, dtype).reshape(*experts, self.groups, -1, columns) for name in self.names]
+        array = (np.concatenate(pieces, -2) if len(pieces) > 1 else pieces[0]).reshape(*experts, -1, columns)
+        return (array.swapaxes(-1, -2) if self.transposed else array).reshape(self.shape)
+
+    @staticmethod
+    def _matrix(shape: tuple[int, ...]) -> tuple[int, ...]:
+        """A vector counts as a matrix of one column."""
+        return shape if len(shape) > 1 else (*shape, 1)
 
 
 def links(family: Family, arch: Architecture) -> Iterator[Link]:
@@ -64,12 +77,15 @@ def links(family: Family, arch: Architecture) -> Iterator[Link]:
     for pattern, entry in table.items():
         stored = Stored((entry,)) if isinstance(entry, str) else entry
         places = layers if "{layer}" in pattern else [(0, "", ())]
-        for (layer, prefix, at), kind in itertools.product(places, ("weight", "bias")):
+        experts = range(arch.experts.count) if "{expert}" in pattern and arch.experts else [None]
+        kinds = {"weight": stored.suffix, "bias": ".bias"}
+        for (layer, prefix, at), expert, kind in itertools.product(places, experts, kinds):
             names = tuple(f"{prefix}{module}.{kind}" for module in stored.modules)
             if names[0] in ours:
-                shapes = tuple(ours[name].shape[len(at) :] for name in names)
-                tensor = f"{pattern.format(layer=layer)}.{kind}"
-                yield Link(tensor, names, at, shapes, stored.groups, stored.transposed)
+                index = at if expert is None else (*at, expert)
+                shapes = tuple(ours[name].shape[len(index) :] for name in names)
+                tensor = pattern.format(layer=layer, expert=expert) + kinds[kind]
+                yield Link(tensor, names, index, shapes, stored.groups, stored.transposed)
 
 
 class MappedWeights:

@@ -64,10 +64,13 @@ class Source:
 
     def _tensors(self, repository: Repository) -> dict[str, LazyTensor]:
         tensors = open_tensors(repository, re.compile(self.family.ignored).fullmatch)
+        names = {link.names[0]: link.tensor for link in links(self.family, dataclasses.replace(self.arch, tied=False))}
+        embed = names["embed.weight"]
+        body, _, bare = embed.partition(".")
+        if bare in tensors:  # saved from the body's class, as GPT-2 was
+            tensors = {f"{body}.{name}": tensor for name, tensor in tensors.items()}
         if self.arch.tied:  # some checkpoints store the tied head too
-            untied = dataclasses.replace(self.arch, tied=False)
-            names = {link.names[0]: link.tensor for link in links(self.family, untied)}
-            head, embed = tensors.pop(names.get("head.weight", ""), None), names["embed.weight"]
+            head = tensors.pop(names["head.weight"], None)
             if head and not np.array_equal(head.read(), tensors.setdefault(embed, head).read()):
                 raise UserError(
                     f"{self.name}: config.json ties the head to the embedding, but {names['head.weight']} differs from"

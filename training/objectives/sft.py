@@ -9,4 +9,4 @@ def build(config: ConfigDict) -> Objective:
     def compute(scores: Scores) -> Means:
         return {"loss": Mean(-scores.log_prob.sum(), scores.length.sum())}
 
-    return Objective(compute)
+    return Objective(compute, parts=lambda scores: scores.length)

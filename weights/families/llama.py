@@ -1,5 +1,8 @@
 """Llama 2 and 3, and the models that use their class, such as SmolLM2."""
 
+import dataclasses
+from typing import Any
+
 from ...layers.architecture import Architecture
 from ..family import Family, Fields
 
@@ -19,10 +22,11 @@ TENSORS = {
 }
 
 
-def architecture(config: Fields) -> Architecture:
+def architecture(config: Fields, rope_base: float = 10000.0, **differences: Any) -> Architecture:
+    """Families that descend from Llama give their `differences`, as fields of the architecture."""
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
     positions = config.size("max_position_embeddings", 2048)
-    return Architecture(
+    arch = Architecture(
         vocab_size=config.size("vocab_size"),
         hidden_size=hidden,
         mlp_size=config.size("intermediate_size"),
@@ -37,9 +41,10 @@ def architecture(config: Fields) -> Architecture:
         mlp_bias=config.get("mlp_bias", False),
         qkv_bias=config.get("attention_bias", False),
         out_bias=config.get("attention_bias", False),
-        ropes=(config.rope(positions),),
+        ropes=(config.rope(positions, rope_base),),
         tied=config.get("tie_word_embeddings", False),
     )
+    return dataclasses.replace(arch, **differences)
 
 
 FAMILY = Family("llama", "LlamaForCausalLM", architecture, TENSORS)
