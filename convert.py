@@ -1,33 +1,83 @@
-"""Converts a model between formats.
+"""Converts a model between formats, a tensor at a time. The output appears whole or not at all.
 
-python convert.py --model=SOURCE --to=hf --output=DIR [--config.model.param_dtype=bfloat16]
+python convert.py --model=SOURCE --to=hf --output=DIR [--dtype=bfloat16] [--shard_size=5GB] [--verify]
+python convert.py --model=SOURCE --to=orbax --output=DIR [--dtype=bfloat16] [--verify]
+python convert.py --model=SOURCE --verify
 """
 
+import re
+import signal
+import sys
 from pathlib import Path
 
+import jax
 from absl import flags
 from ml_collections import ConfigDict
 
 from meshlm import cli
+from meshlm.configs.loading import DTYPES
 from meshlm.errors import UserError
+from meshlm.weights import verify
+from meshlm.weights.converted import export_orbax
 from meshlm.weights.export import export_hf
 from meshlm.weights.sources import open_source
 from meshlm.weights.tokenizer_files import optional_tokenizer
 
-TO = flags.DEFINE_enum("to", "hf", ["hf"], "The format to write: hf is a folder that transformers loads.")
+TO = flags.DEFINE_enum("to", "hf", ["hf", "orbax"], "The format: hf for transformers, orbax for meshlm and Orbax.")
 OUTPUT = flags.DEFINE_string("output", "", "The folder to write, which must be new or empty.")
+DTYPE = flags.DEFINE_enum("dtype", None, DTYPES, "Short for --config.model.param_dtype; auto keeps the stored dtype.")
+SHARD_SIZE = flags.DEFINE_string("shard_size", "5GB", "With --to=hf, the most in one file, such as 500MB or 2GiB.")
+VERIFY = flags.DEFINE_bool("verify", False, "Compare logits with transformers. Needs the model in memory, in float32.")
+VERIFY_TOKENS = flags.DEFINE_integer("verify_tokens", verify.TOKENS, "The length of --verify's input.", lower_bound=1)
+VERIFY_TOLERANCE = flags.DEFINE_float(
+    "verify_tolerance", verify.TOLERANCE, "What --verify allows, as a share of the largest logit.", lower_bound=0
+)
 
 
 def main(config: ConfigDict) -> None:
-    if not OUTPUT.value:
-        raise UserError("--output is not set. Give the folder to write.")
+    output = Path(OUTPUT.value).expanduser() if OUTPUT.value else None
+    if not output and (not VERIFY.value or TO.present or DTYPE.present):
+        raise UserError("--output is not set. Give the folder to write, or --verify alone to check the source.")
+    if SHARD_SIZE.present and not (output and TO.value == "hf"):
+        raise UserError("--shard_size applies only to --to=hf with an --output.")
+    dtype, shard_bytes = DTYPE.value or config.model.param_dtype, parse_size(SHARD_SIZE.value)
     source = open_source(config.model.source)
-    tokenizer = optional_tokenizer(config.tokenizer, source)
-    export_hf(source, tokenizer, Path(OUTPUT.value).expanduser(), config.model.param_dtype, 5 * 10**9)
-    print(f"Wrote {OUTPUT.value}" + ("." if tokenizer else f", without a tokenizer: {source.name} has none."))
+    if VERIFY.value:
+        verify.check_verifiable(source, exports_hf=bool(output) and TO.value == "hf")
+    if output:
+        tokenizer = optional_tokenizer(config.tokenizer, source)
+        if TO.value == "hf":
+            export_hf(source, tokenizer, output, dtype, shard_bytes)
+        else:
+            export_orbax(source, tokenizer, output, dtype)
+        print(f"Wrote {OUTPUT.value}" + ("." if tokenizer else f", without a tokenizer: {source.name} has none."))
+    if VERIFY.value:
+        comparison = verify.verify(source, output, dtype, VERIFY_TOKENS.value, VERIFY_TOLERANCE.value)
+        print(comparison)
+        if not comparison.passed:
+            raise UserError("--verify failed." + (f" {OUTPUT.value} is kept for inspection." if output else ""))
+
+
+def parse_size(text: str) -> int:
+    """Bytes, by Hugging Face's units: a GB is 1000³ of them, and a GiB 1024³."""
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B", text.upper()):
+        number, prefix, binary = match.groups()
+        if size := int(float(number) * (1024 if binary else 1000) ** " KMGT".index(prefix or " ")):
+            return size
+    raise UserError(f"--shard_size is {text!r}; it must be a size above 0 with a unit, such as 5GB, 500MB or 2GiB.")
+
+
+def _stop(number: int, _: object) -> None:
+    """By default these signals end the process at once, which would leave the unfinished folder behind."""
+    signal.signal(number, signal.SIG_IGN)  # a second one must not cut the clean-up short
+    sys.exit(128 + number)
 
 
 def run() -> None:
+    jax.config.update("jax_platforms", "cpu")  # leaves the accelerator to whatever job is using it
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _stop)
     cli.run(main)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import glob
 import json
 import math
 import struct
@@ -14,6 +15,7 @@ import safetensors
 
 from ..errors import UserError
 from .hub import Repository, read_json, write_json
+from .torch_io import read_torch_file
 
 INDEX = "model.safetensors.index.json"
 _DTYPES = {"F32": np.dtype("float32"), "F16": np.dtype("float16"), "BF16": np.dtype(ml_dtypes.bfloat16)}
@@ -33,16 +35,38 @@ class LazyTensor:
 
 def open_tensors(repository: Repository, ignored: Callable[[str], object]) -> dict[str, LazyTensor]:
     """The tensors of a repository, by name. Reading one maps its file, so only the parts that are used are read."""
-    if index := repository.fetch([INDEX]):
-        names = sorted({str(name) for name in read_json(index[0]).get("weight_map", {}).values()})
-        files = repository.fetch(names)
-        if missing := set(names) - {file.name for file in files}:
-            raise UserError(f"{index[0]} lists {min(missing)}, which is not in that folder.")
-    else:
-        files = repository.fetch(["model.safetensors"])
-    if not files:
-        raise UserError(f"{repository.name} has no weights: there is neither model.safetensors nor {INDEX}.")
-    return {name: tensor for file in files for name, tensor in _open_file(file, ignored).items()}
+    for single, open_file in (("model.safetensors", _open_file), ("pytorch_model.bin", _open_torch_file)):
+        tensors: dict[str, LazyTensor] = {}
+        files = _weight_files(repository, single)
+        for file in files:
+            found = open_file(file, ignored)
+            if twice := found.keys() & tensors.keys():
+                raise UserError(f"{file} holds {min(twice)}, and so does another shard. Download or copy them again.")
+            tensors |= found
+        if files:
+            return tensors
+    raise UserError(f"{repository.name} has no weights: no model.safetensors, pytorch_model.bin or index of shards.")
+
+
+def _weight_files(repository: Repository, single: str) -> list[Path]:
+    """The shards that the index of `single` lists, or else that file, or else nothing."""
+    if not (index := repository.fetch([f"{single}.index.json"])):
+        return repository.fetch([single])
+    weight_map = read_json(index[0]).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise UserError(f"{index[0]} has no weight_map from tensors to files.")
+    names = sorted({str(name) for name in weight_map.values()})
+    if paths := [name for name in names if Path(name).name != name]:
+        raise UserError(f"{index[0]} lists the path {paths[0]}. Shards must be files in the folder of their index.")
+    files = repository.fetch([glob.escape(name) for name in names])
+    if missing := set(names) - {file.name for file in files}:
+        raise UserError(f"{index[0]} lists {min(missing)}, which is not in that folder.")
+    return files
+
+
+def _open_torch_file(file: Path, ignored: Callable[[str], object]) -> dict[str, LazyTensor]:
+    arrays = read_torch_file(file, ignored)
+    return {name: LazyTensor(array.shape, array.dtype, array.view) for name, array in arrays.items()}
 
 
 def _open_file(file: Path, ignored: Callable[[str], object]) -> dict[str, LazyTensor]:
@@ -75,7 +99,7 @@ def write_tensors(folder: Path, tensors: Mapping[str, LazyTensor], shard_bytes: 
         shards[-1][name] = tensor
     if len(shards) == 1:
         return write_file(folder / "model.safetensors", shards[0])
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
         write_file(folder / file, shard)
@@ -96,5 +120,14 @@ def write_file(file: Path, tensors: Mapping[str, LazyTensor]) -> None:
     text += b" " * (-len(text) % 8)
     with file.open("wb") as stream:
         stream.write(struct.pack("<Q", len(text)) + text)
-        for _, tensor in ordered:
-            stream.write(np.ascontiguousarray(tensor.read(), tensor.dtype).reshape(-1).view(np.uint8).data)
+        for name, tensor in ordered:
+            stream.write(np.ascontiguousarray(read_in_range(name, tensor.read), tensor.dtype).ravel().view("u1").data)
+
+
+def read_in_range(name: str, read: Callable[[], np.ndarray]) -> np.ndarray:
+    """Calls `read`, which may cast. A cast to float16 turns large values into infinities, and those are refused."""
+    with np.errstate(over="ignore"):
+        array = read()
+    if array.dtype == np.float16 and np.isinf(array).any():
+        raise UserError(f"{name} has values beyond float16's range of ±65504. Use --dtype=bfloat16 or float32.")
+    return array

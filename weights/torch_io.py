@@ -1,0 +1,56 @@
+"""Reads `pytorch_model.bin`, without running anything that it holds."""
+
+import logging
+import pickle
+import re
+import zipfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+from ..errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def read_torch_file(file: Path, ignored: Callable[[str], object]) -> dict[str, np.ndarray]:
+    """The arrays are views of the mapped file, except in the format from before PyTorch 1.6, which is read whole."""
+    try:
+        import torch  # optional, and slow to import
+    except ImportError as error:
+        raise UserError(
+            f"{file} is in PyTorch's format. Run `pip install torch` to read it, or use a copy with safetensors."
+        ) from error
+    if torch.__version__ < "2.6":  # torch's version compares by its numbers
+        raise UserError(f"Reading {file} needs torch 2.6 or later: older ones can be made to run code from it.")
+    mappable = zipfile.is_zipfile(file)
+    try:
+        state = torch.load(file, map_location="cpu", weights_only=True, mmap=mappable)
+    except (PermissionError, MemoryError):
+        raise
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        if isinstance(error, pickle.UnpicklingError) and (call := re.search(r"GLOBAL (\S+)", str(error))):
+            raise UserError(
+                f"{file} holds more than weights: loading it would run {call[1]}, and code from a checkpoint is never"
+                " run. Use a copy with safetensors."
+            ) from error
+        raise UserError(f"{file} is cut off or damaged ({type(error).__name__}). Download or copy it again.") from error
+    if not isinstance(state, Mapping):
+        raise UserError(f"{file} holds a {type(state).__name__}, not a dictionary of tensors.")
+    if not mappable:
+        log.warning(f"{file} is in PyTorch's old format, which cannot be mapped, so all of it is in memory.")
+
+    dtypes = {torch.float32: np.float32, torch.float16: np.float16, torch.bfloat16: ml_dtypes.bfloat16}
+    arrays = {}
+    for name, tensor in state.items():
+        if ignored(str(name)):
+            continue
+        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_meta:
+            raise UserError(f"{file}: {name} is not a dense tensor. The file must hold a model's state_dict() alone.")
+        if tensor.dtype not in dtypes:
+            raise UserError(f"{file}: tensor {name} is {tensor.dtype}; only float32, float16 and bfloat16 can be read.")
+        bits = tensor.detach().view(torch.int32 if tensor.itemsize == 4 else torch.int16)  # NumPy has no bfloat16
+        arrays[str(name)] = bits.numpy().view(dtypes[tensor.dtype])
+    return arrays
