@@ -104,16 +104,20 @@ def _tiled_product(x: jax.Array, weight: jax.Array, sizes: jax.Array, transpose:
 
     def visit(out: jax.Array, group: jax.Array, start: jax.Array, inside: jax.Array) -> jax.Array:
         rows, before = (lax.dynamic_slice_in_dim(array, start, len(inside)) for array in (x, out))
-        tile = jnp.einsum("mk,nk->mn" if transpose else "mk,kn->mn", rows, _matrix(weight, group))
+        formula = "mk,nk->mn" if transpose else "mk,kn->mn"
+        tile = jnp.einsum(formula, rows, _matrix(weight, group), preferred_element_type=out.dtype)
         return lax.dynamic_update_slice_in_dim(out, jnp.where(inside, tile, before), start, 0)
 
-    return _fold_tiles(visit, jnp.zeros((len(x), weight.shape[1 if transpose else 2]), x.dtype), sizes, len(x))
+    # A CPU updates float32 in place, but would convert the whole of a bfloat16 result for each tile.
+    zeros = jnp.zeros((len(x), weight.shape[1 if transpose else 2]), jnp.promote_types(x.dtype, jnp.float32))
+    return _fold_tiles(visit, zeros, sizes, len(x)).astype(x.dtype)
 
 
 def _matrix(weight: jax.Array, group: jax.Array) -> jax.Array:
     """weight[group], sliced as integers: a CPU would first widen every group's bfloat16 to float32."""
     if weight.dtype != jnp.bfloat16:
         return weight[group]
+    weight, group = lax.optimization_barrier((weight, group))  # or the cast leaves the loop, as a copy of them all
     return lax.bitcast_convert_type(lax.bitcast_convert_type(weight, jnp.uint16)[group], weight.dtype)
 
 
