@@ -78,9 +78,9 @@ def test_narrow_types(dtype, platform):
 
 def test_under_shard_map_scan_and_checkpoint_with_gradients_added_into_a_ref():
     mesh = Mesh(jax.devices()[:1], ("expert",))
-    whole = PartitionSpec()
+    split = PartitionSpec("expert")  # JAX 0.12 adds a gradient into a ref only if the spec names every mesh axis
     matmul = functools.partial(grouped_matmul, platform="cpu")
-    layer = jax.checkpoint(jax.shard_map(matmul, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False))
+    layer = jax.checkpoint(jax.shard_map(matmul, mesh=mesh, in_specs=split, out_specs=split, check_vma=False))
 
     @jax.jit
     def function(x, weight, sizes, d_out):
