@@ -35,9 +35,7 @@ class Block(nnx.Module):
         self.mlp = MoE(arch, experts) if experts else MLP(arch, arch.mlp_size)
         self.mlp_post_norm = Norm(arch) if arch.post_norms else None
 
-    def __call__(
-        self, x: jax.Array, layer: LayerData, attend: Attend, cache: Any, context: Context
-    ) -> Output:
+    def __call__(self, x: jax.Array, layer: LayerData, attend: Attend, cache: Any, context: Context) -> Output:
         def add(stream: jax.Array, branch: jax.Array, norm: Norm | None) -> jax.Array:
             return context.layout.constrain(stream + (branch if norm is None else norm(branch)), "batch", None, None)
 

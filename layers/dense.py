@@ -13,7 +13,14 @@ from .parameters import parameter
 
 def matmul(x: jax.Array, weight: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
     """x [..., in] times weight [out, in], in x's dtype. Every dense product of the model goes through here."""
-    return _matmul(x, weight.astype(x.dtype), out_dtype or x.dtype)
+    return _matmul(x, cast(weight, x.dtype), out_dtype or x.dtype)
+
+
+def cast(weight: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Rounding apart changes no value, but keeps the TPU compiler from casting all layers' weights before the scan."""
+    if weight.dtype == jnp.float32 and dtype == jnp.bfloat16:
+        weight = jax.lax.reduce_precision(weight, exponent_bits=8, mantissa_bits=7)
+    return weight.astype(dtype)
 
 
 def _precision(x: jax.Array) -> str | None:

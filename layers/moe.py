@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from ..kernels.grouped import grouped_matmul
 from .architecture import Architecture, Experts
 from .context import Context
-from .dense import Dense, matmul
+from .dense import Dense, cast, matmul
 from .mlp import ACTIVATIONS, MLP
 from .parameters import stack
 
@@ -46,7 +46,7 @@ class MoE(nnx.Module):
         layout, active = context.layout, self.settings.active
         assert self.experts.gate is not None
         denses = (self.experts.gate, self.experts.up, self.experts.down)
-        weights = [dense.weight.get_value().astype(x.dtype) for dense in denses]
+        weights = [cast(dense.weight.get_value(), x.dtype) for dense in denses]
         widening = layout.sharding(weights[0].shape, (None, "mlp")).spec
         split_over = widening[1]  # the mesh axes that each hold a part of every expert's units
 
@@ -67,5 +67,8 @@ class MoE(nnx.Module):
         if layout.mesh.size > 1:
             rows = layout.sharding(x.shape, ("batch",)).spec
             specs = (rows, rows, rows, widening, widening, jax.P(None, None, split_over))
+            # JAX 0.12 cannot add a gradient in place straight through shard_map, so the gathering comes before it.
+            axes = [(None, "mlp"), (None, "mlp"), (None, None, "mlp")]
+            weights = [layout.constrain(weight, *each) for weight, each in zip(weights, axes, strict=True)]
             mix = jax.shard_map(local, mesh=layout.mesh, in_specs=specs, out_specs=rows, check_vma=False)
         return mix(x, share, chosen, *weights)

@@ -67,7 +67,9 @@ def test_a_family_equals_transformers(name, tmp_path):
     stored = types.SimpleNamespace(read=lambda name, index, dtype: np.asarray(gradient[name])[index])
     ours = export_tensors(stored, source.family, source.arch, "float32")
     for tensor, value in tensors_of(tmp_path / "gradient").items():
-        np.testing.assert_allclose(ours[tensor].read(), value, atol=1e-4 * min(1, np.abs(value).max() + 1e-3), err_msg=tensor)
+        np.testing.assert_allclose(
+            ours[tensor].read(), value, atol=1e-4 * min(1, np.abs(value).max() + 1e-3), err_msg=tensor
+        )
 
     export_hf(source, None, tmp_path / "export", "auto", 10**9)
     assert_same_bits(folder, tmp_path / "export")
@@ -115,7 +117,9 @@ def grok_in_numpy(weights, tokens, heads, kv_heads):
                 expert = f"{layer}.moe_block.experts.{number}"
                 gate = dense(x[token], f"{expert}.linear")
                 gate = gate / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3)))
-                mixed[token] += shares[number] * dense(gate * dense(x[token], f"{expert}.linear_v"), f"{expert}.linear_1")
+                mixed[token] += shares[number] * dense(
+                    gate * dense(x[token], f"{expert}.linear_v"), f"{expert}.linear_1"
+                )
         h = h + norm(mixed, f"{layer}.post_moe_norm")
     return dense(norm(h, "model.norm"), "model.embed_tokens") * 0.5773502691896257
 
@@ -135,7 +139,9 @@ def test_grok_equals_its_definition(tmp_path):
         for name, shape in shapes.items()
     }
     safetensors.numpy.save_file(weights, tmp_path / "model.safetensors")
-    sizes = dict(hidden_size=32, intermediate_size=24, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)
+    sizes = dict(
+        hidden_size=32, intermediate_size=24, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2
+    )
     (tmp_path / "config.json").write_text(json.dumps(dict(model_type="grok-1", vocab_size=384, **sizes)))
 
     tokens = random_tokens(rows=1)
@@ -158,7 +164,9 @@ def test_every_family_has_a_preset_of_its_published_size():
     assert {case[0] for case in CASES.values()} == set(families()) - {"grok-1"}
     for name, config in PRESETS.items():
         arch = open_preset(name).arch
-        assert sum(math.prod(spec.shape) for spec in specs(Decoder(arch)).values()) / 1e9 == pytest.approx(BILLIONS[name], rel=0.005), name
+        assert sum(math.prod(spec.shape) for spec in specs(Decoder(arch)).values()) / 1e9 == pytest.approx(
+            BILLIONS[name], rel=0.005
+        ), name
         if name not in ("grok-1", "dbrx-132b"):  # what a preset leaves out has the same default in transformers
             written_out = transformers.AutoConfig.for_model(**json.loads(json.dumps(config))).to_dict()
             assert read_architecture(written_out, name)[1] == arch, name

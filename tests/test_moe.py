@@ -36,7 +36,9 @@ def test_router_losses_and_their_gradient_follow_the_formulas(settings):
     norm = torch.stack([weight.grad.norm() for weight in model.parameters()]).norm()
     load /= load.mean()
     (line,) = run(settings)
-    np.testing.assert_allclose([line[name] for name in NAMES], [*means.tolist(), load.max(), load.min(), norm], rtol=1e-4)
+    np.testing.assert_allclose(
+        [line[name] for name in NAMES], [*means.tolist(), load.max(), load.min(), norm], rtol=1e-4
+    )
 
 
 def test_a_mixture_trains_alike_on_any_machine(settings):
@@ -54,4 +56,6 @@ def test_mixtral_compiles_for_a_slice_with_a_sparse_grouped_matmul(tmp_path):
     assert json.loads((tmp_path / "plan.json").read_text())["fits"]
     (program,) = (tmp_path / "dump").glob("*jit_accumulate*.after_optimizations.txt")
     calls = [line for line in program.read_text().splitlines() if 'custom_call_target="tpu_custom_call"' in line]
-    assert sum("gmm" in call.partition("backend_config")[0] for call in calls) >= 9  # three products, and two gradients each
+    assert (
+        sum("gmm" in call.partition("backend_config")[0] for call in calls) >= 9
+    )  # three products, and two gradients each

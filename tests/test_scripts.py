@@ -15,8 +15,10 @@ from meshlm.weights.checkpoints import saved_steps
 LOAD_IN_TRANSFORMERS = """
 import sys, transformers
 from transformers import LlamaForCausalLM
-model, tokenizer = LlamaForCausalLM.from_pretrained(sys.argv[1]), transformers.AutoTokenizer.from_pretrained(sys.argv[1])
-print(model.generation_config.eos_token_id, tokenizer.apply_chat_template([dict(role="user", content="hi")], tokenize=False))
+model = LlamaForCausalLM.from_pretrained(sys.argv[1])
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+text = tokenizer.apply_chat_template([dict(role="user", content="hi")], tokenize=False)
+print(model.generation_config.eos_token_id, text)
 """
 
 

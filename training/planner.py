@@ -105,6 +105,5 @@ def _compile(lowered: jax.stages.Lowered) -> tuple[int, bool]:
             raise
         return int(float(used[1]) * 1024 ** ("KMGT".index(used[2]) + 1)), False
     assert stats is not None
-    log.info("%s", stats)
     buffers = stats.argument_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes
     return buffers + stats.temp_size_in_bytes + stats.generated_code_size_in_bytes, True

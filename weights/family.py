@@ -150,7 +150,10 @@ def read_architecture(config: Mapping[str, Any], place: str) -> tuple[Family, Ar
         raise UserError(f"{place}: quantization_config is not supported. Use the model's 16- or 32-bit checkpoint.")
     family = families()[model_type]
     arch = family.architecture(fields)
-    if arch.ropes and (fraction := fields.rope_fields(0).get("partial_rotary_factor", None)) not in (None, arch.rope_fraction):
+    if arch.ropes and (fraction := fields.rope_fields(0).get("partial_rotary_factor", None)) not in (
+        None,
+        arch.rope_fraction,
+    ):
         raise UserError(f"{place}: partial_rotary_factor={fraction} is not supported in the family {model_type}.")
     if arch.num_heads % arch.num_kv_heads:
         raise UserError(f"{place}: {arch.num_heads} heads cannot share {arch.num_kv_heads} key-value heads evenly.")

@@ -96,13 +96,13 @@ class MappedWeights:
         _check(tensors, expected, place)
         self._tensors = tensors
         self._shapes = {name: spec.shape for name, spec in specs(Decoder(arch)).items()}
-        self._links: dict[str, list[Link]] = {name: [] for name in self._shapes}
+        self._links: dict[str, dict[tuple[int, ...], Link]] = {name: {} for name in self._shapes}
         for link in expected.values():
             for name in link.names:
-                self._links[name].append(link)
+                self._links[name][link.at] = link
 
     def dtype(self, name: str) -> np.dtype:
-        dtypes = {self._tensors[link.tensor].dtype for link in self._links[name]}
+        dtypes = {self._tensors[link.tensor].dtype for link in self._links[name].values()}
         return dtypes.pop() if len(dtypes) == 1 else np.dtype("float32")
 
     def read(self, name: str, index: Index, dtype: np.dtype) -> np.ndarray:
@@ -110,10 +110,10 @@ class MappedWeights:
         index = (*index, *[slice(None)] * (len(shape) - len(index)))
         ranges = [range(size)[part] for size, part in zip(shape, index, strict=True)]
         result = np.empty([len(each) for each in ranges], dtype)
-        for link in self._links[name]:
-            if all(at in wanted for at, wanted in zip(link.at, ranges, strict=False)):
-                place = tuple(wanted.index(at) for at, wanted in zip(link.at, ranges, strict=False))
-                result[place] = link.split(self._tensors[link.tensor].read(), name)[index[len(link.at) :]]
+        depth = len(next(iter(self._links[name])))
+        for place, at in zip(np.ndindex(result.shape[:depth]), itertools.product(*ranges[:depth]), strict=True):
+            link = self._links[name][at]
+            result[place] = link.split(self._tensors[link.tensor].read(), name)[index[depth:]]
         return result
 
 

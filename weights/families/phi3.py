@@ -21,7 +21,9 @@ TENSORS: Table = {
 
 
 def architecture(config: Fields) -> Architecture:
-    config = config.with_defaults(max_position_embeddings=4096, original_max_position_embeddings=4096, rms_norm_eps=1e-5)
+    config = config.with_defaults(
+        max_position_embeddings=4096, original_max_position_embeddings=4096, rms_norm_eps=1e-5
+    )
     rope = config.rope_fields(10000.0)
     if rope.get("rope_type") in ("su", "yarn"):  # LongRoPE's names in the first releases
         config = Fields({**config.values, "rope_scaling": {**rope.values, "rope_type": "longrope"}}, config.place)
