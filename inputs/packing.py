@@ -117,7 +117,7 @@ class Microbatch:
 
 
 def field_sizes(shape: Shape) -> Rows:
-    return Rows(*[shape.tokens] * 4, shape.slots, *[shape.targets] * 3)
+    return Rows._make([shape.tokens] * 4 + [shape.slots] + [shape.targets] * 3)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,6 +3,7 @@ import tempfile
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"  # PyTorch's threads spin, which is very slow beside another worker
 # One cache for this run of the tests and the scripts that it starts, apart from the user's own.
 _CACHE = tempfile.TemporaryDirectory(prefix="meshlm-tests-")
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _CACHE.name)

@@ -11,6 +11,10 @@ def scaled(kind, **fields):
 
 
 _EXTENDED = dict(factor=4.0, original_max_position_embeddings=ORIGINAL)
+_LLAMA3 = scaled("llama3", **_EXTENDED, low_freq_factor=1.0, high_freq_factor=2.0)
+_YARN = scaled("yarn", **_EXTENDED, beta_fast=2.0)
+_OTHER_YARN = scaled("yarn", **_EXTENDED, truncate=False, mscale=1.0, mscale_all_dim=0.5)
+_BIASES = dict(attention_bias=True, mlp_bias=True)
 _FALCON = dict(TOKENS, hidden_size=32, num_hidden_layers=2, num_attention_heads=4)
 _MPT = dict(TOKENS, d_model=48, n_layers=2, max_seq_len=128)
 _EXPERTS = dict(num_experts=5, num_experts_per_tok=2, moe_intermediate_size=16)
@@ -24,20 +28,17 @@ _DBRX = dict(
 
 # name: (model_type, fields, the sizes where they are not named as Llama's)
 CASES = {
-    "llama2": ("llama", dict(num_key_value_heads=4, attention_bias=True, mlp_bias=True, **scaled("linear", factor=2.0))),
-    "llama3": (
-        "llama",
-        dict(tie_word_embeddings=True, head_dim=16, **scaled("llama3", **_EXTENDED, low_freq_factor=1.0, high_freq_factor=2.0)),
-    ),
+    "llama2": ("llama", dict(num_key_value_heads=4, **_BIASES, **scaled("linear", factor=2.0))),
+    "llama3": ("llama", dict(tie_word_embeddings=True, head_dim=16, **_LLAMA3)),
     "llama-dynamic": ("llama", dict(max_position_embeddings=ORIGINAL, **scaled("dynamic", factor=2.0))),
     "mistral": ("mistral", dict(sliding_window=8)),
     "mixtral": ("mixtral", dict(num_local_experts=4, sliding_window=8)),
-    "qwen2": ("qwen2", dict(**_SLIDING, max_window_layers=1, head_dim=16, **scaled("yarn", **_EXTENDED, beta_fast=2.0))),
+    "qwen2": ("qwen2", dict(**_SLIDING, max_window_layers=1, head_dim=16, **_YARN)),
     "qwen2-moe": (
         "qwen2_moe",
         dict(**_EXPERTS, **_SLIDING, shared_expert_intermediate_size=24, num_hidden_layers=3, mlp_only_layers=[0]),
     ),
-    "qwen3": ("qwen3", dict(head_dim=16, **scaled("yarn", **_EXTENDED, truncate=False, mscale=1.0, mscale_all_dim=0.5))),
+    "qwen3": ("qwen3", dict(head_dim=16, **_OTHER_YARN)),
     "qwen3-moe": ("qwen3_moe", dict(**_EXPERTS, **_SLIDING, norm_topk_prob=True, decoder_sparse_step=2)),
     "falcon-7b": ("falcon", {}, _FALCON),
     "falcon-40b": ("falcon", dict(new_decoder_architecture=True, num_kv_heads=2), _FALCON),

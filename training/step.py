@@ -86,6 +86,7 @@ class Step:
             extra = (weight * means[name].total for name, weight in self.router_weights.items() if name in means)
             return means["loss"].total + sum(extra), means
 
+        backward: Any
         _, backward, means = jax.vjp(loss, params, has_aux=True)
         sums = jax.tree.map(jax.new_ref, gradient)
         backward.with_refs(sums)(jnp.float32(1))
