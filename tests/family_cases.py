@@ -48,7 +48,7 @@ CASES = {
     "phi3": (
         "phi3",
         dict(
-            sliding_window=8, head_dim=16, original_max_position_embeddings=ORIGINAL,
+            sliding_window=8, hidden_size=64, original_max_position_embeddings=ORIGINAL,
             **scaled("longrope", partial_rotary_factor=0.5, short_factor=[1, 1.2, 1.5, 2], long_factor=[1.5, 3, 5, 8]),
         ),
     ),

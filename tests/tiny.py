@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -47,7 +48,7 @@ def write_model(folder, model_type="llama", seed=0, sizes=SIZES, **fields):
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            is_scale = name.endswith("weight") and ("norm" in name or "ln" in name.split(".")[-2])
+            is_scale = name.endswith("weight") and re.search("norm|ln_", name.split(".")[-2])
             weight.normal_(1.0 if is_scale else 0.0, 0.2)
     model.save_pretrained(folder)
     return write_tokenizer(folder)
