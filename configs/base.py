@@ -76,6 +76,24 @@ def get_config() -> ConfigDict:
     log = config.log = ConfigDict()
     log.every = 1  # steps between lines of metrics
 
+    sampling = config.sampling = ConfigDict()  # for requests that give none
+    sampling.max_tokens = 256  # the longest output; 0 goes on to serve.max_length
+    sampling.temperature = 1.0  # 0 is greedy
+
+    serve = config.serve = ConfigDict()
+    serve.backend = "jax"  # jax, or torch: transformers' model, for architectures that this project lacks
+    serve.max_length = 0  # tokens of prompt and output together; 0 takes the model's, or what the cache holds if less
+    serve.max_sequences = 0  # requests that run at a time; 0 is 32 on CPU, else 256
+    serve.step_tokens = 0  # tokens in one step, prefill chunks and decodes together; 0 is 256 on CPU, else 2048
+    serve.page_size = 16  # tokens in a page of the KV cache
+    serve.cache_bytes = 0  # of the KV cache, per device; 0 goes by serve.cache_fraction, and on CPU is at most 1 GiB
+    serve.cache_fraction = 0.8  # of the device memory that the weights leave
+    serve.cache_dtype = "auto"  # float32, bfloat16 or float16; auto is model.dtype
+    serve.prefix_cache = True  # reuse the pages of prompts that begin alike
+    serve.draft_tokens = 0  # speculative decoding: tokens guessed a step, by looking up the last ones in the text so far
+    serve.max_queue = 1024  # sequences that the HTTP server holds, running or waiting; beyond that it answers 429
+    serve.max_body_bytes = 4_000_000  # of an HTTP request; beyond that the server answers 413
+
     mesh = config.mesh = ConfigDict()  # one size may be -1, which takes the devices that are left
     mesh.data = 1  # splits the batch
     mesh.fsdp = -1  # splits the batch, the weights and the optimizer state

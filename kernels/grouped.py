@@ -1,0 +1,159 @@
+"""The grouped matmul of a mixture of experts: each run of rows times its own matrix (MegaBlocks, arXiv 2211.15841).
+
+`lax.ragged_dot` multiplies every row by every matrix on CPU, and on TPU in some versions of JAX, so it is not used.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
+
+_LANES = 128
+
+# (total, group, first row, [height, 1] which rows from there on count) -> total
+_Visit = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
+
+
+def grouped_matmul(
+    x: jax.Array,  # [M, K]
+    weight: jax.Array,  # [E, N, K]
+    sizes: jax.Array,  # [E]
+    platform: str,
+) -> jax.Array:  # [M, N]
+    """out[m] = weight[e] @ x[m], in x's dtype, where the first sizes[0] rows have e = 0, the next sizes[1] e = 1, …
+
+    The sizes add up to at most M. Rows past their sum give zeros and get zero gradients, whatever they hold.
+    `platform` is the one being compiled for.
+    """
+    if x.size == 0 or weight.size == 0:
+        return jnp.zeros((len(x), weight.shape[1]), x.dtype)
+    megablox = platform == "tpu" and x.dtype in (jnp.bfloat16, jnp.float32)  # it takes no other type
+    return _grouped(x, weight.astype(x.dtype), sizes.astype(jnp.int32), megablox)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _grouped(x: jax.Array, weight: jax.Array, sizes: jax.Array, megablox: bool) -> jax.Array:
+    with _precision(x):
+        return (_megablox_product if megablox else _tiled_product)(x, weight, sizes, transpose=True)
+
+
+def _forward(x: jax.Array, weight: jax.Array, sizes: jax.Array, megablox: bool) -> tuple[jax.Array, tuple]:
+    return _grouped(x, weight, sizes, megablox), (x, weight, sizes)
+
+
+def _backward(megablox: bool, saved: tuple, d_out: jax.Array) -> tuple:
+    x, weight, sizes = saved
+    product, outer = (_megablox_product, _megablox_outer) if megablox else (_tiled_product, _tiled_outer)
+    with _precision(x):
+        return product(d_out, weight, sizes, transpose=False), outer(d_out, x, sizes), None
+
+
+_grouped.defvjp(_forward, _backward)
+
+
+def _precision(x: jax.Array) -> contextlib.AbstractContextManager:
+    # Megablox has no argument for it, and the TPU compiler refuses "highest" for bfloat16.
+    return jax.default_matmul_precision("highest" if x.dtype == jnp.float32 else "default")
+
+
+def _megablox_product(x: jax.Array, weight: jax.Array, sizes: jax.Array, transpose: bool) -> jax.Array:
+    """Each group's rows times its matrix, or its matrix transposed."""
+    tiling = _megablox_tiling(x, len(sizes), weight.shape[1 if transpose else 2])
+    out = gmm(_pad_rows(x, tiling[0]), weight, sizes, x.dtype, tiling, transpose_rhs=transpose)[: len(x)]
+    return jnp.where(jnp.arange(len(x))[:, None] < sizes.sum(), out, 0)  # the kernel never writes the other rows
+
+
+def _megablox_outer(a: jax.Array, b: jax.Array, sizes: jax.Array) -> jax.Array:
+    """aᵀ b over each group's rows."""
+    tiling = _megablox_tiling(a, len(sizes), b.shape[1])
+    return tgmm(_pad_rows(a, tiling[0]).T, _pad_rows(b, tiling[0]), sizes, a.dtype, tiling)
+
+
+def _megablox_tiling(x: jax.Array, groups: int, columns: int) -> tuple[int, int, int]:
+    """Tile sizes along x's two axes and the result's columns, the largest that fit the 16 MiB of VMEM a kernel gets."""
+    widest = 2048 // x.dtype.itemsize
+
+    def width(size: int) -> int:
+        """The widest of the tiles that overhang least."""
+        if size <= widest:
+            return _round_up(size, _LANES)
+        return min(range(widest, widest // 2 - 1, -_LANES), key=lambda tile: _round_up(size, tile))
+
+    # A tile is computed once for each group that it touches, so it should not be much taller than a group.
+    height = min(pl.next_power_of_2(max(len(x) // groups, _LANES)), 512, _round_up(len(x), 16))
+    return height, width(x.shape[1]), width(columns)
+
+
+def _pad_rows(x: jax.Array, multiple: int) -> jax.Array:
+    return jnp.pad(x, ((0, -len(x) % multiple), (0, 0)))
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
+
+
+@functools.partial(jax.jit, static_argnames="transpose")
+def _tiled_product(x: jax.Array, weight: jax.Array, sizes: jax.Array, transpose: bool) -> jax.Array:
+    """Each group's rows times its matrix, or its matrix transposed."""
+
+    def visit(out: jax.Array, group: jax.Array, start: jax.Array, inside: jax.Array) -> jax.Array:
+        rows, before = (lax.dynamic_slice_in_dim(array, start, len(inside)) for array in (x, out))
+        tile = jnp.einsum("mk,nk->mn" if transpose else "mk,kn->mn", rows, weight[group])
+        return lax.dynamic_update_slice_in_dim(out, jnp.where(inside, tile, before), start, 0)
+
+    return _fold_tiles(visit, jnp.zeros((len(x), weight.shape[1 if transpose else 2]), x.dtype), sizes, len(x))
+
+
+@jax.jit
+def _tiled_outer(a: jax.Array, b: jax.Array, sizes: jax.Array) -> jax.Array:
+    """aᵀ b over each group's rows."""
+
+    def visit(out: jax.Array, group: jax.Array, start: jax.Array, inside: jax.Array) -> jax.Array:
+        left, right = (jnp.where(inside, lax.dynamic_slice_in_dim(array, start, len(inside)), 0) for array in (a, b))
+        tile = jnp.einsum("mn,mk->nk", left, right, preferred_element_type=out.dtype)
+        return lax.dynamic_update_index_in_dim(out, out[group] + tile, group, 0)
+
+    zeros = jnp.zeros((len(sizes), a.shape[1], b.shape[1]), jnp.promote_types(a.dtype, jnp.float32))
+    return _fold_tiles(visit, zeros, sizes, len(a)).astype(a.dtype)
+
+
+def _fold_tiles(visit: _Visit, total: jax.Array, sizes: jax.Array, rows: int) -> jax.Array:
+    """Visits tiles that cover each group's rows once, and none for an empty group.
+
+    Every tile reads a whole matrix, so short tiles are slow, while tall ones waste rows. A group therefore gets as
+    many of the tallest as it fills, then the shortest that holds the rest. Shapes are static: each height has a loop.
+    """
+    heights = _tile_heights(rows, len(sizes))
+    ends, rest = jnp.cumsum(sizes), sizes % heights[-1]
+
+    def fold(total: jax.Array, height: int, counts: jax.Array, starts: jax.Array) -> jax.Array:
+        tile_ends = jnp.cumsum(counts)
+
+        def step(index: jax.Array, total: jax.Array) -> jax.Array:
+            group = jnp.sum(tile_ends <= index)
+            first = starts[group] + (index - tile_ends[group] + counts[group]) * height
+            start = jnp.minimum(first, rows - height)
+            row = start + jnp.arange(height)[:, None]
+            return visit(total, group, start, (first <= row) & (row < ends[group]))
+
+        return lax.fori_loop(0, tile_ends[-1], step, total)
+
+    for shorter, height in itertools.pairwise([0, *heights]):
+        counts = ((shorter < rest) & (rest <= height)).astype(jnp.int32)
+        if height < heights[-1]:
+            total = fold(total, height, counts, ends - rest)
+        else:
+            total = fold(total, height, counts + sizes // height, ends - sizes)
+    return total
+
+
+def _tile_heights(rows: int, groups: int) -> list[int]:
+    """Ascending, and closest together just above the mean size of a group, where a balanced router puts most."""
+    mean = min(pl.cdiv(rows, groups), 512)
+    return sorted({min(_round_up(pl.cdiv(mean * quarters, 4), 8), rows) for quarters in (2, 4, 5, 6)})
