@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 from jax.experimental import mesh_utils
@@ -48,6 +49,10 @@ class Layout:
 
     def constrain(self, x: jax.Array, *axes: str | None) -> jax.Array:
         return x if self.mesh.size == 1 else jax.lax.with_sharding_constraint(x, self.sharding(x.shape, axes))
+
+
+def bytes_per_device(tree: Any) -> int:
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def make_layout(sizes: Mapping[str, int], devices: Sequence[jax.Device]) -> Layout:

@@ -1,6 +1,5 @@
 """The one decoder."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -35,9 +34,7 @@ class Block(nnx.Module):
         self.mlp = MoE(arch, experts) if experts else MLP(arch, arch.mlp_size)
         self.mlp_post_norm = Norm(arch) if arch.post_norms else None
 
-    def __call__(
-        self, x: jax.Array, layer: LayerData, attend: Attend, cache: Any, context: Context
-    ) -> Output:
+    def __call__(self, x: jax.Array, layer: LayerData, attend: Attend, cache: Any, context: Context) -> Output:
         def add(stream: jax.Array, branch: jax.Array, norm: Norm | None) -> jax.Array:
             return context.layout.constrain(stream + (branch if norm is None else norm(branch)), "batch", None, None)
 
@@ -71,40 +68,56 @@ class Decoder(nnx.Module):
         context: Context,
         cache: Any = None,
     ) -> Output:
+        x, rotations = self.begin(tokens, position, rope_length, context)
+        routings = []
+        for run, blocks in zip(self.arch.runs, self.blocks, strict=True):
+            x, cache, routing = run_layers(blocks, jnp.array(run), x, rotations, attend, cache, context)
+            routings += [] if routing is None else [routing]
+        routing = jax.tree.map(lambda *runs: jnp.concatenate(runs), *routings) if routings else None
+        return Output(self.norm(x), cache, routing)
+
+    def begin(
+        self, tokens: jax.Array, position: jax.Array, rope_length: jax.Array, context: Context
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """The first layer's input, and the cos and sin of each distinct RoPE."""
         arch = self.arch
         x = self.embed(tokens).astype(context.dtype) * arch.embed_scale
         if self.positions is not None:
             x += self.positions(position).astype(context.dtype)
-        x = context.layout.constrain(x, "batch", None, None)
-
-        ropes = list(dict.fromkeys(arch.ropes))
-        rotations = (
-            jnp.stack([rotation(rope, arch.rope_dim, position, rope_length) for rope in ropes]) if ropes else None
-        )
-        rope_of = jnp.array([ropes.index(rope) for rope in arch.ropes])
-        windows = jnp.array([window or NO_WINDOW for window in arch.windows])
-
-        def step(carry: tuple[jax.Array, Any], inputs: tuple[Block, jax.Array]) -> tuple[Any, Routing | None]:
-            (x, cache), (block, number) = carry, inputs
-            window = windows[number % len(windows)] if any(arch.windows) else None
-            rope = rope_of[number % len(rope_of)] if len(ropes) > 1 else 0
-            layer = LayerData(number, window, None if rotations is None else rotations[rope])
-            x, cache, routing = block(x, layer, attend, cache, context)
-            return (x, cache), routing
-
-        policy, routings = REMAT[context.remat], []
-        for run, blocks in zip(arch.runs, self.blocks, strict=True):
-            # A scan already keeps the compiler from merging the recomputation with the forward pass, unless it is so
-            # short that it is unrolled.
-            remat = functools.partial(jax.checkpoint, policy=policy, prevent_cse=len(run) == 1)
-            inputs = (blocks, jnp.arange(run.start, run.stop))
-            (x, cache), routing = jax.lax.scan(step if policy is None else remat(step), (x, cache), inputs)
-            routings += [] if routing is None else [routing]
-        routing = jax.tree.map(lambda *runs: jnp.concatenate(runs), *routings) if routings else None
-        return Output(self.norm(x), cache, routing)
+        rotations = [rotation(rope, arch.rope_dim, position, rope_length) for rope in dict.fromkeys(arch.ropes)]
+        return context.layout.constrain(x, "batch", None, None), jnp.stack(rotations) if rotations else None
 
     def output_head(self) -> Head:
         if self.head is None:
             return Head(self.embed.weight.get_value(), None, self.arch)
         bias = None if self.head.bias is None else self.head.bias.get_value()
         return Head(self.head.weight.get_value(), bias, self.arch)
+
+
+def run_layers(
+    blocks: Block,
+    numbers: jax.Array,
+    x: jax.Array,
+    rotations: jax.Array | None,
+    attend: Attend,
+    cache: Any,
+    context: Context,
+) -> Output:
+    """Scans stacked blocks, which are the model's layers `numbers`. The cache is the carry, so it is not copied."""
+    arch, policy = blocks.arch, REMAT[context.remat]
+    ropes = list(dict.fromkeys(arch.ropes))
+    rope_of = jnp.array([ropes.index(rope) for rope in arch.ropes])
+    windows = jnp.array([window or NO_WINDOW for window in arch.windows])
+
+    def step(carry: tuple[jax.Array, Any], inputs: tuple[Block, jax.Array]) -> tuple[Any, Routing | None]:
+        (x, cache), (block, number) = carry, inputs
+        window = windows[number % len(windows)] if any(arch.windows) else None
+        rope = rope_of[number % len(rope_of)] if len(ropes) > 1 else 0
+        layer = LayerData(number, window, None if rotations is None else rotations[rope])
+        x, cache, routing = block(x, layer, attend, cache, context)
+        return (x, cache), routing
+
+    # A loop already keeps the compiler from merging recomputation with the forward pass; one layer makes no loop.
+    body = step if policy is None else jax.checkpoint(step, policy=policy, prevent_cse=len(numbers) == 1)
+    (x, cache), routing = jax.lax.scan(body, (x, cache), (blocks, numbers))
+    return Output(x, cache, routing)

@@ -42,7 +42,9 @@ class Output:
         elif update.finish_reason or not self._stops:
             end = len(self._held)
         else:
-            starts = (at for at in range(len(self._held)) if any(stop.startswith(self._held[at:]) for stop in self._stops))
+            starts = (
+                at for at in range(len(self._held)) if any(stop.startswith(self._held[at:]) for stop in self._stops)
+            )
             end = next(starts, len(self._held))
         update.text += self._held[:end]
         self._held = self._held[end:]

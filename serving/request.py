@@ -6,6 +6,8 @@ import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
+from ml_collections import ConfigDict
+
 from ..errors import UserError
 from ..inputs.tokenizer import Tokenizer
 
@@ -48,12 +50,18 @@ class Sampling:
         for name in ("ignore_eos", "prompt_logprobs"):
             if not isinstance(getattr(self, name), bool):
                 raise BadRequest(name, "must be true or false.")
-        if len(self.stop) > MAX_STOPS or not all(isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in self.stop):
+        if len(self.stop) > MAX_STOPS or not all(
+            isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in self.stop
+        ):
             raise BadRequest("stop", f"takes at most {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters.")
         if len(self.logit_bias) > MAX_LOGIT_BIASES:
             raise BadRequest("logit_bias", f"takes at most {MAX_LOGIT_BIASES} tokens.")
         for bias in self.logit_bias.values():
             check_number("logit_bias", bias, float, -100, 100)
+
+    @property
+    def penalizes(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
     def updated(self, fields: Mapping[str, Any]) -> "Sampling":
         """With the values of a JSON object, where they are not null. Names not in `FIELDS` are the caller's to check."""
@@ -93,8 +101,24 @@ _RANGES: dict[str, tuple[type, float, float]] = {
 }
 
 
+def default_sampling(config: ConfigDict) -> Sampling:
+    return Sampling(max_tokens=config.sampling.max_tokens or None, temperature=config.sampling.temperature)
+
+
+def eos_ids(generation_config: Mapping[str, Any], tokenizer: Tokenizer) -> set[int]:
+    """The generation config may list several. The tokenizer's counts too, since training ends answers with it."""
+    listed = generation_config.get("eos_token_id")
+    return {
+        token for token in [*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_id] if token is not None
+    }
+
+
 def check_number(name: str, value: Any, kind: type, low: float, high: float = math.inf) -> None:
-    if isinstance(value, bool) or not isinstance(value, int if kind is int else int | float) or not low <= value <= high:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int if kind is int else int | float)
+        or not low <= value <= high
+    ):
         noun = "whole number" if kind is int else "number"
         raise BadRequest(name, f"must be a {noun} from {low} to {high}, not {str(value)[:40]!r}.")
 
@@ -141,6 +165,7 @@ class Backend(Protocol):
     tokenizer: Tokenizer
     vocab_size: int  # ids from here on are refused
     max_length: int  # of prompt and output together
+    eos_ids: set[int]
     defaults: Sampling  # for what a request leaves out
 
     def add(self, prompt: list[int], sampling: Sampling) -> int:
@@ -169,10 +194,16 @@ def check_request(backend: Backend, prompt: Any, sampling: Sampling) -> None:
         raise BadRequest(
             "prompt", f"has {len(prompt)} tokens, and prompt and output together may have {backend.max_length}."
         )
-    for name, ids in {"prompt": prompt, "stop_token_ids": sampling.stop_token_ids, "logit_bias": sampling.logit_bias}.items():
+    for name, ids in {
+        "prompt": prompt,
+        "stop_token_ids": sampling.stop_token_ids,
+        "logit_bias": sampling.logit_bias,
+    }.items():
         for token in ids:
             if type(token) is not int or not 0 <= token < backend.vocab_size:
-                raise BadRequest(name, f"has {str(token)[:40]!r}, which is no token id from 0 to {backend.vocab_size - 1}.")
+                raise BadRequest(
+                    name, f"has {str(token)[:40]!r}, which is no token id from 0 to {backend.vocab_size - 1}."
+                )
 
 
 def complete(

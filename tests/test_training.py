@@ -15,8 +15,8 @@ from meshlm.errors import UserError
 from meshlm.inputs.shapes import full_shape
 from meshlm.layers.decoder import Decoder
 from meshlm.layers.parameters import specs
+from meshlm.sharding import bytes_per_device
 from meshlm.training.job import prepare
-from meshlm.training.memory import bytes_per_device
 from meshlm.training.objective import Scores, make_objective
 from meshlm.weights.export import export_hf
 from meshlm.weights.sources import open_source

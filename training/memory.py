@@ -1,17 +1,9 @@
 """A quick estimate of a job's memory, to refuse one that cannot fit before anything large is downloaded."""
 
-import math
-from typing import Any
-
-import jax
-
 from ..errors import UserError
 from ..runtime import device_memory
+from ..sharding import bytes_per_device
 from .program import Program
-
-
-def bytes_per_device(tree: Any) -> int:
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def resident(program: Program) -> dict[str, int]:

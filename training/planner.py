@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 from ..inputs.shapes import full_shape
 from ..layers.decoder import Decoder
 from ..layers.parameters import specs
-from ..sharding import make_layout
+from ..sharding import bytes_per_device, make_layout
 from ..weights.hub import Unreachable, write_json
 from ..weights.sources import open_preset
 from . import memory
@@ -93,7 +93,7 @@ def _peak(program: Program, row_tokens: int) -> tuple[int, bool]:
         (program.accumulate.lower(state.gradient, state.params, reference, batch), state.optimizer),
         (program.update.lower(state, scalar, scalar), reference),
     ]
-    sizes = [(_compile(lowered), memory.bytes_per_device(beside)) for lowered, beside in programs]
+    sizes = [(_compile(lowered), bytes_per_device(beside)) for lowered, beside in programs]
     return max(size + beside for (size, _), beside in sizes), all(compiled for (_, compiled), _ in sizes)
 
 

@@ -45,16 +45,23 @@ class Source:
             raise UserError(f"The run {self.name} has not saved a checkpoint yet.")
         return CheckpointWeights(self.repository.folder, steps[-1])
 
-    def load(self, like: Params, seed: int = 0) -> Params:
-        """The weights in the dtypes and shardings of `like`. Only this process's shards are read."""
+    def load(self, like: Params, seed: int = 0, layers: range | None = None) -> Params:
+        """The weights in the dtypes and shardings of `like`. Only this process's shards are read.
+
+        `layers` takes that part of each weight's leading axis.
+        """
         if self.repository is None:
             return initialize(Decoder(self.arch), like, seed)
-        return {
-            name: jax.make_array_from_callback(
-                each.shape, each.sharding, functools.partial(self.weights.read, name, dtype=each.dtype)
-            ).block_until_ready()
-            for name, each in like.items()
-        }
+
+        def one(name: str, like: Any) -> jax.Array:
+            def read(index: Any) -> np.ndarray:
+                index = (slice(layers.start, layers.stop), *index[1:]) if layers else index
+                return self.weights.read(name, index, like.dtype)
+
+            shape = (len(layers), *like.shape[1:]) if layers else like.shape
+            return jax.make_array_from_callback(shape, like.sharding, read).block_until_ready()
+
+        return {name: one(name, each) for name, each in like.items()}
 
     def describe_in(self, folder: Path, settings: dict[str, Any]) -> None:
         """Makes `folder` one of ours, for this model. With a checkpoint and a tokenizer, it is itself a source."""

@@ -1,0 +1,144 @@
+"""The compiled side of the engine. It needs no weights, so it can be compiled for a slice that is not there.
+
+A step is `begin`, `layers` for each group of layers, and then `pick` and `draw` for the positions that predict.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..kernels import paged
+from ..layers.attention import LayerData
+from ..layers.context import Context
+from ..layers.decoder import Block, Decoder, run_layers
+from ..layers.parameters import Params, bind, stack
+from ..runtime import COMPILER_OPTIONS
+from .sampler import Drawn, Slots, sample
+from .scheduler import Limits
+
+# On a CPU a scan copies each layer's weights out of their stack, which costs more than decoding with them. There the
+# layers are held apart, and one program of a few layers runs again and again, so that it compiles quickly.
+_CPU_GROUP = 6
+
+
+class Step(NamedTuple):
+    """What `layers` needs beside the hidden states."""
+
+    plan: Any
+    rotations: jax.Array | None
+
+
+class Programs:
+    def __init__(self, model: Decoder, context: Context, limits: Limits, cache_dtype: Any, real_tokens: int):
+        self.model, self.context, self.limits = model, context, limits
+        self._cache_dtype, self._real_tokens = cache_dtype, real_tokens
+        layout, arch = context.layout, model.arch
+        on_cpu, whole = layout.platform == "cpu", layout.sharding()
+
+        # Each group is one call of `layers`, and each range in it is one stack of weights.
+        self.groups: list[list[range]] = [[run] for run in arch.runs]
+        if on_cpu:
+            sizes = [max(size for size in range(1, _CPU_GROUP + 1) if len(run) % size == 0) for run in arch.runs]
+            self.groups = [
+                [range(layer, layer + 1) for layer in range(first, first + size)]
+                for run, size in zip(arch.runs, sizes, strict=True)
+                for first in run[::size]
+            ]
+        self.token_buckets = _buckets(1 if on_cpu else 16, limits.step_tokens)
+        self.row_buckets = _buckets(1 if on_cpu else 16, min(max(limits.sequences, 32), limits.step_tokens))
+        self.cache_like = cache_like(model, context, limits.pages, limits.page_size, cache_dtype)
+
+        jit = functools.partial(jax.jit, compiler_options=COMPILER_OPTIONS.get(layout.platform))
+        self.begin = jit(self._begin, static_argnums=3, out_shardings=whole)
+        self.layers = jit(
+            self._layers, static_argnums=5, donate_argnums=0, out_shardings=(self.cache_like.sharding, whole)
+        )
+        self.pick = jit(lambda x, rows: (x[0, rows[0]], rows), out_shardings=whole)
+        self.draw = jit(self._draw, donate_argnums=0, out_shardings=whole)
+        self.admit = jit(_admit, donate_argnums=0, out_shardings=whole)
+
+    def sequences(self, tokens: int) -> int:
+        return min(tokens, self.limits.sequences)
+
+    def split(self, packed: Any, tokens: int) -> list[Any]:
+        """A step's inputs travel as one array. These are views of its parts.
+
+        Per token: the token (-1 for one in the history), its position, RoPE length and slot. Per sequence: its first
+        token's index (and one past the last), its length, and its pages.
+        """
+        sequences = self.sequences(tokens)
+        edges = np.cumsum([0, 4 * tokens, sequences + 1, sequences])
+        per_token, starts, lengths = (packed[start:end] for start, end in zip(edges, edges[1:], strict=False))
+        return [per_token.reshape(4, tokens), starts, lengths, packed[edges[-1] :].reshape(sequences, -1)]
+
+    def packed_size(self, tokens: int, max_length: int) -> int:
+        return 4 * tokens + 1 + self.sequences(tokens) * (2 + -(-max_length // self.limits.page_size))
+
+    def _ends(self, params: Params) -> Decoder:
+        """The model with all but its blocks' weights."""
+        return bind(self.model, _OrNone(params))
+
+    def _begin(self, params: Params, history: jax.Array, packed: jax.Array, count: int) -> tuple[jax.Array, Step]:
+        (tokens, position, rope_length, slot), starts, lengths, table = self.split(packed, count)
+        tokens = jnp.where(tokens < 0, history[slot, position], tokens)
+        x, rotations = self._ends(params).begin(tokens[None], position[None], rope_length[None], self.context)
+        plan = paged.plan(starts, lengths, table, count, self.limits.page_size, self.context.attention.kernel)
+        return x, Step(plan, rotations)
+
+    def _layers(
+        self, cache: jax.Array, stacks: list[Params], first: jax.Array, x: jax.Array, step: Step, dense: bool
+    ) -> tuple[jax.Array, jax.Array]:
+        arch, context, layout = self.model.arch, self.context, self.context.layout
+        slopes = jnp.array(arch.alibi_slopes) if arch.alibi_slopes else None
+
+        def local(q: Any, k: Any, v: Any, cache: Any, number: Any, plan: Any, window: Any, slopes: Any) -> Any:
+            options = {"cache_dtype": self._cache_dtype, "window": window, "slopes": slopes}
+            return paged.attend(q, k, v, cache, number, plan, context.attention, **options)
+
+        def attend(q: jax.Array, k: jax.Array, v: jax.Array, layer: LayerData, cache: Any) -> tuple[jax.Array, Any]:
+            kernel: Callable[..., Any] = local
+            if layout.mesh.size > 1:
+                heads, pages = layout.sharding(q.shape[1:], (None, "heads")).spec, self.cache_like.sharding.spec
+                specs = (heads, heads, heads, pages, jax.P(), jax.P(), jax.P(), jax.P(heads[1]))
+                kernel = jax.shard_map(
+                    local, mesh=layout.mesh, in_specs=specs, out_specs=(heads, pages), check_vma=False
+                )
+            out, cache = kernel(q[0], k[0], v[0], cache, layer.number, step.plan, layer.window, slopes)
+            return out[None], cache
+
+        for params in stacks:
+            count = len(next(iter(params.values())))
+            blocks = bind(stack(Block(arch, None if dense else arch.experts), count), params)
+            x, cache, _ = run_layers(blocks, first + jnp.arange(count), x, step.rotations, attend, cache, context)
+            first += count
+        return cache, x
+
+    def _draw(self, slots: Slots, params: Params, x: jax.Array, rows: jax.Array) -> tuple[Slots, Drawn]:
+        model, (_, slot, position, given) = self._ends(params), rows
+        logits = self.context.layout.constrain(model.output_head().logits(model.norm(x)), None, None)
+        return sample(logits, slots, slot, position, given, self._real_tokens)
+
+
+class _OrNone(dict):
+    def __missing__(self, name: str) -> None:
+        return None
+
+
+def cache_like(model: Decoder, context: Context, pages: int, page_size: int, dtype: Any) -> Any:
+    arch, layout = model.arch, context.layout
+    like = paged.cache_like(arch.num_layers, pages, page_size, arch.num_kv_heads, arch.head_dim, dtype, layout.platform)
+    axes = (*[None] * (paged.HEAD_AXIS % like.ndim), "kv_heads")
+    return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=layout.sharding(like.shape, axes))
+
+
+def _admit(slots: Slots, slot: jax.Array, values: Slots) -> Slots:
+    return jax.tree.map(lambda all_slots, one: all_slots.at[slot].set(one), slots, values)
+
+
+def _buckets(least: int, most: int) -> list[int]:
+    """Powers of two, then `most`. Two tokens cost as much as four, since reading the weights is all the work."""
+    return [*(2**power for power in range(most.bit_length()) if least <= 2**power < most and power != 1), most]

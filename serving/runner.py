@@ -1,0 +1,88 @@
+"""Holds the weights, the cache and the sampler's state, and sends the scheduler's chunks to the device."""
+
+import bisect
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..layers.parameters import Params
+from ..weights.sources import Source
+from .programs import Programs
+from .request import Sampling
+from .sampler import Drawn, slot_of
+from .scheduler import Chunk
+
+
+class Runner:
+    def __init__(self, programs: Programs, source: Source, like: Params, max_length: int):
+        self._programs, self._max_length = programs, max_length
+        arch, put = programs.model.arch, functools.partial(jax.device_put, device=programs.context.layout.sharding())
+        self._ends = source.load({name: each for name, each in like.items() if not name.startswith("blocks.")})
+
+        def load(layers: range) -> Params:
+            number, run = next((number, run) for number, run in enumerate(arch.runs) if layers.start in run)
+            prefix = f"blocks.{number}."
+            wanted = {name: each for name, each in like.items() if name.startswith(prefix)}
+            params = source.load(wanted, layers=range(layers.start - run.start, layers.stop - run.start))
+            return {name.removeprefix(prefix): value for name, value in params.items()}
+
+        self._groups = [
+            ([load(layers) for layers in group], put(np.int32(group[0].start)), not arch.experts_in(group[0].start))
+            for group in programs.groups
+        ]
+        cache = programs.cache_like
+        self._cache = jnp.zeros(cache.shape, cache.dtype, device=cache.sharding)
+        self._spare = programs.limits.sequences  # the slot that padding uses
+        self._idle = slot_of(Sampling(temperature=0), [], 0, max_length)
+        self._slots = put(jax.tree.map(lambda one: np.stack([one] * (self._spare + 1)), self._idle))
+
+    def launch(self, chunks: list[Chunk]) -> list[tuple[int, Drawn]]:
+        """Starts a step and does not wait. Its results, for each chunk's scores and then samples, come in batches."""
+        programs = self._programs
+        count = _bucket(programs.token_buckets, sum(len(chunk.tokens) for chunk in chunks))
+        packed = self._empty_step(count)
+        per_token, starts, lengths, table = programs.split(packed, count)
+        rows, at = [], 0
+        for number, chunk in enumerate(chunks):
+            sequence, end = chunk.sequence, at + len(chunk.tokens)
+            if chunk.admitted:
+                values = slot_of(sequence.sampling, sequence.tokens, sequence.prompt_length, self._max_length)
+                self._slots = programs.admit(self._slots, np.int32(sequence.slot), values)
+            lengths[number], starts[number + 1 :] = chunk.start + len(chunk.tokens), end
+            table[number, : len(sequence.pages)] = sequence.pages
+            per_token[:2, at:end] = chunk.tokens, range(chunk.start, lengths[number])
+            per_token[2:, at:end] = [sequence.rope_length], [sequence.slot]
+            rows += [(at + p - chunk.start, sequence.slot, p, sequence.tokens[p + 1]) for p in chunk.scores]
+            rows += [(at + p - chunk.start, sequence.slot, p, -1) for p in chunk.samples]
+            at = end
+        x, most = self._forward(packed, count), programs.row_buckets[-1]
+        batches = [rows[start : start + most] for start in range(0, len(rows), most)]
+        return [(len(batch), self._draw(x, batch, _bucket(programs.row_buckets, len(batch)))) for batch in batches]
+
+    def warm_up(self) -> None:
+        programs = self._programs
+        self._slots = programs.admit(self._slots, np.int32(self._spare), self._idle)
+        for count in programs.token_buckets:
+            x = self._forward(self._empty_step(count), count)
+            for size in programs.row_buckets:
+                jax.block_until_ready(self._draw(x, [], size))
+
+    def _empty_step(self, count: int) -> np.ndarray:
+        return np.zeros(self._programs.packed_size(count, self._max_length), np.int32)
+
+    def _forward(self, packed: np.ndarray, count: int) -> jax.Array:
+        x, step = self._programs.begin(self._ends, self._slots.history, packed, count)
+        for stacks, first, dense in self._groups:
+            self._cache, x = self._programs.layers(self._cache, stacks, first, x, step, dense)
+        return x
+
+    def _draw(self, x: jax.Array, rows: list[tuple[int, int, int, int]], size: int) -> Drawn:
+        padded = np.array(rows + [(0, self._spare, 0, 0)] * (size - len(rows)), np.int32).T
+        self._slots, drawn = self._programs.draw(self._slots, self._ends, *self._programs.pick(x, padded))
+        return drawn
+
+
+def _bucket(buckets: list[int], size: int) -> int:
+    return buckets[bisect.bisect_left(buckets, size)]

@@ -1,0 +1,89 @@
+"""Settles the config's `serve` section for a model and a machine."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from ml_collections import ConfigDict
+
+from ..errors import UserError
+from ..layers.architecture import Architecture
+from ..layers.context import make_context
+from ..layers.decoder import Decoder
+from ..layers.parameters import Params, abstract
+from ..runtime import device_memory
+from ..sharding import MESH_AXES, Layout, bytes_per_device, make_layout
+from .programs import Programs, cache_like
+from .scheduler import Limits
+
+log = logging.getLogger(__name__)
+_CPU_CACHE_BYTES = 2**30
+
+
+class Sizing(NamedTuple):
+    programs: Programs
+    weights: Params  # their shapes, dtypes and shardings
+    max_length: int
+
+
+def size_engine(
+    config: ConfigDict, arch: Architecture, real_tokens: int, devices: Sequence[jax.Device], memory: int | None = None
+) -> Sizing:
+    """`memory` is a device's bytes, for devices that cannot be asked."""
+    serve, model, layout = config.serve, Decoder(arch), _layout(config.mesh, arch, devices)
+    context = make_context(ConfigDict({**config.model, "remat": "none"}), arch, layout)
+    on_cpu, size = layout.platform == "cpu", serve.page_size
+    stored = context.dtype if config.model.param_dtype == "auto" else jnp.dtype(config.model.param_dtype)
+    weights = abstract(model, layout, stored, jnp.float32)
+    cache_dtype = context.dtype if serve.cache_dtype == "auto" else jnp.dtype(serve.cache_dtype)
+
+    step_tokens = serve.step_tokens or max(256 if on_cpu else 2048, serve.max_sequences)
+    sequences = serve.max_sequences or min(32 if on_cpu else 256, step_tokens)
+    if sequences > step_tokens:
+        raise UserError(
+            f"serve.max_sequences={sequences} is more than serve.step_tokens={step_tokens}; each needs one."
+        )
+    if arch.learned_positions and serve.max_length > arch.max_positions:
+        raise UserError(f"serve.max_length must be at most {arch.max_positions}, the model's last position.")
+
+    memory, held = memory or device_memory(devices[0]), bytes_per_device(weights)
+    if memory is None and not serve.cache_bytes:
+        raise UserError("This device does not tell its memory. Set serve.cache_bytes.")
+    if memory is not None and held + serve.cache_bytes >= memory:
+        raise UserError(
+            f"The weights ({held / 1e9:.1f} GB a device) and the cache do not fit in {memory / 1e9:.1f} GB. Try"
+            " --config.model.param_dtype=bfloat16, more devices, or a lower serve.cache_bytes."
+        )
+    free = int(serve.cache_fraction * ((memory or 0) - held))
+    budget = serve.cache_bytes or (min(free, _CPU_CACHE_BYTES) if on_cpu else free)
+    page_bytes = bytes_per_device(cache_like(model, context, 1, size, cache_dtype))
+    longest = serve.max_length or arch.max_positions
+    pages = min(budget // page_bytes, 1 + sequences * math.ceil(longest / size))
+    tokens = max(pages - 1, 0) * size
+    if tokens < max(serve.max_length, 2):
+        raise UserError(
+            f"A cache of {budget:,} bytes holds {tokens} tokens, and one sequence may have {longest}. Set"
+            f" serve.cache_bytes to {page_bytes * (1 + math.ceil(longest / size))} or more, or lower serve.max_length."
+        )
+    log.info(
+        "On %d %s device(s), in %s, with %s attention. The cache holds %d tokens (%.2f GB), and a sequence %d.",
+        *(layout.mesh.size, layout.platform, context.dtype, context.attention.kernel),
+        *(tokens, pages * page_bytes / 1e9, min(longest, tokens)),
+    )
+    limits = Limits(sequences, step_tokens, size, pages, serve.prefix_cache, serve.draft_tokens)
+    return Sizing(Programs(model, context, limits, cache_dtype, real_tokens), weights, min(longest, tokens))
+
+
+def _layout(mesh: ConfigDict, arch: Architecture, devices: Sequence[jax.Device]) -> Layout:
+    """An engine is tensor-parallel only. By default it takes as many devices as the key-value heads divide among."""
+    if others := [name for name in MESH_AXES if name != "tensor" and mesh[name] > 1]:
+        raise UserError(
+            f"mesh.{others[0]} is for training. Serving splits over mesh.tensor; for more, run more servers."
+        )
+    count = mesh.tensor
+    if count == -1 or (count == 1 and mesh.fsdp == -1):
+        count = max(size for size in range(1, len(devices) + 1) if arch.num_kv_heads % size == 0)
+    return make_layout(dict.fromkeys(MESH_AXES, 1) | {"tensor": count}, devices[:count])
