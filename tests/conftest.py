@@ -45,3 +45,9 @@ def settings(llama, pairs, tmp_path):
         "train.shapes": 1,
         "checkpoint.last": False,
     }
+
+
+@pytest.fixture(autouse=True)
+def quick_compilation(request):
+    """Tiny models spend their time compiling. Slow tests, and the scripts, compile as they do for a user."""
+    jax.config.update("jax_disable_most_optimizations", request.node.get_closest_marker("slow") is None)
