@@ -137,9 +137,9 @@ class Completion(Exchange):
 
     def _read(self, body: Json) -> None:
         check_fields(body, {*_COMMON, "prompt", "echo"})
-        prompt = body.get("prompt")
+        prompt: Any = body.get("prompt")
         is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-        self._prompts: Any = prompt if is_batch else [prompt]
+        self._prompts: list[Any] = prompt if is_batch else [prompt]
         self._echo = field(body, "echo", False)
         self._cursors: dict[int, _Cursor] = {}
         logprobs = None if body.get("logprobs") is False else body.get("logprobs")

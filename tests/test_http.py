@@ -27,6 +27,7 @@ from tiny_tokenizer import CHATML, VOCAB_SIZE, write_tokenizer
 from meshlm.configs.loading import load_config
 from meshlm.errors import UserError
 from meshlm.inputs.tokenizer import Tokenizer
+from meshlm.serving.engine import load_engine
 from meshlm.serving.http import Server
 from meshlm.serving.output import Output
 from meshlm.serving.prompts import encode_chat, encode_prompt
@@ -42,7 +43,7 @@ TOOL_TEMPLATE = (
     "{% for call in m.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}|{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
-ENGINE = {"serve.max_length": 128, "serve.max_sequences": 4, "serve.step_tokens": 16}
+ENGINE = {"serve.max_length": 128, "serve.max_sequences": 4, "serve.step_tokens": 4}  # few shapes to compile
 
 
 class Scripted:
@@ -166,12 +167,20 @@ def site(tmp_path):
         yield site
 
 
+def serving_engine(llama, overrides):
+    config = load_config(overrides={"model.source": str(llama), **ENGINE, **overrides})
+    return serving(load_engine(config, jax.devices()[:1]))
+
+
 @pytest.fixture(scope="module")
 def real(llama):
-    from meshlm.serving.engine import load_engine
+    with serving_engine(llama, {}) as site:
+        yield site
 
-    config = load_config(overrides={"model.source": str(llama), **ENGINE})
-    with serving(load_engine(config, jax.devices()[:1])) as site:
+
+@pytest.fixture
+def wide(llama):
+    with serving_engine(llama, {"serve.step_tokens": 16}) as site:
         yield site
 
 
@@ -278,6 +287,14 @@ def test_other_errors_have_openais_shape(site):
 def test_a_body_that_stalls_is_given_up(site, monkeypatch):
     monkeypatch.setattr("meshlm.serving.http.PATIENCE", 0.05)
     assert site.call(TEXT, b"{", {"content-length": "10"})[0] == 408
+
+
+def test_a_stream_that_is_not_read_loses_its_place(site, monkeypatch):
+    monkeypatch.setattr("meshlm.serving.http.PATIENCE", 0.5)
+    monkeypatch.setattr("meshlm.serving.openai_api.Exchange.chunk", lambda *_: {"filler": "x" * 2**22})
+    with contextlib.closing(site.send(TEXT, {"prompt": "The", "n": 8, "stream": True})):
+        wait_for(lambda: site.metric("requests_total", outcome="disconnected"))
+        assert site.is_idle()
 
 
 def test_a_full_queue_answers_429_until_there_is_room(site):
@@ -428,7 +445,7 @@ def test_engine_disconnects_return_their_pages(real, stream):
 
 
 @pytest.mark.slow
-def test_soak(real):
+def test_soak(wide):
     def one(seed):
         rng = random.Random(seed)
         ids = [5] * rng.choice([0, 40]) + rng.choices(range(VOCAB_SIZE), k=rng.randint(1, 60))
@@ -447,17 +464,17 @@ def test_soak(real):
         kind = rng.random()
         if kind < 0.15:
             bad = rng.choice([{"top_p": 2}, {"prompt": [5] * 500}, {"stop_token_ids": [10**6]}, {"best_of": 3}])
-            assert real.call(path, {**body, **own, **bad})[0] == 400
+            assert wide.call(path, {**body, **own, **bad})[0] == 400
         elif kind < 0.3:
-            with contextlib.closing(real.send(path, {**body, **own, "max_tokens": 100, "ignore_eos": True})):
+            with contextlib.closing(wide.send(path, {**body, **own, "max_tokens": 100, "ignore_eos": True})):
                 time.sleep(rng.random() * 0.05)
         else:
-            status, answer = real.call(path, {**body, **own})
+            status, answer = wide.call(path, {**body, **own})
             assert status == 200 and (answer.endswith("[DONE]\n\n") if "stream" in body else answer["choices"])
 
     def memory_after(seeds):
         list(pool.map(one, seeds))
-        wait_for(real.is_idle)
+        wait_for(wide.is_idle)
         gc.collect()
         return psutil.Process().memory_info().rss, len(gc.get_objects())
 
@@ -476,7 +493,7 @@ def test_soak(real):
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
     assert late[0] - early[0] < 30e6 and late[1] - early[1] < 700, (early, late)
-    assert real.metric("requests_total", outcome="disconnected") > 20 and real.call("/health")[0] == 200
+    assert wide.metric("requests_total", outcome="disconnected") > 20 and wide.call("/health")[0] == 200
 
 
 @pytest.mark.slow
