@@ -1,0 +1,114 @@
+"""Runs a model.
+
+python serve.py batch --model=SRC --input=in.jsonl --output=out.jsonl
+python serve.py http  --model=SRC --port=8000
+python serve.py chat  --model=SRC
+python serve.py eval  --model=SRC --tasks=piqa,gsm8k --output=results.json
+
+Each also takes --config and --config.KEY=VALUE; configs/base.py lists the keys.
+"""
+
+import os
+from pathlib import Path
+
+from absl import flags
+from ml_collections import ConfigDict
+
+from meshlm import cli, runtime
+from meshlm.errors import UserError, check_choice
+from meshlm.serving.request import Backend
+
+INPUT = flags.DEFINE_string("input", "", "batch: the requests, as JSON Lines.")
+OUTPUT = flags.DEFINE_string("output", "", "batch, eval: the file for the results.")
+HOST = flags.DEFINE_string("host", "127.0.0.1", "http: the address to listen on.")
+PORT = flags.DEFINE_integer("port", 8000, "http: the port; 0 takes a free one.", lower_bound=0, upper_bound=65535)
+API_KEY = flags.DEFINE_string("api_key", None, "http: the key that clients must send; by default $MESHLM_API_KEY.")
+NAME = flags.DEFINE_string("name", "", "http: the model's name in the API; by default its source.")
+SYSTEM = flags.DEFINE_string("system", None, "chat: the system message.")
+TASKS = flags.DEFINE_list("tasks", [], "eval: lm-evaluation-harness tasks, groups or tags, with commas between.")
+TASK_DIR = flags.DEFINE_string("task_dir", "", "eval: a folder with YAML files of your own tasks.")
+NUM_FEWSHOT = flags.DEFINE_integer("num_fewshot", None, "eval: examples in a prompt; by default the task's.", 0)
+LIMIT = flags.DEFINE_integer("limit", None, "eval: use only this many documents of each task.", lower_bound=1)
+CHAT_TEMPLATE = flags.DEFINE_bool("chat_template", False, "eval: put the prompts through the chat template.")
+
+# Imports are made where they are needed, so that no command waits for another's libraries.
+
+
+def load_backend(config: ConfigDict) -> Backend:
+    if config.serve.backend == "torch":
+        from meshlm.serving.torch_backend import load_torch_backend
+
+        return load_torch_backend(config)
+    from meshlm.serving.engine import load_engine
+
+    runtime.cache_compilations()
+    return load_engine(config)
+
+
+def batch(config: ConfigDict) -> None:
+    from meshlm.serving.batch import BatchJob
+
+    if not INPUT.value or not OUTPUT.value:
+        raise UserError("batch needs --input and --output, each a JSON Lines file.")
+    with BatchJob(Path(INPUT.value).expanduser(), Path(OUTPUT.value).expanduser(), config) as job:
+        if job.done < job.total:
+            job.run(load_backend(config))
+        print(job.summary())
+
+
+def http(config: ConfigDict) -> None:
+    from meshlm.serving.http import serve_http
+
+    api_key = os.environ.get("MESHLM_API_KEY") if API_KEY.value is None else API_KEY.value
+    if api_key == "":  # most likely an unset shell variable, which must not leave the server open
+        raise UserError("The API key is empty. Give one, or leave out --api_key and unset MESHLM_API_KEY.")
+    name = NAME.value or config.model.source
+    serve_http(load_backend(config), config, host=HOST.value, port=PORT.value, api_key=api_key, name=name)
+
+
+def chat(config: ConfigDict) -> None:
+    from meshlm.serving.chat import converse
+
+    converse(load_backend(config), SYSTEM.value)
+
+
+def evaluate(config: ConfigDict) -> None:
+    from meshlm.serving import evaluation
+
+    output = evaluation.check_output(OUTPUT.value) if OUTPUT.value else None
+    tasks = evaluation.load_tasks(TASKS.value, TASK_DIR.value)
+    results = evaluation.evaluate(
+        load_backend(config), tasks, config, NUM_FEWSHOT.value, LIMIT.value, CHAT_TEMPLATE.value
+    )
+    evaluation.report(results, output)
+
+
+COMMANDS = {"batch": batch, "http": http, "chat": chat, "eval": evaluate}
+OWN_FLAGS: dict[str, tuple[flags.FlagHolder, ...]] = {
+    "batch": (INPUT, OUTPUT),
+    "http": (HOST, PORT, API_KEY, NAME),
+    "chat": (SYSTEM,),
+    "eval": (TASKS, TASK_DIR, NUM_FEWSHOT, LIMIT, CHAT_TEMPLATE, OUTPUT),
+}
+
+
+def main(config: ConfigDict, command: str = "") -> None:
+    if not command:
+        raise UserError(f"Give a command: {', '.join(COMMANDS)}. For example: {cli.command('serve')} chat --model=SRC")
+    check_choice("The command", command, COMMANDS)
+    own = {flag.name for flag in OWN_FLAGS[command]}
+    for owner, theirs in OWN_FLAGS.items():
+        for flag in theirs:
+            if flag.present and flag.name not in own:
+                raise UserError(f"--{flag.name} is a flag of {owner}, not of {command}.")
+    if not config.model.source:
+        raise UserError("model.source is not set. Give a hub id or a folder with --model.")
+    COMMANDS[command](config)
+
+
+def run() -> None:
+    cli.run(main, takes_command=True)
+
+
+if __name__ == "__main__":
+    run()
