@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from . import paged_blockwise, softmax
+from . import paged_blockwise, paged_tpu, softmax
 from .options import AttentionOptions
 
 HEAD_AXIS = 3  # may be split in whole key heads
@@ -33,7 +33,7 @@ def cache_like(
     if platform == "cpu" and dtype.itemsize < 4:
         # XLA's CPU back end updates an array of narrow floats by converting all of it to float32 and back.
         dtype = jnp.dtype(f"uint{8 * dtype.itemsize}")
-    width = head_dim
+    width = paged_tpu.stored_width(head_dim) if platform == "tpu" else head_dim
     return jax.ShapeDtypeStruct((layers, pages, page_size, kv_heads * 2 * width), dtype)
 
 
@@ -62,6 +62,8 @@ def plan(
         reads = table[sequence], position
     elif kernel == "blockwise":
         reads = paged_blockwise.plan(starts, table, sequence, position)
+    elif kernel == "flash":
+        reads = paged_tpu.plan(starts, lengths, table)
     else:
         raise ValueError(f"there is no paged attention kernel called {kernel!r}")
     return Plan(page, position % page_size, reads)
@@ -107,6 +109,8 @@ def attend(
 
     if options.kernel == "reference":
         return _reference(q, read, *plan.reads, options, window, slopes), cache
+    if options.kernel == "flash":
+        return paged_tpu.attend(q, cache, cache_dtype, layer, kv_heads, plan.reads, options, window, slopes), cache
     return paged_blockwise.attend(q, read, cache.shape[2], kv_heads, plan.reads, options, window, slopes), cache
 
 
