@@ -63,7 +63,7 @@ def http(config: ConfigDict) -> None:
     if api_key == "":  # most likely an unset shell variable, which must not leave the server open
         raise UserError("The API key is empty. Give one, or leave out --api_key and unset MESHLM_API_KEY.")
     name = NAME.value or config.model.source
-    serve_http(load_backend(config), config, host=HOST.value, port=PORT.value, api_key=api_key, name=name)
+    serve_http(load_backend(config), config, host=HOST.value, port=PORT.value, api_key=api_key or "", name=name)
 
 
 def chat(config: ConfigDict) -> None:

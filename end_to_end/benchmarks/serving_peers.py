@@ -1,0 +1,180 @@
+"""The contenders of the serving benchmarks, each run in a process of its own.
+
+python -m end_to_end.benchmarks.serving_peers FUNCTION MODEL ARGUMENTS_AS_JSON
+"""
+
+import json
+import random
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+RESULT = "RESULT "  # begins the line of output that holds what the function returned
+# Takes prompts and an output length; gives the seconds to the first token, and decode tokens per second.
+Timer = Callable[[list[list[int]], int], tuple[float, float]]
+
+
+def random_prompt(rng: random.Random, length: int, vocabulary: int) -> list[int]:
+    return rng.sample(range(3, vocabulary), length)
+
+
+def _decode(timer: Timer, batches: list[int], prompt: int, output: int, vocabulary: int) -> dict[str, Any]:
+    """Every prompt is new, so that no prefix cache helps."""
+    rng = random.Random(0)
+
+    def run(batch: int, length: int) -> tuple[float, float]:
+        return timer([random_prompt(rng, prompt, vocabulary) for _ in range(batch)], length)
+
+    first_token = statistics.median(run(1, 4)[0] for _ in range(5))  # which is also the warm-up
+    return {"first_token": first_token, "speeds": [run(batch, output)[1] for batch in batches]}
+
+
+def warm_engine(model: str) -> Any:
+    from meshlm import runtime
+    from meshlm.configs.loading import load_config
+    from meshlm.serving.engine import load_engine
+
+    runtime.cache_compilations()
+    engine = load_engine(load_config(overrides={"model.source": model, "model.dtype": "float32"}))
+    engine.warm_up()
+    return engine
+
+
+def compile_all(model: str) -> None:
+    warm_engine(model)
+
+
+def our_decode(model: str, **sizes: Any) -> dict[str, Any]:
+    from meshlm.serving.request import Sampling
+
+    engine = warm_engine(model)
+
+    def timer(prompts: list[list[int]], length: int) -> tuple[float, float]:
+        """Decoding is timed while the whole batch is at it: from the last prefill until the first request ends."""
+        start, sampling = time.perf_counter(), Sampling(max_tokens=length, temperature=0, ignore_eos=True)
+        ids = {engine.add(prompt, sampling) for prompt in prompts}
+        prefilling, finished, tokens = set(ids), False, 0
+        while prefilling:
+            updates = engine.step()
+            prefilling -= {update.id for update in updates if update.token_ids}
+            if any(update.finish_reason for update in updates):
+                raise SystemExit("A request ended before the last had begun: lower the batch or lengthen the output.")
+        prefilled = time.perf_counter()
+        while not finished:
+            updates = engine.step()
+            tokens += sum(len(update.token_ids) for update in updates)
+            finished = any(update.finish_reason for update in updates)
+        speed = tokens / (time.perf_counter() - prefilled)
+        for id in ids:
+            engine.abort(id)
+        while engine.busy:
+            engine.step()
+        return prefilled - start, speed
+
+    return _decode(timer, **sizes)
+
+
+def _their_model(model: str) -> Any:
+    import torch
+    import transformers
+
+    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    loaded.generation_config = transformers.GenerationConfig(do_sample=False, pad_token_id=0)  # with no EOS
+    return loaded
+
+
+def _generate(model: Any, prompts: list[list[int]], length: int) -> list[float]:
+    """The times of the start and of each token."""
+    import torch
+
+    times = []
+
+    class Clock:
+        def put(self, _: Any) -> None:
+            times.append(time.perf_counter())
+
+        def end(self) -> None:
+            pass
+
+    width = max(map(len, prompts))
+    tokens = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
+    with torch.inference_mode():
+        model.generate(tokens, attention_mask=(tokens != 0).long(), max_new_tokens=length, streamer=Clock())
+    assert len(times) == length + 1
+    return times
+
+
+def their_decode(model: str, **sizes: Any) -> dict[str, Any]:
+    loaded = _their_model(model)
+
+    def timer(prompts: list[list[int]], length: int) -> tuple[float, float]:
+        times = _generate(loaded, prompts, length)
+        return times[1] - times[0], len(prompts) * (length - 1) / (times[-1] - times[1])
+
+    return _decode(timer, **sizes)
+
+
+def their_job(model: str, file: str, batch_size: int) -> float:
+    """The seconds in `generate` alone. Each batch runs until its longest answer is done."""
+    loaded, rows = _their_model(model), [json.loads(line) for line in Path(file).read_text().splitlines()]
+    start = time.perf_counter()
+    for first in range(0, len(rows), batch_size):
+        batch = rows[first : first + batch_size]
+        _generate(loaded, [row["prompt"] for row in batch], max(row["max_tokens"] for row in batch))
+    return time.perf_counter() - start
+
+
+def write_gguf(model: str, file: str) -> None:
+    """A Llama in float32 for llama.cpp. It has no tokenizer, which llama-batched-bench does not use."""
+    import gguf
+
+    loaded = _their_model(model)
+    config = loaded.config
+    if config.model_type != "llama":
+        raise SystemExit(f"Only a Llama can be written as GGUF, not {config.model_type}. Pass --llama_cpp=''.")
+    writer = gguf.GGUFWriter(file, "llama")
+    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, weight in loaded.named_parameters():  # without a tied head, which llama.cpp ties too
+        array = weight.detach().numpy()
+        if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbours, and transformers the two halves
+            array = array.reshape(-1, 2, config.head_dim // 2, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
+        writer.add_tensor(str(names.get_name(name, try_suffixes=(".weight", ".bias"))), array)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def harness(model: str, tasks: str, task_dir: str, output: str, batch_size: int, limit: int | None = None) -> None:
+    from lm_eval import evaluator
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks import TaskManager
+
+    results = evaluator.simple_evaluate(
+        HFLM(model, dtype="float32", device="cpu", batch_size=batch_size),
+        tasks=[tasks],
+        task_manager=TaskManager(include_path=task_dir, include_defaults=False),
+        limit=limit,
+        log_samples=False,
+    )
+    Path(output).write_text(json.dumps(results, default=str))
+
+
+if __name__ == "__main__":
+    print(f"\n{RESULT}{json.dumps(globals()[sys.argv[1]](sys.argv[2], **json.loads(sys.argv[3])))}")
