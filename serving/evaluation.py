@@ -155,7 +155,7 @@ def load_tasks(names: list[str], folder: str = "") -> Tasks:
     for name in names:
         if name not in manager.all_tasks:
             raise UserError(f"--tasks: there is no task {name}.{suggest(name.lower(), manager.all_tasks)}")
-    loaded = []
+    loaded: list[Any] = []
     for name in names:
         try:
             found = manager.load([name])

@@ -29,6 +29,7 @@ except ImportError as error:
     raise UserError(f"serve.backend=torch needs {error.name}: pip install torch transformers") from error
 
 log = logging.getLogger(__name__)
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by version of transformers, and by model
 _LENGTH_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "context_length")
 
 
@@ -47,8 +48,8 @@ class TorchBackend:
         self._model, self.tokenizer, self.eos_ids, self.defaults = model, tokenizer, eos, default_sampling(config)
         text = model.config.get_text_config()
         self.vocab_size: int = min(text.vocab_size, tokenizer.vocab_size)
-        longest = next((length for name in _LENGTH_NAMES if (length := getattr(text, name, None) or 0) > 0), None)
-        if longest is None and not config.serve.max_length:
+        longest = next((length for name in _LENGTH_NAMES if (length := getattr(text, name, None) or 0) > 0), 0)
+        if not longest and not config.serve.max_length:
             raise UserError("The model's config.json gives no longest sequence. Set serve.max_length.")
         if longest and config.serve.max_length > longest:
             raise UserError(f"serve.max_length is {config.serve.max_length}, and the model takes at most {longest}.")
@@ -57,7 +58,7 @@ class TorchBackend:
         self._requests: dict[int, _Request] = {}
         self._ids = itertools.count()
         self._arguments = inspect.signature(model.forward).parameters
-        self._cache_name = next((name for name in ("past_key_values", "cache_params") if name in self._arguments), "")
+        self._cache_name = next((name for name in _CACHE_NAMES if name in self._arguments), "")
         if not self._cache_name:
             log.warning("%s has no cache that meshlm knows: each token rereads all before it.", type(model).__name__)
 
@@ -115,7 +116,9 @@ class TorchBackend:
             options["logits_to_keep"] = 1
         tokens = request.tokens if request.cache is None else request.tokens[-1:]
         result = self._model(input_ids=torch.tensor([tokens], device=self._model.device), **options)
-        request.cache = result.get(self._cache_name)
+        request.cache = (
+            next((result[name] for name in _CACHE_NAMES if name in result), None) if self._cache_name else None
+        )
         return result.logits[0]
 
     def _logprob(self, logits: torch.Tensor, token: int, sampling: Sampling) -> TokenLogprob:
@@ -163,12 +166,13 @@ def load_torch_backend(config: ConfigDict) -> TorchBackend:
     if dtype == "auto":
         dtype = "float32" if device.type == "cpu" else "bfloat16"
     try:
-        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             repository.folder, dtype=getattr(torch, dtype), trust_remote_code=False, output_loading_info=True
         )
     except Exception as error:  # transformers passes on the errors of safetensors, torch and its config checks
         cause = str(error).strip().partition("\n")[0]
         raise UserError(f"transformers cannot load {source} (code in a model's folder is not run): {cause}") from error
+    model, loading = loaded
     if missing := sorted(loading["missing_keys"]):  # transformers would leave them random
         raise UserError(f"{source} lacks {len(missing)} of its model's weights, such as {missing[0]}.")
     return TorchBackend(model.to(device), tokenizer, eos_ids(model.generation_config.to_dict(), tokenizer), config)

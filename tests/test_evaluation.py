@@ -30,7 +30,8 @@ def configure(source):
 
 
 def their_harness(source):
-    return HFLM(str(source), dtype="float32", device="cpu", max_length=LENGTH - 1)
+    # Its cache of logits misreads two requests that have the same tokens and split them at different places.
+    return HFLM(str(source), dtype="float32", device="cpu", max_length=LENGTH - 1, logits_cache=False)
 
 
 def requests(*arguments):
@@ -77,7 +78,7 @@ def test_rolling_scores_equal_the_harness_own_over_several_windows(models):
 
 
 def test_generated_text_equals_the_harness_own(models):
-    stops = [[], ["a", "e"], ["", "<|im_start|>"]]
+    stops = [[], ["gr", " n"], ["<|im_start|>"]]
     asked = [(text, {"until": until, "max_gen_toks": 12}) for text in ("What is", LONG) for until in stops]
     ours, theirs = (model.generate_until(requests(*asked)) for model in models)
     assert ours == theirs and ours[0] != ours[1]

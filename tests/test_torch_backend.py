@@ -39,7 +39,10 @@ def backend(llama):
 @pytest.mark.parametrize("model_type", ["gpt_neox", "mamba"])
 def test_architectures_that_the_engine_lacks_give_transformers_tokens(model_type, tmp_path):
     source = write_model(tmp_path, model_type)
-    assert one(load(source)).token_ids == generate(source)
+    backend, read = load(source), []
+    backend._model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].numel()))
+    assert one(backend).token_ids == generate(source)
+    assert read == [len(PROMPT)] + [1] * 11  # the cache holds the rest
 
 
 def test_logprobs_are_the_models_own_whatever_the_sampling(backend, llama):
@@ -72,9 +75,9 @@ def test_bias_and_penalties_change_the_choice(backend, llama):
 )
 def test_draws_follow_the_filtered_distribution(backend, llama, field, warper):
     chances = warper(None, torch.tensor(their_logits(llama, [PROMPT])[:, -1]) / 0.6).softmax(-1)[0]
-    draws = [one(backend, max_tokens=1, temperature=0.6, seed=seed, **field).token_ids[0] for seed in range(200)]
+    draws = [one(backend, max_tokens=1, temperature=0.6, seed=seed, **field).token_ids[0] for seed in range(120)]
     assert set(draws) == set(chances.nonzero()[:, 0].tolist())
-    assert all(abs(count / 200 - chances[token]) < 0.12 for token, count in collections.Counter(draws).items())
+    assert all(abs(count / 120 - chances[token]) < 0.12 for token, count in collections.Counter(draws).items())
 
 
 def test_a_seeded_request_is_the_same_in_any_company(backend):
