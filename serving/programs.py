@@ -4,6 +4,7 @@ A step is `begin`, `layers` for each group of layers, and then `pick` and `draw`
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -72,7 +73,7 @@ class Programs:
         """
         sequences = self.sequences(tokens)
         edges = np.cumsum([0, 4 * tokens, sequences + 1, sequences])
-        per_token, starts, lengths = (packed[start:end] for start, end in zip(edges, edges[1:], strict=False))
+        per_token, starts, lengths = (packed[start:end] for start, end in itertools.pairwise(edges))
         return [per_token.reshape(4, tokens), starts, lengths, packed[edges[-1] :].reshape(sequences, -1)]
 
     def packed_size(self, tokens: int, max_length: int) -> int:
