@@ -100,12 +100,12 @@ def attend(
     rows = jax.lax.bitcast_convert_type(rows, cache.dtype).reshape(len(k), -1)
     cache = cache.at[layer, plan.page, plan.slot].set(rows, mode="promise_in_bounds", wrap_negative_indices=False)
 
-    def read(pages: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Page numbers [..., n] -> keys and values [..., KV, n * page_size, D]"""
+    def read(pages: jax.Array) -> jax.Array:
+        """Page numbers [..., n] -> each key followed by its value, [..., KV, n * page_size, 2 * D]"""
         x = cache.at[layer, pages].get(mode="promise_in_bounds", wrap_negative_indices=False)
         x = jax.lax.bitcast_convert_type(x, cache_dtype).astype(q.dtype)
-        x = x.reshape(*pages.shape[:-1], -1, kv_heads, 2, width).swapaxes(-3, -4)
-        return x[..., 0, :head_dim], x[..., 1, :head_dim]
+        x = x.reshape(-1, width)[:, :head_dim]
+        return x.reshape(*pages.shape[:-1], -1, kv_heads, 2 * head_dim).swapaxes(-2, -3)
 
     if options.kernel == "reference":
         return _reference(q, read, *plan.reads, options, window, slopes), cache
@@ -127,7 +127,7 @@ def _reference(
 
     def one(inputs: tuple[jax.Array, ...]) -> jax.Array:
         query, pages, position = inputs
-        k, v = (x.astype(jnp.float32) for x in read(pages))
+        k, v = jnp.split(read(pages).astype(jnp.float32), 2, axis=-1)
         distance = position - jnp.arange(k.shape[1])
         seen = (distance >= 0) if window is None else (distance >= 0) & (distance < window)
         bias = None if slopes is None else -slopes.reshape(len(k), -1, 1) * distance

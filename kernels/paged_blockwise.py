@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from . import softmax
 from .options import AttentionOptions
 
-Read = Callable[[jax.Array], tuple[jax.Array, jax.Array]]  # pages [..., n] -> k and v [..., KV, n * page_size, D]
+Read = Callable[[jax.Array], jax.Array]  # pages [..., n] -> keys and values [..., KV, n * page_size, 2 * D]
 
 _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
@@ -28,7 +28,8 @@ class _Size(NamedTuple):
     keys: int
 
 
-_SIZES = (_Size(1, 1, 4, 64), _Size(4, 32, 1, 128))
+_SIZES = (_Size(1, 1, 4, 64), _Size(5, 32, 1, 128))
+_JOINED_ROWS = 16  # the most queries of one key head for which keys and values are left joined
 _LONE_KEYS = 128  # the block of a step with one token
 
 
@@ -80,6 +81,11 @@ def attend(
         batch, queries, _, head_dim = q.shape
         pages = min(max((options.block_k or keys) // page_size, 1), reads.table.shape[1])
         stacked = q.swapaxes(1, 2).reshape(batch, kv_heads, -1, head_dim)  # [B, KV, G * bq, D]
+        # For a few queries, copying keys and values apart costs more than multiplying by both: the query is zero under
+        # the value, and the output under the key is dropped.
+        joined = stacked.shape[2] <= _JOINED_ROWS
+        if joined:
+            stacked = jnp.concatenate([stacked, jnp.zeros_like(stacked)], axis=3)
         last = position.max(1, keepdims=True)
         first_page = 0 if window is None else jnp.maximum(position[:, :1] - window + 1, 0) // page_size
 
@@ -87,9 +93,10 @@ def attend(
             weighted, peak, total = state
             page = first_page + step * pages
             # A tile that has run out of keys reads its last page again, which is still in the processor's cache.
-            k, v = read(reads.table[sequence[:, None], jnp.minimum(page + jnp.arange(pages), last // page_size)])
+            kv = read(reads.table[sequence[:, None], jnp.minimum(page + jnp.arange(pages), last // page_size)])
             key = jnp.atleast_2d(page * page_size + jnp.arange(pages * page_size))  # [B or 1, bk]
-            v = jnp.where((key <= last)[:, None, :, None], v, 0)  # a zero weight does not cancel a stale NaN
+            kv = jnp.where((key <= last)[:, None, :, None], kv, 0)  # a zero weight does not cancel a stale NaN
+            k, v = (kv, kv) if joined else jnp.split(kv, 2, axis=3)
             distance = (position[:, :, None] - key[:, None, :])[:, None]  # [B, 1, bq, bk]
             seen = (distance >= 0) if window is None else (distance >= 0) & (distance < window)
             bias = None if slopes is None else -slopes[:, None, None] * distance
@@ -102,7 +109,7 @@ def attend(
         zeros = jnp.zeros((*stacked.shape[:3], 1), jnp.float32)
         start = jnp.zeros(stacked.shape, jnp.float32), zeros + softmax.LOWEST, zeros
         out, _ = softmax.finish(*jax.lax.fori_loop(0, steps, key_block, start))
-        return out.astype(q.dtype).reshape(batch, -1, queries, head_dim).swapaxes(1, 2)
+        return out[..., -head_dim:].astype(q.dtype).reshape(batch, -1, queries, head_dim).swapaxes(1, 2)
 
     if len(q) == 1:
         (tiles,) = reads.tiles
