@@ -108,7 +108,8 @@ def attend(
         return x.reshape(*pages.shape[:-1], -1, kv_heads, 2 * head_dim).swapaxes(-2, -3)
 
     if options.kernel == "reference":
-        return _reference(q, read, *plan.reads, options, window, slopes), cache
+        pages, position = plan.reads
+        return _reference(q, read, pages, position, options, window, slopes), cache
     if options.kernel == "flash":
         return paged_tpu.attend(q, cache, cache_dtype, layer, kv_heads, plan.reads, options, window, slopes), cache
     return paged_blockwise.attend(q, read, cache.shape[2], kv_heads, plan.reads, options, window, slopes), cache

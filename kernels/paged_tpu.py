@@ -284,7 +284,7 @@ class _Step:
             return x if x.dtype == self.cache_dtype else jax.lax.bitcast_convert_type(x, self.cache_dtype)
 
         @pl.loop(0, kv_heads)
-        def _(h: jax.Array) -> None:
+        def _add(h: jax.Array) -> None:
             q, k, v = self.q[h, rows], load(h * pair), load((h + 1) * pair - span)
             # A zero weight does not cancel a NaN: not a stale one here, nor this sequence's in another's rows below.
             v = jnp.where(written, v.astype(jnp.float32), 0).astype(q.dtype)

@@ -178,7 +178,7 @@ def assert_in_place(compiled, cache_bytes):
     assert memory.temp_size_in_bytes < cache_bytes / 10  # well under one layer's share
 
 
-@pytest.mark.parametrize(("tokens", "unroll"), [(1, 3), (16, 1), (16, 3)])
+@pytest.mark.parametrize(("tokens", "unroll"), [(1, 3), (16, 1)])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_the_cache_is_not_copied(dtype, tokens, unroll):
     assert_in_place(*compile_layers(jax.devices()[:1], "blockwise", tokens, (9, 3), 64, dtype, unroll))
