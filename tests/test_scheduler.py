@@ -46,7 +46,7 @@ def test_every_request_ends_rightly_and_every_page_returns(seed):
             results.append((chunk, [next_token(text[: at + 1]) for at in chunk.samples]))
             if chunk.samples:
                 assert sequence.rope_length == rope_length(chunk.samples[-1] + 1)
-                text[chunk.samples[0] + 1 :] = results[-1][1][:1]
+                text[chunk.samples[0] + 1 :] = results[-1][1]
         return results
 
     for _ in range(20_000):
