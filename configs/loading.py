@@ -17,13 +17,25 @@ FOLDER = Path(__file__).parent
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 MAPPINGS = ("data.columns",)  # keys whose value is a dictionary with names of the user's choosing
 # Keys that select from a table of code (objectives, kernels, optimizers) are checked against that table.
-CHOICES = {"model.dtype": DTYPES, "model.param_dtype": DTYPES, "serve.cache_dtype": DTYPES, "serve.backend": ("jax", "torch"), "data.train_on": ("assistant", "all")}
+CHOICES = {
+    "model.dtype": DTYPES,
+    "model.param_dtype": DTYPES,
+    "serve.cache_dtype": DTYPES,
+    "serve.backend": ("jax", "torch"),
+    "data.train_on": ("assistant", "all"),
+}
 POSITIVE = (
     "model.head_chunk", "data.max_length", "objective.beta", "optimizer.eps", "train.epochs", "train.batch_size",
     "train.microbatch_tokens", "train.shapes", "log.every", "serve.page_size", "serve.cache_fraction",
     "serve.max_queue", "serve.max_body_bytes",
 )  # fmt: skip
-BELOW = {"objective.label_smoothing": 0.5, "optimizer.b1": 1, "optimizer.b2": 1, "seed": 2**32, "serve.cache_fraction": 1}
+BELOW = {
+    "objective.label_smoothing": 0.5,
+    "optimizer.b1": 1,
+    "optimizer.b2": 1,
+    "seed": 2**32,
+    "serve.cache_fraction": 1,
+}
 
 
 def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

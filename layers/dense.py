@@ -1,9 +1,11 @@
 """The dense layer and the embedding table."""
 
+import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
@@ -11,8 +13,24 @@ from jax.typing import DTypeLike
 from .parameters import parameter
 
 
-def matmul(x: jax.Array, weight: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Transposed:
+    """A weight [out, in] that is held as [in, out], the order in which a CPU multiplies it faster by a few tokens."""
+
+    array: jax.Array
+
+    def matmul(self, x: jax.Array, dtype: DTypeLike) -> jax.Array:
+        return jnp.matmul(x, cast(self.array, x.dtype), precision=_precision(x), preferred_element_type=dtype)
+
+    def __getitem__(self, rows: jax.Array) -> jax.Array:
+        return jnp.moveaxis(self.array[:, rows], 0, -1)
+
+
+def matmul(x: jax.Array, weight: jax.Array | Transposed, out_dtype: DTypeLike | None = None) -> jax.Array:
     """x [..., in] times weight [out, in], in x's dtype. Every dense product of the model goes through here."""
+    if not isinstance(weight, jax.Array | np.ndarray):  # any other kind of weight multiplies itself
+        return weight.matmul(x, out_dtype or x.dtype)
     return _matmul(x, cast(weight, x.dtype), out_dtype or x.dtype)
 
 
@@ -45,7 +63,7 @@ _matmul.defvjp(lambda x, weight, dtype: (_matmul(x, weight, dtype), (x, weight))
 
 
 class Dense(nnx.Module):
-    """Weights are stored [out, in], as in most checkpoints; that is also the fast order for decoding on a CPU."""
+    """Weights are stored [out, in], as in most checkpoints."""
 
     def __init__(self, inputs: int, outputs: int, axes: tuple[str | None, str | None], std: float, bias: bool = False):
         self.weight = parameter((outputs, inputs), axes[::-1], std)

@@ -112,7 +112,7 @@ class Programs:
             return out[None], cache
 
         for params in stacks:
-            count = len(next(iter(params.values())))
+            count = len(jax.tree.leaves(params)[0])
             blocks = bind(stack(Block(arch, None if dense else arch.experts), count), params)
             x, cache, _ = run_layers(blocks, first + jnp.arange(count), x, step.rotations, attend, cache, context)
             first += count

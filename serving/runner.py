@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..layers.parameters import Params
+from ..layers.dense import Transposed
+from ..layers.parameters import Params, specs
 from ..weights.sources import Source
 from .programs import Programs
 from .request import Sampling
@@ -19,14 +20,22 @@ class Runner:
     def __init__(self, programs: Programs, source: Source, like: Params, max_length: int):
         self._programs, self._max_length = programs, max_length
         arch, put = programs.model.arch, functools.partial(jax.device_put, device=programs.context.layout.sharding())
-        self._ends = source.load({name: each for name, each in like.items() if not name.startswith("blocks.")})
+        matrices = {name for name, spec in specs(programs.model).items() if spec.is_matrix and ".experts." not in name}
+
+        def arranged(params: Params) -> Params:
+            turned = matrices if programs.context.layout.platform == "cpu" else ()
+            return {name: Transposed(each.mT) if name in turned else each for name, each in params.items()}
+
+        self._ends = arranged(
+            source.load({name: each for name, each in like.items() if not name.startswith("blocks.")})
+        )
 
         def load(layers: range) -> Params:
             number, run = next((number, run) for number, run in enumerate(arch.runs) if layers.start in run)
             prefix = f"blocks.{number}."
             wanted = {name: each for name, each in like.items() if name.startswith(prefix)}
             params = source.load(wanted, layers=range(layers.start - run.start, layers.stop - run.start))
-            return {name.removeprefix(prefix): value for name, value in params.items()}
+            return {name.removeprefix(prefix): value for name, value in arranged(params).items()}
 
         self._groups = [
             ([load(layers) for layers in group], put(np.int32(group[0].start)), not arch.experts_in(group[0].start))
