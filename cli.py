@@ -56,6 +56,8 @@ def run(main: Callable[..., None], takes_command: bool = False) -> NoReturn:
             print("Interrupted.", file=sys.stderr)
             sys.exit(130)
 
+    for name in ("config", "model"):  # --help lists these with the script's own
+        flags.FLAGS.register_key_flag_for_module(sys.argv[0], flags.FLAGS[name])
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     app.run(guarded, argv)
     raise AssertionError("app.run exits")

@@ -18,6 +18,7 @@ from meshlm import cli
 from meshlm.configs.loading import DTYPES
 from meshlm.errors import UserError
 from meshlm.weights import verify
+from meshlm.weights.checkpoints import saved_steps
 from meshlm.weights.converted import export_orbax
 from meshlm.weights.export import export_hf
 from meshlm.weights.sources import open_source
@@ -41,6 +42,10 @@ def main(config: ConfigDict) -> None:
     if SHARD_SIZE.present and not (output and TO.value == "hf"):
         raise UserError("--shard_size applies only to --to=hf with an --output.")
     dtype, shard_bytes = DTYPE.value or config.model.param_dtype, parse_size(SHARD_SIZE.value)
+    if flags.FLAGS.config and flags.FLAGS.model is None and saved_steps(Path(config.run_dir).expanduser()):
+        raise UserError(
+            f"Give --model: {config.run_dir} for this recipe's run, or {config.model.source} for its start."
+        )
     source = open_source(config.model.source)
     if VERIFY.value:
         verify.check_verifiable(source, exports_hf=bool(output) and TO.value == "hf")
@@ -50,7 +55,9 @@ def main(config: ConfigDict) -> None:
             export_hf(source, tokenizer, output, dtype, shard_bytes)
         else:
             export_orbax(source, tokenizer, output, dtype)
-        print(f"Wrote {OUTPUT.value}" + ("." if tokenizer else f", without a tokenizer: {source.name} has none."))
+        print(f"Wrote {OUTPUT.value} from {source.name}.")
+        if tokenizer is None:
+            print("It has no tokenizer: only tokenizer.json is read, and the source has none. See tokenizer.source.")
     if VERIFY.value:
         comparison = verify.verify(source, output, dtype, VERIFY_TOKENS.value, VERIFY_TOLERANCE.value)
         print(comparison)

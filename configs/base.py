@@ -90,9 +90,7 @@ def get_config() -> ConfigDict:
     serve.cache_fraction = 0.8  # of the device memory that the weights leave
     serve.cache_dtype = "auto"  # float32, bfloat16 or float16; auto is model.dtype
     serve.prefix_cache = True  # reuse the pages of prompts that begin alike
-    serve.draft_tokens = (
-        0  # speculative decoding: tokens guessed a step, by looking up the last ones in the text so far
-    )
+    serve.draft_tokens = 0  # speculative decoding: tokens guessed a step, by looking the last ones up in the text
     serve.max_queue = 1024  # sequences that the HTTP server holds, running or waiting; beyond that it answers 429
     serve.max_body_bytes = 4_000_000  # of an HTTP request; beyond that the server answers 413
 

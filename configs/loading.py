@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 
 from ..errors import UserError, check_choice, suggest
 from . import base
+from .presets import PRESETS
 
 FOLDER = Path(__file__).parent
 DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -25,9 +26,9 @@ CHOICES = {
     "data.train_on": ("assistant", "all"),
 }
 POSITIVE = (
-    "model.head_chunk", "data.max_length", "objective.beta", "optimizer.eps", "train.epochs", "train.batch_size",
-    "train.microbatch_tokens", "train.shapes", "log.every", "serve.page_size", "serve.cache_fraction",
-    "serve.max_queue", "serve.max_body_bytes",
+    "model.head_chunk", "data.max_length", "objective.beta", "train.epochs", "train.batch_size", "train.shapes",
+    "train.microbatch_tokens", "log.every", "serve.page_size", "serve.cache_fraction", "serve.max_queue",
+    "serve.max_body_bytes",
 )  # fmt: skip
 BELOW = {
     "objective.label_smoothing": 0.5,
@@ -66,6 +67,8 @@ def load_config(recipe: str = "", overrides: Mapping[str, Any] | None = None) ->
 
 
 def validate(config: ConfigDict) -> None:
+    if config.model.preset:
+        check_choice("model.preset", config.model.preset, PRESETS)
     defaults = flatten(base.get_config())
     for key, value in flatten(config).items():
         _check_known(key, defaults)
@@ -80,7 +83,8 @@ def validate(config: ConfigDict) -> None:
 
 def _check_known(key: str, known: Mapping[str, Any]) -> None:
     if key not in known:
-        same_name = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
+        name = key.rpartition(".")[2]
+        same_name = [other for other in known if other.rpartition(".")[2] == {"lr": "learning_rate"}.get(name, name)]
         hint = f" Did you mean {' or '.join(same_name)}?" if same_name else suggest(key, known)
         raise UserError(f"Unknown config key {key}.{hint} configs/base.py lists every key.")
 

@@ -37,7 +37,7 @@ def read_records(source: str, split: str = "train", key: str = "data.train") -> 
     elif _is_hub_id(source):
         records = _read_hub(source, split, key)
     else:
-        nearest = _nearest_path(path)
+        nearest = nearest_path(path)
         raise UserError(f"{key}: no such file: {source}." + (f" Did you mean {nearest}?" if nearest else ""))
     return [record for record in records if not all(map(_blank, record.values.values()))]
 
@@ -70,13 +70,13 @@ def _is_hub_id(source: str) -> bool:
     path = Path(source.partition(":")[0])
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[^/]+)?", source) or _format(path) in _READERS:
         return False
-    return not path.parent.is_dir() and _nearest_path(path) is None
+    return not path.parent.is_dir() and nearest_path(path) is None
 
 
-def _nearest_path(path: Path) -> Path | None:
+def nearest_path(path: Path) -> Path | None:
     if path.exists():
         return path
-    parent = _nearest_path(path.parent)
+    parent = nearest_path(path.parent)
     if parent is None or not parent.is_dir():
         return None
     names = {entry.name.lower(): entry for entry in sorted(parent.glob("*"))}
@@ -153,7 +153,7 @@ def _read_text(name: str, data: bytes) -> Iterator[Record]:
     yield Record(name, {"text": _decode(name, data)}, whole_file=True)
 
 
-def _read_json(name: str, data: bytes) -> Iterator[Record]:
+def read_json_records(name: str, data: bytes) -> Iterator[Record]:
     """Any run of JSON objects and arrays of objects, so that the extension need not tell JSON from JSON Lines."""
     text = _decode(name, data)
     decoder, visible = json.JSONDecoder(), re.compile(r"[^\s\ufeff]")  # joined files have a BOM at each joint
@@ -227,9 +227,9 @@ def _read_parquet(name: str, data: bytes) -> Iterator[Record]:
 
 
 _READERS: dict[str, Callable[[str, bytes], Iterator[Record]]] = {
-    ".json": _read_json,
-    ".jsonl": _read_json,
-    ".ndjson": _read_json,
+    ".json": read_json_records,
+    ".jsonl": read_json_records,
+    ".ndjson": read_json_records,
     ".csv": _read_table,
     ".tsv": _read_table,
     ".parquet": _read_parquet,

@@ -20,7 +20,7 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from ..errors import UserError, suggest
-from ..inputs.readers import _nearest_path, _read_json
+from ..inputs.readers import nearest_path, read_json_records
 from .beam import beam_search
 from .prompts import encode_chat, encode_prompt
 from .request import FIELDS, MAX_TOP_LOGPROBS, Backend, BadRequest, Sampling, TokenLogprob, Update, check_number
@@ -56,7 +56,7 @@ def read_rows(file: Path) -> Iterator[Row]:
                 rows = _parse(f"line {number}", line)
                 if index == 0 and rows and rows[0].problem and (line == "{" or line[:2] in ("[", "[{")):
                     data.seek(0)
-                    records = _read_json(str(file), data.read())
+                    records = read_json_records(str(file), data.read())
                     yield from (_row(each.where.removeprefix(f"{file}, "), each.values) for each in records)
                     return
                 yield from rows
@@ -131,7 +131,7 @@ class BatchJob:
 
     def __init__(self, input: Path, output: Path, config: ConfigDict):
         if not input.exists():
-            nearest = _nearest_path(input)
+            nearest = nearest_path(input)
             raise UserError(f"--input: no such file: {input}." + (f" Did you mean {nearest}?" if nearest else ""))
         for flag, path in (("--input", input), ("--output", output)):
             if path.exists() and not path.is_file():

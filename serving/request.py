@@ -64,7 +64,7 @@ class Sampling:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
     def updated(self, fields: Mapping[str, Any]) -> "Sampling":
-        """With the values of a JSON object, where they are not null. Names not in `FIELDS` are the caller's to check."""
+        """With the values of a JSON object, where they are not null. The caller checks names not in `FIELDS`."""
         given = {name: fields[name] for name in FIELDS if fields.get(name) is not None}
         if isinstance(given.get("stop"), str):
             given["stop"] = [given["stop"]] if given["stop"] else []

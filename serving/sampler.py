@@ -116,7 +116,7 @@ def _argmax(scores: jax.Array) -> jax.Array:
 def _keep_largest(weights: jax.Array, worth: jax.Array, goal: jax.Array, applies: jax.Array) -> jax.Array:
     """Zeroes all but the fewest largest weights whose `worth` adds up to `goal`, and those that tie with them.
 
-    Weights lie in [0, 1], where floats are ordered as their bits are. So the threshold is found bit by bit, with no sort.
+    Weights lie in [0, 1], where floats are ordered as their bits are. So the threshold is found bit by bit, unsorted.
     """
     bits, one = jax.lax.bitcast_convert_type(weights, jnp.int32), np.float32(1).view(np.int32)
 

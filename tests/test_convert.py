@@ -20,13 +20,15 @@ import torch
 from absl import flags
 from absl.testing import flagsaver
 from safetensors.torch import load_file, save_file
-from tiny import ROOT, load, script
+from tiny import ROOT, load, script, their_model, write_model
 
 from meshlm import convert as convert_script
 from meshlm.configs.loading import load_config
 from meshlm.errors import UserError
+from meshlm.inputs.tokenizer import Tokenizer
 from meshlm.weights import checkpoints, verify
 from meshlm.weights.checkpoints import Checkpoints, CheckpointWeights, CheckpointWriter
+from meshlm.weights.export import export_hf
 from meshlm.weights.mapping import MappedWeights
 from meshlm.weights.sources import open_source
 
@@ -318,6 +320,8 @@ def test_sigterm_leaves_nothing(llama, tmp_path):
     program = """
 import os, signal
 from meshlm import convert
+from meshlm.inputs.tokenizer import Tokenizer
+from meshlm.weights.export import export_hf
 from meshlm.weights.mapping import MappedWeights
 
 def read_and_stop(self, name, index, dtype, read=MappedWeights.read):
@@ -371,3 +375,9 @@ def test_the_script_exits_by_what_verify_finds(llama, tmp_path):
     output = script(*arguments, "--to=orbax", f"--output={tmp_path / 'orbax'}", "--config.model.param_dtype=bfloat16")
     assert "rounding the weights" in output
     assert "--verify failed" in script(*arguments, "--verify_tolerance=0", "--verify_tokens=16", fails=True)
+
+
+def test_an_export_stops_at_the_eos_of_the_tokenizer_that_it_ships(tmp_path):
+    folder = write_model(tmp_path / "model", eos_token_id=1)
+    export_hf(open_source(str(folder)), Tokenizer.load(folder), tmp_path / "export", "auto", 10**9)
+    assert their_model(tmp_path / "export").generation_config.eos_token_id == [2, 1]

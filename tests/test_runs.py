@@ -53,6 +53,19 @@ def test_a_different_run_is_refused_and_nothing_is_touched(settings, tmp_path):
     assert files == {path: path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()}
 
 
+def test_a_changed_source_or_a_lost_reference_is_refused_and_evaluation_may_be_added(settings, tmp_path):
+    settings |= {"model.source": str(write_model(tmp_path / "source")), "train.steps": 1, "checkpoint.last": True}
+    run(settings)
+    settings |= {"train.steps": 2, "data.eval": settings["data.train"]}
+    assert column(run(settings), "eval_step").tolist() == [2]
+    shutil.rmtree(tmp_path / "run" / "reference")
+    with pytest.raises(UserError, match="cannot go on without its reference"):
+        run(settings)
+    write_model(tmp_path / "source", seed=1)
+    with pytest.raises(UserError, match=r"the files of model\.source have changed"):
+        run(settings)
+
+
 def test_a_folder_of_other_files_is_refused(settings, llama):
     with pytest.raises(UserError, match="not a run's"):
         run(settings | {"run_dir": str(llama)})
@@ -89,6 +102,9 @@ def test_a_job_that_cannot_fit_is_refused_before_its_weights_are_read(settings, 
     ("changes", "message"),
     [
         ({"optimizer.learning_rat": "1"}, r"Did you mean optimizer\.learning_rate"),
+        ({"optimizer.lr": "1"}, r"Did you mean optimizer\.learning_rate"),
+        ({"model.param_dtype": "float16"}, "too narrow"),
+        ({"model.preset": "llama3-8b"}, r"Did you mean llama3\.1-8b"),
         ({"batch_size": "1"}, r"Did you mean train\.batch_size"),
         ({"train.steps": "ten"}, r"train\.steps takes a whole number"),
         ({"train.batch_size": "0"}, r"train\.batch_size is 0; it must be above 0"),

@@ -163,4 +163,6 @@ def test_remat_policies_save_less_and_less_and_accumulating_copies_no_weights(se
 def test_a_loss_that_is_not_finite_stops_the_run_unsaved(settings, tmp_path):
     with pytest.raises(UserError, match="Step 2 has loss nan"):
         run(settings | {"optimizer.learning_rate": 1e38, "checkpoint.every": 2})
-    assert not list((tmp_path / "run").glob("checkpoints/*"))
+    with pytest.raises(UserError, match="Step 1 leaves weights that are not finite"):
+        run(settings | {"optimizer.learning_rate": 1e39, "checkpoint.every": 1, "run_dir": str(tmp_path / "other")})
+    assert not list(tmp_path.glob("*/checkpoints/*"))

@@ -43,6 +43,8 @@ def prepare(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> 
         source = open_source(str(folder.path))
         saved = folder.path / "reference"
         reference = open_source(str(saved)) if is_ours(saved) else None
+        if reference is None and make_objective(config.objective).uses_reference:
+            raise UserError(f"{saved} is missing, and the run cannot go on without its reference. Copy it back.")
     else:
         source = _open_or_explain(config, layout)
         reference = open_reference(config, source)

@@ -7,6 +7,7 @@ import math
 import time
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..errors import UserError
@@ -21,6 +22,7 @@ from .reference import load_reference, save_reference
 from .step import State
 
 log = logging.getLogger(__name__)
+_RATES = 4096
 
 
 def train(job: Job) -> Metrics:
@@ -35,8 +37,9 @@ class _Loop:
         self.job, self.config, self.cleanup = job, job.config, cleanup
         self.start = job.folder.step
         self.reference_saved = self.start > 0
-        schedule = make_schedule(job.config.optimizer, job.steps)
-        self.rates = np.asarray(jax.jit(jax.vmap(schedule))(np.arange(job.steps)))
+        schedule = jax.jit(jax.vmap(make_schedule(job.config.optimizer, job.steps)))
+        # Reading a rate back waits for the devices, so it is done for many steps at once.
+        self.rates = functools.lru_cache(1)(lambda block: schedule(block * _RATES + np.arange(_RATES)).tolist())
         job.folder.claim(job.source, job.tokenizer, {key: feed.fingerprint() for key, feed in job.feeds.items()})
         self.reference: Params | None = load_reference(job)
         self.state = self._first_state()
@@ -60,7 +63,7 @@ class _Loop:
         # Between two lines of metrics the host does not wait for the devices.
         since, steps, examples, tokens, computed = time.perf_counter(), 0, 0, 0, 0
         for step, work in enumerate(job.feeds["data.train"].steps(self.start, job.steps), self.start + 1):
-            rate = float(self.rates[step - 1])
+            rate = self.rates((step - 1) // _RATES)[(step - 1) % _RATES]
             self.state, means = job.program.train_step(self.state, self.reference, work.microbatches, rate)
             steps, examples = steps + 1, examples + len(work.numbers)
             tokens, computed = tokens + work.tokens, computed + work.computed_tokens
@@ -73,10 +76,7 @@ class _Loop:
             figures = _divide(means)
             seconds = time.perf_counter() - since
             if not all(map(math.isfinite, figures.values())):
-                raise UserError(
-                    f"Step {step} has loss {figures['loss']} and gradient norm {figures['gradient_norm']}, so the run"
-                    " stops unsaved. Lower optimizer.learning_rate, or use a wider model.dtype."
-                )
+                raise _diverged(f"Step {step} has loss {figures['loss']} and gradient norm {figures['gradient_norm']}")
             speed = {
                 "step_seconds": seconds / steps,
                 "examples_per_second": examples / seconds,
@@ -84,6 +84,8 @@ class _Loop:
                 "computed_tokens_per_second": computed / seconds,
             }
             self._report({"step": step, **figures, "learning_rate": rate, **speed})
+            if (evaluates or saves) and not _all_finite(self.state.params):
+                raise _diverged(f"Step {step} leaves weights that are not finite")
             if evaluates:
                 self._evaluate(step)
             since, steps, examples, tokens, computed = time.perf_counter(), 0, 0, 0, 0
@@ -104,7 +106,10 @@ class _Loop:
         if feed := self.job.feeds.get("data.eval"):
             evaluate = functools.partial(self.job.program.evaluate, self.state.params, self.reference)
             means = add_up([jax.device_get(evaluate(batch)) for work in feed.steps() for batch in work.microbatches])
-            self._report({"eval_step": step} | {f"eval_{name}": value for name, value in _divide(means).items()})
+            figures = {f"eval_{name}": value for name, value in _divide(means).items()}
+            if not all(map(math.isfinite, figures.values())):
+                raise _diverged(f"After step {step} the held-out loss is {figures['eval_loss']}")
+            self._report({"eval_step": step} | figures)
 
     def _save(self, step: int) -> None:
         if not self.reference_saved:
@@ -115,6 +120,17 @@ class _Loop:
     def _report(self, line: Line) -> None:
         self.metrics.write(line)
         self.display.show(line)
+
+
+@jax.jit
+def _all_finite(params: Params) -> jax.Array:
+    return jnp.stack([jnp.isfinite(each).all() for each in params.values()]).all()
+
+
+def _diverged(what: str) -> UserError:
+    return UserError(
+        f"{what}, so the run stops unsaved. Use a wider model.dtype, or a lower optimizer.learning_rate with a new run_dir."
+    )
 
 
 def _due(step: int, every: int) -> bool:

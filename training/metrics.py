@@ -85,8 +85,9 @@ class Display:
 def before_and_after(evaluations: Sequence[Line]) -> str:
     first, last = evaluations[0], evaluations[-1]
     names = [name for name in last if name != "eval_step"]
-    rows = [f"  {name.removeprefix('eval_'):<22}{first[name]:>9.4f}{last[name]:>9.4f}" for name in names]
-    return "\n".join([f"{'Held out':<24}{'before':>9}{'after':>9}", *rows])
+    columns = ({} if first["eval_step"] else {"before": first}) | {"after": last}  # data.eval may have come later
+    rows = [f"  {name[5:]:<22}" + "".join(f"{line[name]:>9.4f}" for line in columns.values()) for name in names]
+    return "\n".join([f"{'Held out':<24}" + "".join(f"{title:>9}" for title in columns), *rows])
 
 
 def _step(line: Line) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import optax
 from ml_collections import ConfigDict
 
-from ..errors import check_choice
+from ..errors import UserError, check_choice
 from ..layers.parameters import Spec
 
 
@@ -27,6 +27,8 @@ def make_optimizer(config: ConfigDict, specs: Mapping[str, Spec]) -> optax.Gradi
 
     The rate is thus an argument of the compiled step, which stays in the cache when the schedule changes.
     """
+    if config.eps < 1e-30:
+        raise UserError(f"optimizer.eps is {config.eps}; it must be at least 1e-30.")
     directions = {"adamw": optax.scale_by_adam(config.b1, config.b2, config.eps), "sgd": optax.identity()}
     check_choice("optimizer.name", config.name, directions)
     decayed = {name: spec.is_matrix for name, spec in specs.items()}

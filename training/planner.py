@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from ..inputs.shapes import full_shape
+from ..inputs.packing import Shape
+from ..inputs.shapes import Shapes, full_shape
 from ..layers.decoder import Decoder
 from ..layers.parameters import specs
 from ..sharding import bytes_per_device, make_layout
@@ -40,7 +41,11 @@ def plan(config: ConfigDict, topology: str) -> dict[str, Any]:
     sequences = config.train.batch_size * program.objective.sequences
     per_microbatch = packer.rows * (packer.row_tokens // length) // program.objective.sequences
     microbatches = math.ceil(config.train.batch_size / per_microbatch)
-    row_tokens = packer.row_tokens if microbatches > 1 else length * math.ceil(sequences / packer.rows)
+    # The packer keeps an example in one row where it can, and an unforeseen row is padded to a spare shape.
+    fullest = min(
+        packer.row_tokens, length * program.objective.sequences * math.ceil(config.train.batch_size / packer.rows)
+    )
+    row_tokens = Shapes([], 1, packer.row_tokens, program.multiple).choose(Shape(fullest, 0, 0)).tokens
     log.info("Compiling for %s: %d microbatch(es) of %d × %d tokens.", topology, microbatches, packer.rows, row_tokens)
 
     peak, compiled = _peak(program, row_tokens)

@@ -1,6 +1,7 @@
 """The compiled side of a job. It needs no weights or data, so training and the planner build the very same one."""
 
 import functools
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +23,8 @@ from ..sharding import Layout
 from .objective import Mean, Means, make_objective
 from .optimizers import make_optimizer
 from .step import Batch, Scorer, State, Step
+
+log = logging.getLogger(__name__)
 
 
 class Program:
@@ -47,6 +50,12 @@ class Program:
         # Shapes, dtypes and shardings. The reference's matrices are kept in the dtype that the policy rounds its own
         # to, and its norms as they are, so that the two start out equal.
         dtype = jnp.dtype("float32" if config.model.param_dtype == "auto" else config.model.param_dtype)
+        if dtype == jnp.float16:
+            raise UserError(
+                "model.param_dtype=float16 is too narrow to train in. For 16-bit arithmetic, set model.dtype."
+            )
+        if dtype == jnp.bfloat16:
+            log.warning("With model.param_dtype=bfloat16, gradients are summed in 16 bits and small updates are lost.")
         params, whole = abstract(self.policy.model, layout, dtype), layout.sharding()
         self.reference_like = self.reference and abstract(
             self.reference.model, layout, min(self.context.dtype, dtype, key=lambda each: each.itemsize), dtype

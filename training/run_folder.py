@@ -7,6 +7,8 @@ reference/       the reference model, or its log-probabilities
 """
 
 import fcntl
+import hashlib
+import logging
 import os
 import re
 import shutil
@@ -25,9 +27,10 @@ from ..weights.sources import Source, is_ours
 
 # Keys that change how or for how long a run goes on, and not which run it is. Data is compared by its tokens.
 MAY_CHANGE = re.compile(
-    r"run_dir|(mesh|log|checkpoint|eval)\..*|train\.(steps|epochs|microbatch_tokens|shapes)"
-    r"|model\.(dtype|attention|block_q|block_k|remat|head_chunk)|data\.(train|eval|share_prefixes)"
+    r"run_dir|(mesh|log|checkpoint|eval|serve|sampling)\..*|train\.(steps|epochs|microbatch_tokens|shapes)"
+    r"|model\.(dtype|attention|block_q|block_k|remat|head_chunk)|data\.(train|eval)(_split)?|data\.share_prefixes"
 )
+_SOURCE_FILES = ("*.safetensors", "*.bin", "token*.json", "*.jinja", "checkpoints/*/_CHECKPOINT_METADATA")
 _PATHS = ("model.source", "tokenizer.source", "tokenizer.chat_template", "objective.reference")
 
 
@@ -39,6 +42,8 @@ class RunFolder:
         self.path, self._config = Path(config.run_dir).expanduser(), config
         self._saved: dict[str, Any] = {}
         self._lock: int | None = None
+        if self.path.is_file():
+            raise UserError(f"run_dir: {self.path} is a file; it must be a folder.")
         if is_ours(self.path):
             metrics = self.path / "metrics.jsonl"
             if saved_steps(self.path) or (metrics.exists() and metrics.stat().st_size):  # else there is nothing to lose
@@ -49,9 +54,12 @@ class RunFolder:
         self.step = max(saved_steps(self.path), default=0)  # where this run goes on from
 
     def claim(self, source: Source, tokenizer: Tokenizer, fingerprints: dict[str, str]) -> None:
-        for key in sorted({*fingerprints, *self._saved.get("fingerprints", {})} if self._saved else ()):
-            if self._saved["fingerprints"].get(key) != fingerprints.get(key):
+        before = self._saved.get("fingerprints", fingerprints)
+        for key, fingerprint in fingerprints.items():
+            if before.get(key, fingerprint) != fingerprint:
                 raise self._another_run(f"{key} gives other examples than it had")
+            if key not in before and self._config.objective.precompute_reference:
+                raise self._another_run(f"{key} was not there when the reference scored the data")
         self.path.mkdir(parents=True, exist_ok=True)
         self._lock = os.open(self.path, os.O_RDONLY)
         try:
@@ -60,9 +68,12 @@ class RunFolder:
             raise UserError(f"run_dir: another job is running in {self.path}.") from None
         if max(saved_steps(self.path), default=0) != self.step:
             raise UserError(f"run_dir: another job has just saved in {self.path}. Run the command again.")
-        settings = self._config.to_dict() | {"fingerprints": fingerprints, "paths": _resolved(flatten(self._config))}
+        paths = _local_sources(flatten(self._config)) | self._saved.get("paths", {})
+        settings = self._config.to_dict() | {"fingerprints": before | fingerprints, "paths": paths}
         source.describe_in(self.path, settings)
         if not self.step:
+            if self._saved:
+                logging.getLogger(__name__).warning("This run stopped before its first checkpoint, and starts again.")
             tokenizer.save(self.path / "tokenizer")
             shutil.rmtree(self.path / "reference", ignore_errors=True)
 
@@ -76,12 +87,14 @@ class RunFolder:
             raise UserError(f"run_dir: {self.path} is a converted model. Give it as model.source, with a new run_dir.")
         now = flatten(self._config)
         then = flatten(base.get_config()) | flatten(self._saved)  # keys added since then had their defaults
-        same_place = {key for key, path in _resolved(now).items() if self._saved["paths"].get(key) == path}
+        was, local = self._saved["paths"], _local_sources(now)
+        same_place = {key for key in was.keys() & local.keys() if was[key]["path"] == local[key]["path"]}
         changed = [
             f"{key} was {then[key]!r} and is now {value!r}"
             for key, value in now.items()
             if value != then[key] and key not in same_place and not MAY_CHANGE.fullmatch(key)
         ]
+        changed += [f"the files of {key} have changed" for key in sorted(same_place) if was[key] != local[key]]
         if changed:
             raise self._another_run("; ".join(changed))
 
@@ -92,7 +105,18 @@ class RunFolder:
         )
 
 
-def _resolved(flat: dict[str, Any]) -> dict[str, str]:
-    """Local paths in full, so that two spellings of one are known to be the same."""
-    paths = {key: Path(flat[key]).expanduser() for key in _PATHS if flat[key]}
-    return {key: str(path.resolve()) for key, path in paths.items() if path.exists()}
+def _local_sources(flat: dict[str, Any]) -> dict[str, dict[str, str]]:
+    """Where each local source is, however it was spelled, and a mark of what it holds."""
+    paths = {key: Path(flat[key]).expanduser().resolve() for key in _PATHS if flat[key]}
+    return {key: {"path": str(path), "mark": _mark(path)} for key, path in paths.items() if path.exists()}
+
+
+def _mark(path: Path) -> str:
+    """A hash of some stretches of each file, since weights are too large to read whole."""
+    digest = hashlib.sha256()
+    for file in [path] if path.is_file() else sorted(file for pattern in _SOURCE_FILES for file in path.glob(pattern)):
+        with file.open("rb") as stream:
+            for start in range(0, size := file.stat().st_size, max(size // 16, 2**16)):
+                stream.seek(start)
+                digest.update(stream.read(2**16))
+    return digest.hexdigest()[:16]

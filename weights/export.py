@@ -22,6 +22,8 @@ def whole_or_nothing(output: Path) -> Iterator[Path]:
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UserError(f"{output} already exists and is not an empty folder. Choose another, or remove it.")
     output = output.resolve()
+    if output == Path.cwd() or output.is_mount():
+        raise UserError(f"{output} is the current folder or a mount point, and cannot be replaced. Name one inside it.")
     partial = output.with_name(f".{output.name}.partial-{os.getpid()}")
     partial.mkdir(parents=True)
     try:
@@ -39,9 +41,19 @@ def export_hf(source: Source, tokenizer: Tokenizer | None, output: Path, dtype: 
         for tensor in tensors.values():
             sizes[tensor.dtype.name] += tensor.nbytes
         write_json(folder / "config.json", _config(source, sizes.most_common(1)[0][0]))
-        write_json(folder / "generation_config.json", source.generation_config)
+        write_json(folder / "generation_config.json", _generation_config(source.generation_config, tokenizer))
         if tokenizer:
             tokenizer.save(folder)
+
+
+def _generation_config(config: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """The model may have been tuned with another tokenizer than it came with, and must stop at that one's EOS too."""
+    listed = config.get("eos_token_id")
+    ends = [] if listed is None else listed if isinstance(listed, list) else [listed]
+    if tokenizer is None or tokenizer.eos_id in (None, *ends):
+        return config
+    own = {name: value for name, value in config.items() if name != "_from_model_config"}
+    return own | {"eos_token_id": [tokenizer.eos_id, *ends]}
 
 
 def _config(source: Source, dtype: str) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from ..errors import UserError, suggest
 from ..layers.architecture import Architecture, Rope
 
 _REQUIRED: Any = object()
+_KINDS: tuple[Any, ...] = (int | float, str, dict, list)
 _ACTIVATIONS = {
     "silu": "silu", "swish": "silu", "relu": "relu", "gelu": "gelu",
     "gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh",
@@ -55,10 +56,13 @@ class Fields:
         self.values, self.place = values, place
 
     def get(self, name: str, default: Any = _REQUIRED) -> Any:
-        """A null counts as absent."""
+        """A null counts as absent. A value must be of its default's kind."""
         value = self.values.get(name)
         if value is None and default is _REQUIRED:
             raise UserError(f"{self.place} has no {name}.")
+        kinds = next((kinds for kinds in _KINDS if isinstance(default, kinds)), object)
+        if value is not None and not isinstance(value, kinds):
+            raise UserError(f"{self.place}: {name} is {value!r}; it must be of the same kind as {default!r}.")
         return default if value is None else value
 
     def size(self, name: str, default: int = _REQUIRED) -> int:
@@ -95,7 +99,7 @@ class Fields:
 
     def rope_fields(self, base: float, layer_type: str = "") -> "Fields":
         """RoPE's settings, from transformers 5's `rope_parameters` or 4's `rope_theta` and `rope_scaling`."""
-        given = self.get("rope_scaling", None) or self.get("rope_parameters", {})
+        given = self.get("rope_scaling", {}) or self.get("rope_parameters", {})
         if any(isinstance(value, dict) for value in given.values()):  # by type of layer
             given = Fields(given, f"{self.place}, rope_parameters").get(layer_type or "full_attention")
         outer = {name: self.values[name] for name in ("rope_theta", "partial_rotary_factor") if self.values.get(name)}
@@ -148,6 +152,7 @@ def read_architecture(config: Mapping[str, Any], place: str) -> tuple[Family, Ar
         )
     if config.get("quantization_config"):
         raise UserError(f"{place}: quantization_config is not supported. Use the model's 16- or 32-bit checkpoint.")
+    fields.choice("is_causal", [True], True)
     family = families()[model_type]
     arch = family.architecture(fields)
     if arch.ropes and (fraction := fields.rope_fields(0).get("partial_rotary_factor", None)) not in (

@@ -23,7 +23,7 @@ class Repository:
 
     def fetch(self, patterns: Sequence[str]) -> list[Path]:
         """The files that match, downloaded first where need be."""
-        if self.remote:
+        if self.remote and not all((self.folder / name).is_file() for name in patterns):
             _snapshot(self.name.partition("@")[0], self.folder.name, patterns)
         files = (path for path in self.folder.glob("*") if path.is_file())
         return sorted(path for path in files if any(fnmatch.fnmatch(path.name, pattern) for pattern in patterns))

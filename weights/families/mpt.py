@@ -15,14 +15,21 @@ TENSORS: Table = {
     "transformer.norm_f": "norm",
     "lm_head": "head",
 }
+# What later releases of MosaicML's own code can vary, and transformers cannot.
+_ATTENTION = dict(
+    attn_type="multihead_attention", alibi=True, rope=False, qk_ln=False, qk_gn=False, prefix_lm=False,
+    sliding_window_size=-1, attn_logit_softcapping=None,
+)  # fmt: skip
 
 
 def architecture(config: Fields) -> Architecture:
     attention = config.section("attn_config")
-    for name, only in {"attn_type": "multihead_attention", "alibi": True, "qk_ln": False, "prefix_lm": False}.items():
+    for name, only in _ATTENTION.items():
         attention.choice(name, [only], only)
     config.choice("no_bias", [True], True)
     config.choice("logit_scale", [None], None)
+    config.choice("final_logit_softcapping", [None], None)
+    config.section("ffn_config").choice("ffn_act_fn", [None, {"name": "gelu", "approximate": "none"}], None)
     config.choice("norm_type", ["layernorm", "low_precision_layernorm"], "layernorm")
     hidden, heads = config.size("d_model"), config.size("n_heads")
     return Architecture(

@@ -33,8 +33,8 @@ def architecture(config: Fields) -> Architecture:
 
 def export_fields(config: Mapping[str, Any], arch: Architecture) -> dict[str, Any]:
     """transformers 4 takes exactly these three keys."""
-    scaling = config.get("rope_scaling")
-    if not scaling or scaling.keys() & {"factor", "attention_factor"}:
+    scaling = config.get("rope_scaling") or {}
+    if arch.ropes[0].kind != "longrope" or scaling.keys() & {"factor", "attention_factor"}:
         return {}
     factors = {name: scaling[name] for name in ("short_factor", "long_factor")}
     return {"rope_scaling": {"type": "longrope", **factors}}
