@@ -129,7 +129,8 @@ def _all_finite(params: Params) -> jax.Array:
 
 def _diverged(what: str) -> UserError:
     return UserError(
-        f"{what}, so the run stops unsaved. Use a wider model.dtype, or a lower optimizer.learning_rate with a new run_dir."
+        f"{what}, so the run stops unsaved."
+        " Use a wider model.dtype, or a lower optimizer.learning_rate with a new run_dir."
     )
 
 
