@@ -14,6 +14,7 @@ from ml_collections import ConfigDict
 
 from .configs.loading import load_config
 from .errors import UserError
+from .runtime import pass_over_absent_tpus
 
 flags.DEFINE_string("config", "", "A recipe: a Python file, or the name of one in configs/.")
 flags.DEFINE_string("model", None, "Short for --config.model.source.")
@@ -59,6 +60,7 @@ def run(main: Callable[..., None], takes_command: bool = False) -> NoReturn:
     for name in ("config", "model"):  # --help lists these with the script's own
         flags.FLAGS.register_key_flag_for_module(sys.argv[0], flags.FLAGS[name])
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    pass_over_absent_tpus()
     app.run(guarded, argv)
     raise AssertionError("app.run exits")
 

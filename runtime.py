@@ -2,9 +2,10 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
+import jax.extend
 
 COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {"xla_cpu_prefer_vector_width": 512},  # where the processor has them; the default is 256
@@ -14,6 +15,17 @@ COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
         "xla_tpu_enable_windowed_einsum_for_reduce_scatter": False,
     },
 }
+
+
+def pass_over_absent_tpus() -> None:
+    """The TPU library is installed for --plan. Left alone, JAX would start it on any machine, and it prints errors."""
+
+    def absent() -> NoReturn:
+        raise RuntimeError("this machine has no TPU")
+
+    # JAX names the platforms itself where it finds TPU chips.
+    if not jax.config.values["jax_platforms"] and "JAX_FORCE_TPU_INIT" not in os.environ:
+        jax.extend.backend.register_backend_factory("tpu", absent, fail_quietly=True)
 
 
 def cache_compilations() -> None:

@@ -21,7 +21,7 @@ from tqdm import tqdm
 
 from ..errors import UserError, suggest
 from ..inputs.readers import nearest_path, read_json_records
-from .beam import beam_search
+from .beam import MAX_WIDTH, beam_search
 from .prompts import encode_chat, encode_prompt
 from .request import FIELDS, MAX_TOP_LOGPROBS, Backend, BadRequest, Sampling, TokenLogprob, Update, check_number
 
@@ -209,7 +209,11 @@ class BatchJob:
         choices = sampling.choices(row.fields.get("n", 1))
         if "beam_width" not in row.fields:
             return [Update(backend.add(prompt, choice)) for choice in choices]
-        check_number("beam_width", row.fields["beam_width"], int, len(choices))
+        check_number("beam_width", row.fields["beam_width"], int, 1, MAX_WIDTH)
+        if len(choices) > row.fields["beam_width"]:
+            raise BadRequest("n", "must be at most beam_width.")
+        if row.fields.get("temperature") or row.fields.keys() & {"top_k", "top_p", "min_p"}:
+            raise BadRequest("beam_width", "draws nothing, so it cannot go with temperature, top_k, top_p or min_p.")
         return beam_search(backend, prompt, sampling, row.fields["beam_width"])[: len(choices)]
 
     def _checksum(self, row: Row) -> str:
@@ -257,8 +261,11 @@ def _settings(config: ConfigDict) -> str:
     if folder.is_dir():
         weights = (path for pattern in ("*.safetensors", "*.bin", "checkpoints/*") for path in folder.glob(pattern))
         model = [str(folder.resolve()), sorted((path.name, int(path.stat().st_mtime)) for path in weights)]
-    sections = {name: config[name].to_dict() for name in ("sampling", "tokenizer", "quant", "lora") if name in config}
-    return json.dumps([model, config.model.dtype, config.seed, sections], sort_keys=True)
+    sections = {name: config[name].to_dict() for name in ("sampling", "tokenizer")}
+    serve = [config.serve[name] for name in ("backend", "max_length", "cache_dtype")]
+    return json.dumps(
+        [model, config.model.dtype, config.model.param_dtype, config.seed, serve, sections], sort_keys=True
+    )
 
 
 def _prompt(backend: Backend, fields: dict[str, Any]) -> list[int]:
@@ -269,8 +276,8 @@ def _prompt(backend: Backend, fields: dict[str, Any]) -> list[int]:
             raise BadRequest(extra[0], "goes with messages, not with prompt.")
         return encode_prompt(backend.tokenizer, fields["prompt"])
     variables = fields.get("chat_template_kwargs", {})
-    if not isinstance(variables, dict) or variables.keys() & {"tokenizer", "messages", "tools"}:
-        raise BadRequest("chat_template_kwargs", "must be an object, without tokenizer, messages or tools.")
+    if not isinstance(variables, dict) or variables.keys() & {"self", "tokenizer", "messages", "tools"}:
+        raise BadRequest("chat_template_kwargs", "must be an object, without self, tokenizer, messages or tools.")
     return encode_chat(backend.tokenizer, fields["messages"], fields.get("tools"), **variables)
 
 

@@ -13,13 +13,15 @@ from .request import (
     complete,
 )
 
+MAX_WIDTH = MAX_TOP_LOGPROBS // 2  # each beam offers twice as many tokens as there are beams
+
 
 def beam_search(backend: Backend, prompt: list[int], sampling: Sampling, width: int) -> list[Update]:
     """The `width` best outputs by mean log-probability, best first. It ends when that many have finished.
 
     Of `sampling`, the lengths and stops apply. The back end must be running nothing else.
     """
-    check_number("beam_width", width, int, 1, MAX_TOP_LOGPROBS // 2)
+    check_number("beam_width", width, int, 1, MAX_WIDTH)
     if sampling.penalizes or sampling.logit_bias or sampling.prompt_logprobs or sampling.max_tokens == 0:
         raise BadRequest("beam_width", "cannot go with penalties, logit_bias, prompt_logprobs or a max_tokens of 0.")
     check_request(backend, prompt, sampling)

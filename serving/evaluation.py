@@ -119,16 +119,13 @@ class HarnessModel(TemplateLM):
         del fields["do_sample"]
         fields["max_tokens"] = fields.pop("max_gen_toks")
         fields["stop"] = [stop for stop in fields.pop("until") if stop]
-        # A special token has no text for a stop string to match.
-        tokens = (self._tokenizer.encode(stop, add_special_tokens=False) for stop in fields["stop"])
-        special = [ids[0] for ids in tokens if len(ids) == 1 and not self._tokenizer.decode(ids, True)]
         if fields.get("num_beams") == 1:
             del fields["num_beams"]
         for name in fields.keys() - FIELDS:
             raise BadRequest(name, f"is not supported.{suggest(name, FIELDS)}")
         if fields["max_tokens"] >= self.max_length:
             raise BadRequest("max_gen_toks", f"is {fields['max_tokens']}, and with the prompt {self.max_length} fit.")
-        return Sampling(seed=self._seed << 32 | number, stop_token_ids=tuple(special)).updated(fields)
+        return Sampling(seed=self._seed << 32 | number).updated(fields)
 
     def _complete(self, jobs: list[tuple[list[int], Sampling]], label: str, cut: int) -> Iterator[tuple[int, Update]]:
         if cut:

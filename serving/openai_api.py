@@ -15,6 +15,7 @@ from .prompts import encode_chat, encode_prompt
 from .request import FIELDS, MAX_TOP_LOGPROBS, Backend, BadRequest, TokenLogprob, Update, check_number, check_request
 from .tool_calls import ToolCallParser
 
+MAX_ECHOED = 2_000_000  # log-probabilities of prompts, alternatives included, which are all held in memory
 Json = dict[str, Any]
 
 _COMMON = {*FIELDS, "model", "n", "stream", "stream_options"} - {"prompt_logprobs"}
@@ -110,6 +111,9 @@ class Exchange:
             check_request(self._backend, ids, self._sampling)
             self.prompt_tokens += len(ids)
             self.sequences += [(ids, choice) for choice in choices]
+        entries = self.prompt_tokens * len(choices) * (1 + (self._sampling.logprobs or 0))
+        if self._sampling.prompt_logprobs and entries > MAX_ECHOED:
+            raise BadRequest("echo", f"asks for {entries:,} log-probabilities; one request may have {MAX_ECHOED:,}.")
 
     def chunk(self, index: int, update: Update) -> Json:
         self.completion_tokens += len(update.token_ids)

@@ -17,6 +17,10 @@ class Output:
     ):
         self._tokenizer, self._stops = tokenizer, sampling.stop
         self._stop_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else eos_ids)}
+        for stop in sampling.stop:  # a special token has no text for a stop string to match
+            ids = tokenizer.encode(stop, add_special_tokens=False) if stop.isprintable() else []
+            if len(ids) == 1 and stop.strip() and not self._decode(ids):
+                self._stop_ids.add(ids[0])
         room = max_length - len(prompt)
         self.left = room if sampling.max_tokens is None else min(room, sampling.max_tokens)  # tokens still allowed
         self._settled = prompt[-_CONTEXT:]  # the latest tokens whose text is known

@@ -54,8 +54,9 @@ class Sampling:
             isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in self.stop
         ):
             raise BadRequest("stop", f"takes at most {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters.")
-        if len(self.logit_bias) > MAX_LOGIT_BIASES:
-            raise BadRequest("logit_bias", f"takes at most {MAX_LOGIT_BIASES} tokens.")
+        for name in ("logit_bias", "stop_token_ids"):
+            if len(getattr(self, name)) > MAX_LOGIT_BIASES:
+                raise BadRequest(name, f"takes at most {MAX_LOGIT_BIASES} tokens.")
         for bias in self.logit_bias.values():
             check_number("logit_bias", bias, float, -100, 100)
 

@@ -130,7 +130,7 @@ class Scheduler:
             sequence.pages, sequence.digests = [], []
             return False
         sequence.slot, sequence.computed = self._slots.pop(), len(sequence.digests) * size
-        self.cached_tokens += sequence.computed
+        self.cached_tokens += sequence.computed if len(sequence.tokens) == sequence.prompt_length else 0
         self.running.append(self.waiting.popleft())
         return True
 

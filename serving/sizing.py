@@ -49,6 +49,9 @@ def size_engine(
     if arch.learned_positions and serve.max_length > arch.max_positions:
         raise UserError(f"serve.max_length must be at most {arch.max_positions}, the model's last position.")
 
+    if serve.max_length > arch.max_positions:
+        log.warning("serve.max_length is past the %d positions that the model was made for.", arch.max_positions)
+
     memory, held = memory or device_memory(devices[0]), bytes_per_device(weights)
     if memory is None and not serve.cache_bytes:
         raise UserError("This device does not tell its memory. Set serve.cache_bytes.")
@@ -79,7 +82,9 @@ def size_engine(
 
 def _layout(mesh: ConfigDict, arch: Architecture, devices: Sequence[jax.Device]) -> Layout:
     """An engine is tensor-parallel only. By default it takes as many devices as the key-value heads divide among."""
-    if others := [name for name in MESH_AXES if name != "tensor" and mesh[name] > 1]:
+    if others := [
+        name for name in MESH_AXES if name != "tensor" and mesh[name] not in (1, -1 if name == "fsdp" else 1)
+    ]:
         raise UserError(
             f"mesh.{others[0]} is for training. Serving splits over mesh.tensor; for more, run more servers."
         )

@@ -126,6 +126,8 @@ def test_n_gives_choices_and_logprobs_take_both_forms(answer):
         (b'{"prompt": "a", "temprature": 0}', "Did you mean temperature?"),
         (b'{"prompt": "a", "top_p": 2}', "top_p"),
         (b'{"prompt": "a", "n": 0}', "n must"),
+        (b'{"prompt": "a", "top_k": 3, "beam_width": 2}', "draws nothing"),
+        (b'{"messages": [{"role": "user", "content": "a"}], "chat_template_kwargs": {"self": 1}}', "without self"),
         (b'{"prompt": "a", "n": 3, "beam_width": 2}', "beam_width"),
         (b'{"prompt": "a", "tools": []}', "goes with messages"),
         (b'{"prompt": "a", "max_tokens": 1, "max_completion_tokens": 2}', "differs"),

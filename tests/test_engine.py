@@ -201,7 +201,7 @@ def test_the_cache_follows_its_budget_and_dtype(llama, tmp_path):
 @pytest.mark.parametrize("topology", ["v5e-8", "v6e-8"])
 def test_the_8b_step_compiles_with_no_temporary_near_the_cache(topology):
     chip, devices = find_slice(topology)
-    config = load_config(overrides={"serve.max_length": 8192, "serve.step_tokens": 512})
+    config = load_config()
     programs, weights, longest = size_engine(config, open_preset("llama3.1-8b").arch, 128256, devices, chip.memory)
     whole = programs.context.layout.sharding()
 
@@ -211,9 +211,9 @@ def test_the_8b_step_compiles_with_no_temporary_near_the_cache(topology):
     ends = {name: each for name, each in weights.items() if not name.startswith("blocks.")}
     stack = {name.removeprefix("blocks.0."): each for name, each in weights.items() if name not in ends}
     slots = jax.tree.map(lambda one: like(257, *one.shape, dtype=one.dtype), slot_of(Sampling(), [], 0, longest))
-    begin = programs.begin.lower(ends, slots.history, like(programs.packed_size(512, longest)), 512)
+    begin = programs.begin.lower(ends, slots.history, like(programs.packed_size(2048, longest)), 2048)
     layers = programs.layers.lower(programs.cache_like, [stack], like(), *begin.out_info, True)
-    draw = programs.draw.lower(slots, ends, like(16, 4096, dtype=jnp.bfloat16), like(4, 16))
+    draw = programs.draw.lower(slots, ends, like(256, 4096, dtype=jnp.bfloat16), like(4, 256))
     cache = bytes_per_device(programs.cache_like)
     assert cache > chip.memory / 2 and "tpu_custom_call" in layers.as_text()
     for lowered in (begin, layers, draw):

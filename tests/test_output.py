@@ -14,6 +14,7 @@ from meshlm.serving.request import Sampling, Update, eos_ids
         ("a<|im_start|>b<|im_end|>c", {"ignore_eos": True, "max_tokens": 5}, "abc", "length"),
         ("the sky is green and blue", {"stop": ("is gray", "n and b")}, "the sky is gree", "stop"),
         ("the sky is<|im_end|>", {"stop": (" is blue",)}, "the sky is", "stop"),
+        ("a<|im_start|>b", {"stop": ("<|im_start|>",)}, "a", "stop"),
         ("a🙂", {"max_tokens": 3}, "a", "length"),
         ("a<|im_start|>b", {"stop_token_ids": (1,)}, "a", "stop"),
     ],

@@ -81,6 +81,7 @@ def test_log_probabilities_are_the_models_own():
         {"max_tokens": 2.5},
         {"temperature": float("nan")},
         {"stop": [""]},
+        {"stop_token_ids": [1] * 301},
         {"seed": True},
         {"logit_bias": {"a": 1}},
     ],
