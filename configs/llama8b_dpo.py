@@ -11,9 +11,9 @@ def get_config() -> ConfigDict:
     config.model.source = "meta-llama/Llama-3.1-8B-Instruct"
     config.model.preset = "llama3.1-8b"
     config.model.remat = "full"
-    config.data.train = config.data.eval = "HuggingFaceH4/ultrafeedback_binarized"
+    config.data.train = "HuggingFaceH4/ultrafeedback_binarized"
     config.data.train_split = "train_prefs"
-    config.data.eval_split = "test_prefs"
+    config.data.eval_split = "test_prefs"  # used with --config.data.eval=HuggingFaceH4/ultrafeedback_binarized
     config.data.max_length = 2048
     config.objective.name = "dpo"
     config.objective.beta = 0.05

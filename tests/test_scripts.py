@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from tiny import ROOT, SMOL, column, flags, our_logits, random_tokens, run, script, their_logits
 
+from meshlm.configs.loading import load_config
 from meshlm.weights.checkpoints import saved_steps
 
 LOAD_IN_TRANSFORMERS = """
@@ -49,6 +50,7 @@ def test_a_mistake_exits_with_a_few_lines(tmp_path):
 
 
 def test_the_8b_recipe_says_that_it_does_not_fit_this_machine(tmp_path):
+    assert not load_config("llama8b_dpo").data.eval  # so that overriding data.train is enough to leave the hub
     eight_gb = "import train, meshlm.runtime as r; r.host_memory = lambda: 8 * 10**9; train.run()"
     arguments = ["--config=llama8b_dpo", f"--config.run_dir={tmp_path}"]
     assert "needs at least 160.6 GB" in script("-c", eight_gb, *arguments, fails=True, HF_HUB_OFFLINE="1")
