@@ -24,6 +24,7 @@ from .scheduler import Limits
 # On a CPU a scan copies each layer's weights out of their stack, which costs more than decoding with them. There the
 # layers are held apart, and one program of a few layers runs again and again, so that it compiles quickly.
 _CPU_GROUP = 6
+_MOST_ROWS = 64  # of one `draw`: the sampler holds about eight arrays as large as their logits
 
 
 class Step(NamedTuple):
@@ -50,7 +51,7 @@ class Programs:
                 for first in run[::size]
             ]
         self.token_buckets = _buckets(1 if on_cpu else 16, limits.step_tokens)
-        self.row_buckets = _buckets(1 if on_cpu else 16, min(max(limits.sequences, 32), limits.step_tokens))
+        self.row_buckets = _buckets(1 if on_cpu else 16, min(max(limits.sequences, 32), _MOST_ROWS, limits.step_tokens))
         self.cache_like = cache_like(model, context, limits.pages, limits.page_size, cache_dtype)
 
         jit = functools.partial(jax.jit, compiler_options=COMPILER_OPTIONS.get(layout.platform))
@@ -120,7 +121,9 @@ class Programs:
 
     def _draw(self, slots: Slots, params: Params, x: jax.Array, rows: jax.Array) -> tuple[Slots, Drawn]:
         model, (_, slot, position, given) = self._ends(params), rows
-        logits = self.context.layout.constrain(model.output_head().logits(model.norm(x)), None, None)
+        # Split first and whole after: asked only for whole logits, the partitioner gathers the head's weight.
+        logits = self.context.layout.constrain(model.output_head().logits(model.norm(x)), None, "vocab")
+        logits = self.context.layout.constrain(logits, None, None)
         return sample(logits, slots, slot, position, given, self._real_tokens)
 
 

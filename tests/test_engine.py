@@ -213,8 +213,10 @@ def test_the_8b_step_compiles_with_no_temporary_near_the_cache(topology):
     slots = jax.tree.map(lambda one: like(257, *one.shape, dtype=one.dtype), slot_of(Sampling(), [], 0, longest))
     begin = programs.begin.lower(ends, slots.history, like(programs.packed_size(2048, longest)), 2048)
     layers = programs.layers.lower(programs.cache_like, [stack], like(), *begin.out_info, True)
-    draw = programs.draw.lower(slots, ends, like(256, 4096, dtype=jnp.bfloat16), like(4, 256))
+    rows = programs.row_buckets[-1]
+    draw = programs.draw.lower(slots, ends, like(rows, 4096, dtype=jnp.bfloat16), like(4, rows))
     cache = bytes_per_device(programs.cache_like)
     assert cache > chip.memory / 2 and "tpu_custom_call" in layers.as_text()
-    for lowered in (begin, layers, draw):
-        assert lowered.compile().memory_analysis().temp_size_in_bytes < cache / 20
+    temporaries = [lowered.compile().memory_analysis().temp_size_in_bytes for lowered in (begin, layers, draw)]
+    print(topology, "cache:", cache, "temporaries:", temporaries)
+    assert max(temporaries) < cache / 20

@@ -200,6 +200,11 @@ def test_a_field_that_the_decoder_cannot_follow_is_refused(preset, fields, messa
 def test_real_weights_give_transformers_logits(model):
     text = "The river rose through the night, and by morning the lower fields were under water. " * 3
     tokens = np.array([transformers.AutoTokenizer.from_pretrained(model).encode(text)])
-    ours, theirs = our_logits(model, tokens), their_logits(model, tokens)
-    print(model, np.abs(ours - theirs).max(), np.abs(theirs).max())
-    np.testing.assert_allclose(ours, theirs, atol=1e-3)
+    oracle = their_model(model)
+    ours, theirs = our_logits(model, tokens), their_logits(oracle, tokens)
+    if "gpt2" not in model:
+        np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=0)
+        return
+    # GPT-2's logits reach 290, where transformers' own float32 is 1e-3 from its float64. So that is the yardstick.
+    exact = their_logits(oracle.double(), tokens)
+    np.testing.assert_allclose(ours, exact, atol=3 * np.abs(theirs - exact).max(), rtol=0)
