@@ -30,6 +30,7 @@ from .errors import UserError
 _PATIENCE_MS = 7 * 24 * 3600 * 1000  # a slow host is waited for; a dead one is found by its heartbeat
 _FAREWELL_MS = 5000
 _VERDICT = "meshlm/verdict"  # why the job failed; empty once it has ended well
+_gathered: list[str] = []
 _rounds = itertools.count()
 
 
@@ -111,9 +112,13 @@ def gather(value: Any) -> list[Any]:
     """Every process's `value`, which must survive JSON, in the order of their ids."""
     if count() == 1:
         return [value]
-    folder = f"meshlm/gather/{next(_rounds)}/"
-    _client().key_value_set(f"{folder}{distributed.global_state.process_id:06}", json.dumps(value))
+    number, own = next(_rounds), f"{distributed.global_state.process_id:06}"
+    folder = f"meshlm/gather/{number}/"
+    _client().key_value_set(folder + own, json.dumps(value))
     barrier()
+    if _gathered:  # all have read the last one by now, and the coordinator would keep it for ever
+        _client().key_value_delete(_gathered.pop())
+    _gathered.append(folder + own)
     return [json.loads(text) for _, text in sorted(_client().key_value_dir_get(folder))]
 
 

@@ -47,13 +47,30 @@ def get_config() -> ConfigDict:
     data.share_prefixes = True  # compute a common beginning once; changes speed, never the loss
 
     objective = config.objective = ConfigDict()
-    objective.name = "sft"  # pretrain, sft or dpo
-    objective.loss = "sigmoid"  # DPO's loss: sigmoid, ipo or hinge
-    objective.beta = 0.1  # how strongly DPO holds the model to its reference
+    objective.name = "sft"  # pretrain, sft, dpo, orpo, reward, distill, grpo or video
+    objective.loss = "auto"  # dpo: sigmoid, ipo, hinge; distill: forward_kl, reverse_kl, jsd; grpo: dapo, grpo, dr_grpo
+    objective.beta = 0.1  # how strongly DPO and GRPO hold to the reference; in ORPO, the odds ratio's weight
     objective.label_smoothing = 0.0  # of a target, spread over the vocabulary; in DPO, of pairs taken as flipped
     objective.z_loss = 0.0  # the weight of the squared logarithm of the softmax's normalizer
     objective.reference = ""  # the reference model's source; empty takes the starting model
-    objective.precompute_reference = False  # score the data once, so that no second model stays in memory
+    objective.precompute_reference = False  # DPO: score the data once, so that no second model stays in memory
+    objective.train_prompt = True  # ORPO: the likelihood term covers the prompt too, as TRL's does
+    objective.margin = 0.0  # reward: by how much the chosen answer should win; a row's `margin` is added
+    objective.centering = 0.0  # reward: the weight of a term that keeps the scores near zero
+    objective.teacher = ""  # distill: the teacher's source
+    objective.teacher_preset = ""  # distill: a preset that stands in for it in a plan
+    objective.teacher_dtype = "auto"  # distill: of its weights and arithmetic; auto is model.dtype
+    objective.teacher_quant = "none"  # distill: how its weights are held, as in quant.weights
+    objective.temperature = 1.0  # distill: divides both models' logits in the divergence
+    objective.alpha = 1.0  # distill: the divergence's share of the loss; the rest is the data's own likelihood
+    objective.on_policy = False  # distill: train on the student's own answers to the data's prompts
+    objective.rewards = []  # GRPO: functions, names of shipped ones, or dicts of function or model, weight, arguments
+    objective.group_size = 8  # GRPO: completions for each prompt
+    objective.clip_low = 0.2  # GRPO: a probability's ratio to that at the rollout is clipped below at 1 minus this
+    objective.clip_high = 0.2  # GRPO: and above at 1 plus this
+    objective.updates = 1  # GRPO: optimizer updates in a step, all on the step's one rollout
+    objective.scale_rewards = "auto"  # GRPO: divide by the deviation in the group, batch or none; auto suits the loss
+    objective.mask_truncated = False  # GRPO: do not train on completions that were cut off
 
     moe = config.moe = ConfigDict()  # for models with experts; these terms are minimised with `loss`, and logged apart
     moe.balance_weight = 0.001  # of the load-balancing loss
@@ -111,7 +128,7 @@ def get_config() -> ConfigDict:
     train.start_step = 0  # a new run begins as if this many steps were done, in its data and its schedule
     train.freeze = ""  # a pattern for weights that do not train, such as embed,layers.[0-3]
     train.loss_scale = 256.0  # where float16's loss scale starts; it halves on an overflow, and doubles after a while
-    train.batch_size = 8  # examples (pairs, in DPO) per optimizer step, over all devices
+    train.batch_size = 8  # examples (pairs in DPO, prompts in GRPO) per optimizer step, over all devices
     train.microbatch_tokens = 2048  # tokens per data-parallel shard at a time; raised if one example needs more
     train.shapes = 3  # batch shapes fitted to the data: more waste less on padding, and each costs a compilation
     train.pipeline_rows = 0  # rows that follow each other through mesh.stage in a microbatch; 0 is twice the stages
@@ -138,6 +155,7 @@ def get_config() -> ConfigDict:
     log.all_hosts = False  # every process logs, and not only the first
     log.histograms = ""  # a pattern for the trained weights whose distribution is logged
     log.histogram_every = 100  # steps between histograms
+    log.completions = 4  # of each logged step's rollout, how many go to completions.jsonl
     log.profile = ""  # steps to trace, such as 10-12
 
     wandb = config.wandb = ConfigDict()
@@ -145,7 +163,7 @@ def get_config() -> ConfigDict:
     wandb.entity = ""  # the team or user; empty takes the account's
     wandb.name = ""  # of the run; empty takes the folder's
 
-    sampling = config.sampling = ConfigDict()  # for requests that give none
+    sampling = config.sampling = ConfigDict()  # for requests that give none, and for rollouts in training
     sampling.max_tokens = 256  # the longest output; 0 goes on to serve.max_length
     sampling.temperature = 1.0  # 0 is greedy
 

@@ -26,6 +26,8 @@ CHOICES = {
     "model.dtype": DTYPES,
     "model.param_dtype": DTYPES,
     "serve.cache_dtype": DTYPES,
+    "objective.teacher_dtype": DTYPES,
+    "objective.teacher_quant": FORMATS,
     "serve.backend": ("jax", "torch"),
     "quant.weights": FORMATS,
     "quant.train_for": FORMATS,
@@ -35,10 +37,10 @@ CHOICES = {
     "data.train_on": ("assistant", "all"),
 }
 POSITIVE = (
-    "model.head_chunk", "data.max_length", "objective.beta", "train.epochs", "train.batch_size", "train.shapes",
+    "model.head_chunk", "data.max_length", "train.epochs", "train.batch_size", "train.shapes",
     "log.every", "serve.page_size", "serve.cache_fraction", "serve.max_queue",
     "serve.max_body_bytes", "train.max_skipped", "lora.alpha", "quant.block", "prune.every", "train.loss_scale",
-    "log.histogram_every",
+    "log.histogram_every", "objective.temperature", "objective.updates",
 )  # fmt: skip
 BELOW = {
     "objective.label_smoothing": 1,

@@ -114,4 +114,4 @@ def _cut(sequence: Sequence, length: int, keep: str) -> Sequence:
     kept = slice(length) if keep == "start" else slice(-length, None)
     tokens, trained = sequence.tokens[kept].copy(), sequence.trained[kept].copy()
     trained[0] = False
-    return Sequence(tokens, trained)
+    return Sequence(tokens, trained, origin=sequence.origin)

@@ -1,21 +1,22 @@
 """From a data source to tokenized examples. Ids and trained tokens follow TRL's SFTTrainer and DPOTrainer."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
 from ..errors import UserError, check_choice, suggest
 from .chat import Span, common_length
 from .cutting import Counts, Place, Tokenized, fit, join
-from .examples import Example, Sequence
+from .examples import Example, Origin, Sequence
 from .records import Cursor, Piece, Record, size_of
-from .rows import Row, check_columns, parse_row
+from .rows import Row, Turns, check_columns, parse_prompt, parse_row
 from .sources import Source
-from .token_rows import parse_ids
+from .token_rows import parse_ids, parse_prompt_ids
 from .tokenizer import Tokenizer
 
 _TRAIN_ON = ("assistant", "all")
@@ -32,6 +33,9 @@ class EncodeOptions:
     columns: Mapping[str, str] = dataclasses.field(default_factory=dict)  # our name -> the file's name
     joined: bool = False  # every row is a document; they are joined and cut into full rows
     keep: str = "start"  # or "end", of a sequence that is too long
+    origins: bool = False  # each sequence keeps its row
+    prompts: bool = False  # rows end where their answer would begin, with one token that stands in for it
+    encoder: Callable[[Record], Example] | None = None  # for rows that are not text
 
     def __post_init__(self) -> None:
         if self.train_on not in _TRAIN_ON:
@@ -110,6 +114,9 @@ def describe(corpus: Corpus, tokenizer: Tokenizer) -> str:
         f"Examples: {len(corpus.examples):,}, with {tokens:,} tokens, {trained:,} of them trained",
     ]
     for example in corpus.examples[:1]:
+        if example[0].origin and example[0].origin.prompt is not None:
+            prompt = Sequence(example[0].tokens[:-1], example[0].trained[:-1])
+            return "\n".join([lines[0], "First prompt:", _marked(prompt, tokenizer)])
         names = ("chosen", "rejected") if len(example) == 2 else ("text",)
         for name, sequence in zip(names, example, strict=True):
             lines += [f"First example, {name} (⟦trained⟧):", _marked(sequence, tokenizer)]
@@ -128,13 +135,48 @@ def _batches(records: Iterable[tuple[Cursor, Record]]) -> Iterator[list[tuple[Cu
 
 
 def _encode_batch(batch: list[tuple[Cursor, Record]], tokenizer: Tokenizer, options: EncodeOptions) -> list[Tokenized]:
+    if encoder := options.encoder or (options.prompts and functools.partial(_encode_prompt, tokenizer, options)):
+        return [Tokenized(encoder(record), cursor) for cursor, record in batch]
     rendered = [_render(record, tokenizer, options) for _, record in batch]
     rows = iter(_tokenize([each for each in rendered if isinstance(each, _Rendered)], tokenizer))
     pieces = iter(_tokenize_pieces([each for each in rendered if isinstance(each, Record)], tokenizer))
     examples = (
         each if isinstance(each, tuple) else next(pieces if isinstance(each, Record) else rows) for each in rendered
     )
-    return [Tokenized(each, cursor, record.piece) for each, (cursor, record) in zip(examples, batch, strict=True)]
+    tokenized = []
+    for example, (cursor, record) in zip(examples, batch, strict=True):
+        if options.origins:
+            example = tuple(dataclasses.replace(each, origin=Origin(record.where, record.values)) for each in example)
+        tokenized.append(Tokenized(example, cursor, record.piece))
+    return tokenized
+
+
+def _encode_prompt(tokenizer: Tokenizer, options: EncodeOptions, record: Record) -> Example:
+    columns = {} if record.plain else options.columns
+    with _naming(record):
+        if (ids := parse_prompt_ids(record.values, columns)) is not None:
+            prompt: Turns = tokenizer.decode(ids)
+        else:
+            row = parse_prompt(record.values, options.chat_template and tokenizer.chat_template is not None, columns)
+            text = prompt = row.prompt
+            if not isinstance(text, str):
+                text = tokenizer.template(row.tools, row.template_kwargs).render(text, add_generation_prompt=True)
+            text.encode()
+            ids = tokenizer.encode(text, add_special_tokens=isinstance(prompt, str))
+        if not ids:
+            raise UserError("the prompt is empty.")
+    trained = np.arange(len(ids) + 1) == len(ids)
+    return (Sequence(np.array([*ids, 0], np.int32), trained, origin=Origin(record.where, record.values, prompt)),)
+
+
+@contextlib.contextmanager
+def _naming(record: Record) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeEncodeError as error:
+        raise UserError(f"{record.where}: {error.object[error.start]!a} is half of a character. Remove it.") from error
+    except UserError as error:
+        raise UserError(f"{record.where}: {error}") from error
 
 
 def _render(record: Record, tokenizer: Tokenizer, options: EncodeOptions) -> _Rendered | Record | Example:
@@ -144,16 +186,12 @@ def _render(record: Record, tokenizer: Tokenizer, options: EncodeOptions) -> _Re
     templated = options.chat_template and tokenizer.chat_template is not None
     train_all = options.joined or (options.train_on == "all" and not options.paired)
     columns = {} if record.plain else options.columns
-    try:
+    with _naming(record):
         if example := parse_ids(record.values, options.paired, train_all and not options.joined, columns):
             return example
         rendered = _render_row(parse_row(record.values, options.paired, templated, columns), tokenizer, train_all)
         for text in rendered.texts:
             text.encode()  # JSON can hold half a surrogate pair, on which the tokenizer fails without saying where
-    except UnicodeEncodeError as error:
-        raise UserError(f"{record.where}: {error.object[error.start]!a} is half of a character. Remove it.") from error
-    except UserError as error:
-        raise UserError(f"{record.where}: {error}") from error
     return rendered
 
 

@@ -14,6 +14,7 @@ Prior work: FlashMask (arXiv 2410.01359), and prefix sharing for DPO (arXiv 2410
 import bisect
 import collections.abc
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -169,12 +170,21 @@ class Packer:
         """For each piece of a microbatch, the number of its row."""
         return np.arange(self.rows).reshape(-1, 1, self.turns).repeat(self.cuts, 1).ravel()
 
-    def pack(self, examples: collections.abc.Sequence[Example]) -> list[Microbatch]:
-        """Spreads the examples evenly over few microbatches. An example may span rows, but never microbatches."""
-        groups = {
-            place: [self._path(sequence, place * len(example) + which) for which, sequence in enumerate(example)]
-            for place, example in enumerate(examples)
-        }
+    def pack(self, examples: collections.abc.Sequence[Example], together: int = 1) -> list[Microbatch]:
+        """Spreads the examples evenly over few microbatches. An example may span rows, but never microbatches.
+
+        Each run of `together` examples has a common prompt, and stays in one row as far as it fits.
+        """
+        groups: dict[tuple[int, ...], list[_Path]] = {}
+        places: tuple[int, ...] = ()
+        forest = _Forest()
+        for place, example in enumerate(examples):
+            paths = [self._path(sequence, place * len(example) + which) for which, sequence in enumerate(example)]
+            if place % together and self._fits(forest := functools.reduce(_Forest.plus, paths, forest)):
+                paths, places = groups.pop(places) + paths, (*places, place)
+            else:
+                places, forest = (place,), functools.reduce(_Forest.plus, paths if together > 1 else [], _Forest())
+            groups[places] = paths
         groups = dict(sorted(groups.items(), key=lambda item: -sum(len(path.inputs) for path in item[1])))
         paths = sorted(path for group in groups.values() for path in group)
         distinct = sum(len(path.inputs) for path in paths) - sum(map(_Path.shared, paths, paths[1:]))
@@ -191,17 +201,18 @@ class Packer:
         edges = [] if sequence.starts is None else [*sequence.starts.tolist(), len(sequence.tokens)]
         documents = tuple((start, self.rope_length(stop - start)) for start, stop in itertools.pairwise(edges))
         tree = (self.rope_length(len(sequence.tokens)), 0 if self.share_prefixes and not documents else number + 1)
-        return _Path(tree, inputs.tobytes(), number, inputs, predictors, sequence.tokens[predictors + 1], documents)
+        targets = sequence.tokens.take(predictors + 1, mode="clip")
+        return _Path(tree, inputs.tobytes(), number, inputs, predictors, targets, documents)
 
-    def _spread(self, groups: dict[int, list[_Path]], count: int) -> list[Microbatch] | None:
+    def _spread(self, groups: dict[tuple[int, ...], list[_Path]], count: int) -> list[Microbatch] | None:
         """Puts each example, largest first, in the emptiest row; None if `count` microbatches are too few."""
         forests = [[_Forest()] * self.rows for _ in range(count)]
         load = np.zeros((count, self.rows), int)
         members: list[list[int]] = [[] for _ in range(count)]
-        for place, paths in groups.items():
+        for places, paths in groups.items():
             microbatch = int(np.lexsort((load.sum(1), load.min(1)))[0])
             row = int(load[microbatch].argmin())
-            members[microbatch].append(place)
+            members[microbatch] += places
             for path in paths:
                 forest = forests[microbatch][row].plus(path)
                 if not self._fits(forest):  # go on in another row, repeating the prompt

@@ -99,6 +99,22 @@ def parse_row(values: Mapping[str, Any], paired: bool, templated: bool, columns:
     return Row(messages, turns, _structure(row, "tools", list), _structure(row, "chat_template_kwargs", dict))
 
 
+def parse_prompt(values: Mapping[str, Any], templated: bool, columns: Mapping[str, str]) -> Row:
+    """A row up to where its last answer would begin. It need not have one."""
+    row, others = _select(values, columns)
+    if "chosen" in row and "rejected" in row:
+        return dataclasses.replace(parse_row(values, True, templated, columns), answers=())
+    if _prompt(row) is None and "messages" in row:
+        messages = _messages(row["messages"], "messages")
+        row["prompt"] = messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
+    elif _prompt(row) is None and "text" in row:
+        return Row(_text(row["text"], "text"))
+    elif _prompt(row) is None:
+        raise _unrecognised("a row needs a prompt, instruction, question, messages or text", values, row, others)
+    row.pop("messages", None)
+    return dataclasses.replace(parse_row(row | {"completion": ""}, False, templated, {}), answers=())
+
+
 def _select(values: Mapping[str, Any], columns: Mapping[str, str]) -> tuple[dict[str, Any], list[str]]:
     """The values that are not null, under our names; and the names of the columns that we do not know."""
     found = {name.strip().lower(): value for name, value in values.items()}

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import hashlib
 import itertools
+import json
 import logging
 import math
 from collections.abc import Generator, Iterable
@@ -32,6 +33,8 @@ def hash_examples(examples: Iterable[Example]) -> str:
     digest = hashlib.sha256()
     for sequence in (sequence for example in examples for sequence in example):
         digest.update(sequence.tokens.tobytes() + sequence.trained.tobytes())
+        if sequence.origin:
+            digest.update(json.dumps(sorted(sequence.origin.columns.items()), default=str).encode())
     return digest.hexdigest()[:16]
 
 

@@ -55,6 +55,16 @@ def parse_ids(values: Mapping[str, Any], paired: bool, train_all: bool, columns:
     return (_sequence(tokens[real], trained[real]),)
 
 
+def parse_prompt_ids(values: Mapping[str, Any], columns: Mapping[str, str]) -> list[int] | None:
+    """A row's prompt_ids, or else its input_ids; None if it has neither, or if `columns` names text."""
+    found = {name.strip().lower(): value for name, value in values.items() if value is not None}
+    names = (columns.get(name, name).strip().lower() for name in ("prompt_ids", "input_ids"))
+    if columns.keys() - set(ID_COLUMNS) or (name := next((name for name in names if name in found), None)) is None:
+        return None
+    ids = _integers(found, name)
+    return _sequence(ids, np.zeros(len(ids), bool)).tokens.tolist()
+
+
 def _integers(row: Mapping[str, Any], name: str) -> np.ndarray:
     value = row.get(name, [])
     with contextlib.suppress(ValueError):

@@ -80,6 +80,14 @@ class Architecture:
     head_bias: bool = False
     logit_scale: float = 1.0
     logit_cap: float | None = None
+    scores: bool = False  # a reward model: one number in place of the logits
+    vision_codes: int = 0  # a second vocabulary, whose last two entries end a frame and a video
+    frame_codes: int = 0  # in one frame
+
+    @property
+    def body(self) -> "Architecture":
+        """Without the heads that training may add or untie."""
+        return dataclasses.replace(self, tied=False, scores=False, vision_codes=0, frame_codes=0)
 
     @property
     def scale(self) -> float:

@@ -18,6 +18,7 @@ from .norms import Norm
 from .parameters import stack
 from .pipeline import pipeline
 from .positions import rotation
+from .vision import Vision
 
 
 class Output(NamedTuple):
@@ -71,7 +72,10 @@ class Decoder(nnx.Module):
         self.positions = Embedding(arch.max_positions, width, None, std) if arch.learned_positions else None
         self.blocks = nnx.List([stack(Block(arch, arch.experts_in(run[0])), len(run), "layers") for run in arch.runs])
         self.norm = Norm(arch)
-        self.head = None if arch.tied else Dense(width, arch.vocab_size, ("embed", "vocab"), std, arch.head_bias)
+        has_head = not (arch.tied or arch.scores)
+        self.head = Dense(width, arch.vocab_size, ("embed", "vocab"), std, arch.head_bias) if has_head else None
+        self.score = Dense(width, 1, ("embed", None), std) if arch.scores else None
+        self.vision = Vision(arch) if arch.vision_codes else None
 
     def __call__(
         self,
@@ -98,7 +102,8 @@ class Decoder(nnx.Module):
     ) -> tuple[jax.Array, PerToken]:
         """The first layer's input."""
         arch = self.arch
-        x = self.embed(tokens).astype(context.dtype) * arch.embed_scale
+        x = self.embed(tokens) if self.vision is None else self.vision(tokens, self.embed)
+        x = x.astype(context.dtype) * arch.embed_scale
         if self.positions is not None:
             x += self.positions(position).astype(context.dtype)
         rotations = [rotation(rope, arch.rope_dim, position, rope_length) for rope in dict.fromkeys(arch.ropes)]
@@ -106,7 +111,17 @@ class Decoder(nnx.Module):
             jnp.stack(rotations, 1) if rotations else None, tag
         )
 
+    def reward(self, hidden: jax.Array) -> jax.Array:
+        """A reward model's score at each position, in float32."""
+        assert self.score is not None
+        return jnp.sum(hidden.astype(jnp.float32) * self.score.weight.get_value()[0].astype(jnp.float32), -1)
+
+    def vision_head(self) -> Head:
+        assert self.vision is not None
+        return self.vision.output_head()
+
     def output_head(self) -> Head:
+        assert self.score is None, "a reward model has no logits"
         if self.head is None:
             return Head(self.embed.weight.get_value(), None, self.arch)
         bias = None if self.head.bias is None else self.head.bias.get_value()

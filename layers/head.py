@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,7 @@ class Head:
     weight: jax.Array | Weight  # [vocabulary, hidden]
     bias: jax.Array | None  # [vocabulary]
     arch: Architecture
+    temperature: float = 1.0
 
     def logits(self, hidden: jax.Array, context: Context | None = None) -> jax.Array:
         """All logits in float32, for a few positions at a time."""
@@ -55,39 +56,12 @@ class Head:
         return {name: scores[name] for name in ("log_prob", *more)}
 
     def _over_vocabulary(self, hidden: jax.Array, context: Context, with_sum: bool) -> tuple[Any, Any, Any]:
-        """The log-sum-exp, the largest and the sum of the logits, each [batch, slots].
+        """The log-sum-exp, the largest and the sum of the logits, each [batch, slots]."""
 
-        The chunks divide the vocabulary, not the tokens. Each row of the weight is then gathered once per pass, and
-        its gradient is written once, where chunks of tokens would each add into a whole unsharded gradient.
-        """
-        layout, vocabulary = context.layout, self.arch.vocab_size
-        shards = vocabulary // layout.sharding((vocabulary,), ("vocab",)).shard_shape((vocabulary,))[0]
-        shards = 1 if is_weight(self.weight) else shards  # only an array can be viewed by shard
-        entries = vocabulary // shards
-        count, size = _chunking(entries, context.head_chunk)
-        # A chunk takes its rows from every shard. Without shards the weight's gradient is added in place.
-        whole = (self.weight, self.bias)
-        whole = jax.tree.map(lambda each: each.reshape(shards, -1, *each.shape[1:]), whole) if shards > 1 else whole
+        def reduce(logits: list[jax.Array], new: Any) -> tuple[Any, Any, Any]:
+            return *normalizer_and_top(logits[0], new), logits[0].sum(-1, where=new) if with_sum else None
 
-        def chunk(first: jax.Array) -> tuple[Any, Any, Any]:
-            start = jnp.minimum(first, entries - size)  # the last chunk overlaps the one before; padding would copy
-
-            def rows(array: Any) -> Any:
-                if is_weight(array):
-                    return array.rows(start, size)
-                part = jax.lax.dynamic_slice_in_dim(array, start, size, int(shards > 1), allow_negative_indices=False)
-                return part.reshape(-1, *part.shape[2:]) if shards > 1 else part
-
-            weight, bias = jax.tree.map(rows, whole, is_leaf=is_weight)
-            logits = self._product(hidden, weight, bias, context)
-            new = jnp.tile(start + jnp.arange(size) >= first, shards) if entries % size else None
-            logits = layout.constrain(logits, "batch", None, "vocab")
-            fresh = logits if new is None else jnp.where(new, logits, -jnp.inf)
-            top = jax.lax.stop_gradient(fresh).max(-1)
-            normalizer = top + jnp.log(jnp.exp(fresh - top[..., None]).sum(-1))
-            return normalizer, top, logits.sum(-1, where=new) if with_sum else None
-
-        normalizer, top, total = jax.lax.map(jax.checkpoint(chunk, prevent_cse=False), size * jnp.arange(count))
+        normalizer, top, total = over_vocabulary([(self, hidden)], context, reduce)
         return jax.nn.logsumexp(normalizer, 0), top.max(0), total.sum(0) if with_sum else None
 
     def _product(self, hidden: jax.Array, weight: Any, bias: jax.Array | None, context: Context | None) -> jax.Array:
@@ -97,7 +71,53 @@ class Head:
     def _finish(self, product: jax.Array, bias: jax.Array | None) -> jax.Array:
         logits = (product if bias is None else product + bias) * self.arch.logit_scale
         cap = self.arch.logit_cap
-        return logits if cap is None else cap * jnp.tanh(logits / cap)
+        logits = logits if cap is None else cap * jnp.tanh(logits / cap)
+        return logits if self.temperature == 1 else logits / self.temperature
+
+
+def over_vocabulary(
+    heads: Sequence[tuple[Head, jax.Array]], context: Context, reduce: Callable[[list[jax.Array], Any], Any]
+) -> Any:
+    """Stacks `reduce(logits, new)` over chunks of the ids that all the heads, each with its hidden states, have.
+
+    `logits` has [batch, slots, chunk] for each head. `new`, unless it is None, is false for ids of an earlier chunk.
+
+    The chunks divide the vocabulary, not the tokens. Each row of the weight is then gathered once per pass, and its
+    gradient is written once, where chunks of tokens would each add into a whole unsharded gradient.
+    """
+    layout, vocabulary = context.layout, min(head.arch.vocab_size for head, _ in heads)
+    shards = vocabulary // layout.sharding((vocabulary,), ("vocab",)).shard_shape((vocabulary,))[0]
+    if any(is_weight(head.weight) or head.arch.vocab_size != vocabulary for head, _ in heads):
+        shards = 1  # only whole arrays can be viewed by shard
+    entries = vocabulary // shards
+    count, size = _chunking(entries, context.head_chunk)
+    # A chunk takes its rows from every shard. Without shards the weight's gradient is added in place.
+    wholes = [(head.weight, head.bias) for head, _ in heads]
+    wholes = jax.tree.map(lambda each: each.reshape(shards, -1, *each.shape[1:]), wholes) if shards > 1 else wholes
+
+    def chunk(first: jax.Array) -> Any:
+        start = jnp.minimum(first, entries - size)  # the last chunk overlaps the one before; padding would copy
+
+        def rows(array: Any) -> Any:
+            if is_weight(array):
+                return array.rows(start, size)
+            part = jax.lax.dynamic_slice_in_dim(array, start, size, int(shards > 1), allow_negative_indices=False)
+            return part.reshape(-1, *part.shape[2:]) if shards > 1 else part
+
+        logits = [
+            layout.constrain(head._product(hidden, *part, context), "batch", None, "vocab")
+            for (head, hidden), part in zip(heads, jax.tree.map(rows, wholes, is_leaf=is_weight), strict=True)
+        ]
+        return reduce(logits, jnp.tile(start + jnp.arange(size) >= first, shards) if entries % size else None)
+
+    return jax.lax.map(jax.checkpoint(chunk, prevent_cse=False), size * jnp.arange(count))
+
+
+def normalizer_and_top(logits: jax.Array, new: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    """The log-sum-exp and the largest of a chunk's logits."""
+    fresh = logits if new is None else jnp.where(new, logits, -jnp.inf)
+    top = jax.lax.stop_gradient(fresh).max(-1)
+    return top + jnp.log(jnp.exp(fresh - top[..., None]).sum(-1)), top
 
 
 def _chunking(entries: int, most: int) -> tuple[int, int]:

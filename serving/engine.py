@@ -9,16 +9,19 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from ..errors import UserError
 from ..inputs.tokenizer import Tokenizer
+from ..sharding import Layout
 from ..weights.sources import Source, open_source
 from ..weights.tokenizer_files import open_tokenizer
 from .output import Output
+from .pages import Pages
 from .request import BadRequest, Sampling, Stats, TokenLogprob, Update, check_request, default_sampling, eos_ids
 from .runner import Runner
 from .sampler import Drawn
 from .scheduler import Chunk, Scheduler, Sequence
 from .sizing import size_engine
-from .weights import ServedWeights
+from .weights import EngineWeights, ServedWeights
 
 
 @dataclasses.dataclass
@@ -31,10 +34,19 @@ class _Request:
 class Engine:
     """A `request.Backend`."""
 
-    def __init__(self, config: ConfigDict, source: Source, tokenizer: Tokenizer, devices: list[jax.Device]):
+    def __init__(
+        self,
+        config: ConfigDict,
+        source: Source,
+        tokenizer: Tokenizer,
+        devices: list[jax.Device] | Layout,
+        weights: EngineWeights | None = None,  # in place of the source's
+    ):
+        if source.arch.scores:
+            raise UserError(f"{source.name} is a reward model, and writes no text. Score with it in `serve.py batch`.")
         self.tokenizer, self.defaults = tokenizer, default_sampling(config)
         self.vocab_size = min(tokenizer.vocab_size, source.arch.vocab_size)
-        weights = ServedWeights(config, source)
+        weights = weights or ServedWeights(config, source)
         self._adapters = weights.numbers
         programs, like, self.max_length = size_engine(
             config, source.arch, self.vocab_size, devices, None, weights.formats
@@ -46,6 +58,12 @@ class Engine:
         self._requests: dict[int, _Request] = {}
         self._instant: dict[int, Update] = {}  # results that needed no computing
         self._in_flight: tuple[list[Chunk], list[tuple[int, Drawn]]] = ([], [])
+
+    def set_weights(self, weights: EngineWeights | None) -> None:
+        """Between requests. None only frees the memory. Cached prefixes belong to the old weights, and are dropped."""
+        assert not self.busy
+        self._in_flight, self._scheduler.pages = ([], []), Pages(self._scheduler.limits.pages)
+        self._runner.load(weights)
 
     def add(self, prompt: list[int], sampling: Sampling) -> int:
         check_request(self, prompt, sampling)

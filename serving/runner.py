@@ -12,14 +12,28 @@ from .programs import Programs
 from .request import Sampling
 from .sampler import Drawn, slot_of
 from .scheduler import Chunk
-from .weights import ServedWeights
+from .weights import EngineWeights
 
 
 class Runner:
-    def __init__(self, programs: Programs, weights: ServedWeights, like: Params, max_length: int):
-        self._programs, self._max_length = programs, max_length
-        arch, put = programs.model.arch, functools.partial(jax.device_put, device=programs.context.layout.sharding())
-        load_weights = functools.partial(weights.load, layout=programs.context.layout, dtype=programs.context.dtype)
+    def __init__(self, programs: Programs, weights: EngineWeights, like: Params, max_length: int):
+        self._programs, self._like, self._max_length = programs, like, max_length
+        self._put = functools.partial(jax.device_put, device=programs.context.layout.sharding())
+        self.load(weights)
+        cache = programs.cache_like
+        self._cache = jnp.zeros(cache.shape, cache.dtype, device=cache.sharding)
+        self._spare = programs.limits.sequences  # the slot that padding uses
+        self._idle = slot_of(Sampling(temperature=0), [], 0, max_length)
+        self._slots = self._put(jax.tree.map(lambda one: np.stack([one] * (self._spare + 1)), self._idle))
+
+    def load(self, weights: EngineWeights | None) -> None:
+        """Lets go of the weights that it holds, and takes these."""
+        self._ends: Params = {}
+        self._groups: list[tuple[list[Params], jax.Array, bool]] = []
+        if weights is None:
+            return
+        like, arch, context = self._like, self._programs.model.arch, self._programs.context
+        load_weights = functools.partial(weights.load, layout=context.layout, dtype=context.dtype)
         self._ends = load_weights({name: each for name, each in like.items() if not name.startswith("blocks.")})
 
         def load(layers: range) -> Params:
@@ -29,15 +43,11 @@ class Runner:
             params = load_weights(wanted, layers=range(layers.start - run.start, layers.stop - run.start))
             return {name.removeprefix(prefix): value for name, value in params.items()}
 
-        self._groups = [
-            ([load(layers) for layers in group], put(np.int32(group[0].start)), not arch.experts_in(group[0].start))
-            for group in programs.groups
-        ]
-        cache = programs.cache_like
-        self._cache = jnp.zeros(cache.shape, cache.dtype, device=cache.sharding)
-        self._spare = programs.limits.sequences  # the slot that padding uses
-        self._idle = slot_of(Sampling(temperature=0), [], 0, max_length)
-        self._slots = put(jax.tree.map(lambda one: np.stack([one] * (self._spare + 1)), self._idle))
+        for group in self._programs.groups:
+            first = group[0].start
+            self._groups.append(
+                ([load(each) for each in group], self._put(np.int32(first)), not arch.experts_in(first))
+            )
 
     def launch(self, chunks: list[Chunk]) -> list[tuple[int, Drawn]]:
         """Starts a step and does not wait. Its results, for each chunk's scores and then samples, come in batches."""

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from ..errors import UserError
 from ..kernels.quant_formats import Format
 from ..layers.architecture import Architecture
-from ..layers.context import make_context
+from ..layers.context import Context, make_context
 from ..layers.decoder import Decoder
 from ..layers.forms import Forms, describe_formats
 from ..layers.parameters import Params
@@ -22,7 +22,7 @@ from .programs import Programs, cache_like
 from .scheduler import Limits
 
 log = logging.getLogger(__name__)
-_CPU_CACHE_BYTES = 2**30
+CPU_CACHE_BYTES = 2**30
 
 
 class Sizing(NamedTuple):
@@ -35,23 +35,15 @@ def size_engine(
     config: ConfigDict,
     arch: Architecture,
     real_tokens: int,
-    devices: Sequence[jax.Device],
+    devices: Sequence[jax.Device] | Layout,
     memory: int | None = None,
     formats: Mapping[str, Format] | None = None,
 ) -> Sizing:
     """`memory` is a device's bytes, for devices that cannot be asked."""
-    serve, model, layout = config.serve, Decoder(arch), _layout(config.mesh, arch, devices)
-    context = make_context(
-        ConfigDict({**config.model, "remat": "none", "offload": False, "mlp_chunk": 0}), arch, layout
-    )
+    layout = devices if isinstance(devices, Layout) else _layout(config.mesh, arch, devices)
+    serve, model = config.serve, Decoder(arch)
+    context, weights, cache_dtype = held_as(config, arch, layout, formats)
     on_cpu, size = layout.platform == "cpu", serve.page_size
-    stored = context.dtype if config.model.param_dtype == "auto" else jnp.dtype(config.model.param_dtype)
-    weights = Forms(quantized=formats or {}).like(model, layout, stored, jnp.float32)
-    cache_dtype = context.dtype if serve.cache_dtype == "auto" else jnp.dtype(serve.cache_dtype)
-    if config.quant.kv_cache != "none":
-        if serve.cache_dtype != "auto":
-            raise UserError("quant.kv_cache and serve.cache_dtype both say how the cache is stored. Set one of them.")
-        cache_dtype = jnp.dtype({"int8": jnp.int8, "fp8": jnp.float8_e4m3fn}[config.quant.kv_cache])
 
     step_tokens = serve.step_tokens or max(256 if on_cpu else 2048, serve.max_sequences)
     sequences = serve.max_sequences or min(32 if on_cpu else 256, step_tokens)
@@ -65,7 +57,7 @@ def size_engine(
     if serve.max_length > arch.max_positions:
         log.warning("serve.max_length is past the %d positions that the model was made for.", arch.max_positions)
 
-    memory, held = memory or device_memory(devices[0]), bytes_per_device(weights)
+    memory, held = memory or device_memory(layout.mesh.devices.flat[0]), bytes_per_device(weights)
     if memory is None and not serve.cache_bytes:
         raise UserError("This device does not tell its memory. Set serve.cache_bytes.")
     if memory is not None and held + serve.cache_bytes >= memory:
@@ -74,7 +66,7 @@ def size_engine(
             " --config.quant.weights=int8, more devices, or a lower serve.cache_bytes."
         )
     free = int(serve.cache_fraction * ((memory or 0) - held))
-    budget = serve.cache_bytes or (min(free, _CPU_CACHE_BYTES) if on_cpu else free)
+    budget = serve.cache_bytes or (min(free, CPU_CACHE_BYTES) if on_cpu else free)
     page_bytes = bytes_per_device(cache_like(model, context, 1, size, cache_dtype))
     longest = serve.max_length or arch.max_positions
     pages = min(budget // page_bytes, 1 + sequences * math.ceil(longest / size))
@@ -93,6 +85,22 @@ def size_engine(
         log.info("%s", describe_formats(formats, context))
     limits = Limits(sequences, step_tokens, size, pages, serve.prefix_cache, serve.draft_tokens)
     return Sizing(Programs(model, context, limits, cache_dtype, real_tokens), weights, min(longest, tokens))
+
+
+def held_as(
+    config: ConfigDict, arch: Architecture, layout: Layout, formats: Mapping[str, Format] | None
+) -> tuple[Context, Params, jnp.dtype]:
+    """An engine's context; its weights' shapes, dtypes and shardings; and its cache's dtype."""
+    settings = ConfigDict({**config.model, "remat": "none", "offload": False, "mlp_chunk": 0})
+    context = make_context(settings, arch, layout)
+    stored = context.dtype if config.model.param_dtype == "auto" else jnp.dtype(config.model.param_dtype)
+    weights = Forms(quantized=formats or {}).like(Decoder(arch), layout, stored, jnp.float32)
+    cache_dtype = context.dtype if config.serve.cache_dtype == "auto" else jnp.dtype(config.serve.cache_dtype)
+    if config.quant.kv_cache != "none":
+        if config.serve.cache_dtype != "auto":
+            raise UserError("quant.kv_cache and serve.cache_dtype both say how the cache is stored. Set one of them.")
+        cache_dtype = jnp.dtype({"int8": jnp.int8, "fp8": jnp.float8_e4m3fn}[config.quant.kv_cache])
+    return context, weights, cache_dtype
 
 
 def _layout(mesh: ConfigDict, arch: Architecture, devices: Sequence[jax.Device]) -> Layout:

@@ -1,6 +1,8 @@
 """The weights as the engine holds them: plain, quantized or sparse, with any adapters beside them."""
 
 import logging
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +10,11 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from ..errors import UserError, check_choice
+from ..kernels.quant_formats import Format
 from ..layers import sparse
-from ..layers.decoder import Decoder
 from ..layers.dense import Transposed
 from ..layers.lora import Adapted
-from ..layers.parameters import Params, abstract, specs
+from ..layers.parameters import Params, Spec, abstract
 from ..layers.weight import is_weight
 from ..sharding import Layout
 from ..weights.selection import choose_formats, prunable, pruned_source
@@ -21,12 +23,28 @@ from ..weights.sources import Source, open_source
 log = logging.getLogger(__name__)
 
 
+class EngineWeights(Protocol):
+    @property
+    def formats(self) -> Mapping[str, Format]: ...
+
+    @property
+    def numbers(self) -> Mapping[str, int]:
+        """The adapters' tags, by name."""
+
+    def load(self, like: Params, layout: Layout, dtype: jnp.dtype, layers: range | None = None) -> Params: ...
+
+
+def for_decoding(weight: Any, name: str, spec: Spec, layout: Layout) -> Any:
+    turns = layout.platform == "cpu" and spec.is_matrix and ".experts." not in name and not is_weight(weight)
+    return Transposed(weight.mT) if turns else weight
+
+
 class ServedWeights:
     """An adapter that is served alone is merged as it loads, unless its base is quantized or sparse."""
 
     def __init__(self, config: ConfigDict, source: Source):
         self._source = pruned_source(config.prune, source)
-        self._specs = specs(Decoder(source.arch))
+        self._specs = source.specs
         self.formats = choose_formats(config.quant, source)
         self.numbers = {"": 0} | {name: number for number, name in enumerate(config.serve.adapters, 1)}
         base = source.adapter.base if source.adapter else source
@@ -45,9 +63,8 @@ class ServedWeights:
             raise UserError("Prune the base with convert.py before serving adapters beside it.")
 
         check_choice("prune.format", config.prune.format, ("none", *sparse.FORMATS))
-        self._sparse = dict.fromkeys(prunable(config.prune, source), config.prune.format)
-        if config.prune.format == "none":
-            self._sparse = {}
+        targets = [] if config.prune.format == "none" else prunable(config.prune, source)
+        self._sparse = dict.fromkeys(targets, config.prune.format)
         if both := self._sparse.keys() & self.formats.keys():
             raise UserError(f"{min(both)} cannot be both sparse and quantized. Change prune.targets or quant.skip.")
 
@@ -59,8 +76,7 @@ class ServedWeights:
             weight = load({name: each}, layers=layers)[name]
             if name in self._sparse:
                 weight = jax.device_put(sparse.Sparse.of(np.asarray(weight), self._sparse[name]), layout.sharding())
-            elif layout.platform == "cpu" and self._specs[name].is_matrix and ".experts." not in name:
-                weight = weight if is_weight(weight) else Transposed(weight.mT)
+            weight = for_decoding(weight, name, self._specs[name], layout)
             params[name] = self._adapted(name, weight, layout, dtype, layers)
         return params
 
@@ -71,8 +87,9 @@ class ServedWeights:
             assert source.adapter is not None
             lora = source.adapter.lora
             if names := lora.factors.get(name):
-                like = abstract(lora.specs(self._specs), layout, dtype)
-                factors = source.load_apart({each: like[each] for each in names}, layers=layers)
+                every = lora.specs(self._specs)
+                like = abstract({each: every[each] for each in names}, layout, dtype)
+                factors = source.load_apart(like, layers=layers)
                 a.append(factors[names[0]])
                 b.append(lora.scale * factors[names[1]])
                 owners += (number,) * lora.rank

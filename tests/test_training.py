@@ -96,7 +96,7 @@ def test_label_smoothing_follows_its_formula():
     config = load_config(overrides={"objective.name": "dpo", "objective.label_smoothing": 0.2, "objective.beta": 0.5})
     scores = Scores(jnp.array([[-1.0, -6.0]]), jnp.ones((1, 2)), jnp.array([[-2.0, -3.0]]), jnp.ones(1))
     agree = 1 / (1 + math.exp(-0.5 * 4))
-    loss = make_objective(config.objective).compute(scores)["loss"]
+    loss = make_objective(config).compute(scores)["loss"]
     assert loss.total == pytest.approx(-0.8 * math.log(agree) - 0.2 * math.log(1 - agree))
 
 

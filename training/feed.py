@@ -15,13 +15,13 @@ from ml_collections import ConfigDict
 from ..errors import UserError
 from ..inputs.ahead import ahead
 from ..inputs.encoding import EncodeOptions, describe, make_corpus
-from ..inputs.examples import Example
+from ..inputs.examples import Example, completed
 from ..inputs.order import Order
 from ..inputs.sources import find_sources
 from ..inputs.streams import Loaded, Mixture, Stream, hash_examples
 from ..inputs.tokenizer import Tokenizer
+from .objective import Batch
 from .program import Program
-from .step import Batch
 
 log = logging.getLogger(__name__)
 SAMPLED_STEPS = 64  # the shapes are fitted to this many steps at most
@@ -39,6 +39,7 @@ class Work(NamedTuple):
     position: Any  # a JSON value, from which `Feed.steps` goes on after this step
     last: bool  # the data has no further step
     distinct: tuple[int, int]  # the tokens that the layers compute and those that the head does, without padding
+    prompts: Sequence[Example] = ()  # that the model has yet to complete; there are no microbatches until then
 
 
 class _Chosen(NamedTuple):
@@ -72,7 +73,9 @@ class Feed:
         elif extent.epochs < math.inf and (length := mixture.length(extent.epochs)):
             ends.append(math.ceil(length / extent.batch_size))
         self.length = min(ends, default=None)  # in steps; None for a stream that ends with its data
-        needs = [each.need for examples in self._sample() for each in program.packer.pack(examples)]
+        steps = (program.objective.prepare(self._imagined(*each))[0] for each in enumerate(self._sample()))
+        self._group = program.objective.group or 1
+        needs = [each.need for examples in steps for each in program.packer.pack(examples, self._group)]
         self.shapes = program.shapes(needs, shapes)
 
     def steps(self, start: int = 0, stop: int | None = None, position: Any = None) -> Generator[Work, None, None]:
@@ -119,13 +122,33 @@ class Feed:
                     return
 
     def _prepare(self, chosen: _Chosen, step: int) -> Work:
-        numbers, examples = chosen.numbers, chosen.examples
-        _check_ids(self._key, examples, self._program)
+        _check_ids(self._key, chosen.examples, self._program)
+        work = Work(chosen.numbers, [], 0, 0, [], chosen.position, chosen.last, (0, 0), chosen.examples)
+        return work if self._program.objective.group else self.pack(work, chosen.examples, step)
+
+    def _imagined(self, step: int, examples: list[Example]) -> list[Example]:
+        """Prompts with made-up completions, whose length varies from step to step, to fit the shapes to."""
+        if not (group := self._program.objective.group):
+            return examples
+        most, length = self._program.completion_tokens, self._program.max_length
+        share = (1, 1, 0.75, 0.5)[step % 4]
+        return [
+            completed(prompt, [member] * math.ceil(share * min(most, length + 1 - len(prompt.tokens))))
+            for (prompt,) in examples
+            for member in range(group)
+        ]
+
+    def pack(self, work: Work, examples: list[Example], step: int) -> Work:
+        """`work`, with these examples as its microbatches."""
+        numbers, (examples, given) = work.numbers, self._program.objective.prepare(examples)
+        size = self._extent.batch_size * self._group
+        given = {name: np.broadcast_to(np.float32(each), len(examples)) for name, each in given.items()}
+        given = {name: np.pad(each, (0, size - len(examples))) for name, each in given.items()}
         salt = np.random.default_rng([self._seed, step]).integers(2**31, dtype=np.int32)
         batches, computed, distinct = [], 0, np.zeros(2, int)
-        for microbatch in self._program.packer.pack(examples):
+        for microbatch in self._program.packer.pack(examples, self._group):
             shape = self.shapes.choose(microbatch.need)
-            like = self._program.batch_like(shape, self._extent.batch_size)
+            like = self._program.batch_like(shape, size)
             present = np.zeros(like.present.shape, np.float32)
             present[microbatch.examples] = 1
             reference = None
@@ -134,13 +157,13 @@ class Feed:
                 if self.reference is not None:
                     reference[: len(numbers)] = self.reference[numbers] * present[: len(numbers), None]
             rows = microbatch.padded(shape)
-            batch = Batch(rows._replace(tag=rows.tag ^ salt), present, reference)
+            batch = Batch(rows._replace(tag=rows.tag ^ salt), present, reference, given)
             batches.append(jax.tree.map(_to_devices, batch, like))
             computed += batch.rows.tokens.size
             distinct += np.sum([(len(row.tokens), len(row.slot_index)) for row in microbatch.rows], 0)
         lengths = _lengths(examples)
         return Work(
-            numbers, batches, sum(lengths), computed, lengths, chosen.position, chosen.last, tuple(distinct.tolist())
+            numbers, batches, sum(lengths), computed, lengths, work.position, work.last, tuple(distinct.tolist())
         )
 
 
@@ -177,11 +200,12 @@ def open_mixture(config: ConfigDict, part: str, tokenizer: Tokenizer, program: P
     """Loads the small sources of `part`, "train" or "eval", looks into the large ones, and logs what it finds."""
     data, objective = config.data, program.objective
     sources = find_sources(data, part)
+    encoder = objective.encoder(tokenizer, program.policy.model.arch) if objective.encoder else None
     members: list[Loaded | Stream] = []
     for index, source in enumerate(sources):
         options = EncodeOptions(
             objective.sequences == 2, data.max_length, data.train_on, data.chat_template, source.columns,
-            objective.joins_documents, data.keep,
+            objective.joins_documents, data.keep, objective.origins, objective.group > 0, encoder,
         )  # fmt: skip
         seed = (config.seed, index) if data.shuffle and part == "train" else None
         records = source.load(data.stream_bytes)
@@ -207,7 +231,7 @@ def open_mixture(config: ConfigDict, part: str, tokenizer: Tokenizer, program: P
 def _check_ids(key: str, examples: Sequence[Example], program: Program) -> None:
     largest = max(int(sequence.tokens.max(initial=0)) for example in examples for sequence in example)
     for scorer in filter(None, (program.policy, program.reference)):
-        if largest >= (size := scorer.model.arch.vocab_size):
+        if largest >= (size := scorer.model.arch.vocab_size + scorer.model.arch.vision_codes):
             raise UserError(
                 f"{key} has the token id {largest}, but the model has only {size} ids. Check tokenizer.source."
             )

@@ -10,7 +10,8 @@ import jax
 from ml_collections import ConfigDict
 
 from .. import runtime
-from ..errors import UserError
+from ..configs.presets import PRESETS
+from ..errors import UserError, check_choice
 from ..inputs.sampling import sample_texts
 from ..inputs.tokenizer import Tokenizer
 from ..inputs.tokenizer_training import train_tokenizer
@@ -22,8 +23,10 @@ from ..weights.sources import Source, is_ours, open_preset, open_source
 from ..weights.tokenizer_files import find_tokenizer, open_tokenizer
 from .feed import Feed, make_feeds
 from .memory import check_fit
-from .objective import make_objective
+from .objective import make_objective, warn_of_unused_keys
 from .program import Model, Program
+from .rewards import Rewards, reward_model_bytes
+from .rollouts import Rollouts, size_rollouts
 from .run_folder import RunFolder
 from .schedules import make_schedule
 
@@ -44,6 +47,7 @@ class Job:
     schedule: Callable[[int], float]
     deadline: float | None  # by time.monotonic
     watched: list[str]  # the weights that get histograms
+    rollouts: Rollouts | None = None
 
 
 def prepare(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> Job:
@@ -55,6 +59,7 @@ def prepare(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> 
         raise UserError(f"eval.only: the run {folder.path} has no checkpoint. For its source, use a new run_dir.")
     source, reference, tokenizer = _reopen(config, folder) if folder.step else _open(config, layout)
     program = build_program(config, layout, source, reference, folder.began_adapted(source))
+    warn_of_unused_keys(program.objective, config)
     if config.lora.rank and source.repository is None:
         raise UserError("An adapter needs a base with weights. Set model.source, or lora.rank=0 to train the preset.")
     if not config.eval.only:
@@ -62,10 +67,10 @@ def prepare(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> 
     elif reference is source:
         log.warning("The model is its own reference, so its rewards are zero. See objective.reference.")
 
-    tokenizer = tokenizer or open_tokenizer(config.tokenizer, source)
     theirs = find_tokenizer(reference.repository) if reference and reference is not source else None
     if theirs and theirs.fingerprint() != tokenizer.fingerprint():
-        raise UserError(f"objective.reference: {config.objective.reference} has another tokenizer than the model.")
+        key = _second_model(config)
+        raise UserError(f"objective.{key}: {config.objective[key]} has another tokenizer than the model.")
     feeds, steps = make_feeds(config, tokenizer, program)
     if not config.eval.only:
         check_fit(program, feeds["data.train"].shapes.fitted[-1].tokens)
@@ -76,31 +81,51 @@ def prepare(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> 
     watched = [name for name in watched if name in program.state_like.params]
     if config.log.histograms and not watched:
         raise UserError("log.histograms matches only frozen weights.")
+    rollouts = None
+    if program.objective.group:
+        rewards = Rewards(config, layout) if "rewards" in program.objective.keys else None
+        rollouts = Rollouts(config, source, tokenizer, program, rewards)
     _announce(config, source, program, steps)
-    return Job(config, folder, source, reference, tokenizer, program, feeds, steps, schedule, deadline, watched)
+    return Job(
+        config, folder, source, reference, tokenizer, program, feeds, steps, schedule, deadline, watched, rollouts
+    )
 
 
 def _reopen(config: ConfigDict, folder: RunFolder) -> tuple[Source, Source | None, Tokenizer]:
     """The folder has all that is needed, even if the sources are gone."""
     source, saved = open_source(str(folder.path)), folder.path / "reference"
     reference = open_source(str(saved)) if is_ours(saved) else None
-    if reference is None and make_objective(config.objective).uses_reference:
+    if reference is None and make_objective(config).uses_reference:
         raise UserError(f"{saved} is missing, and the run cannot go on without its reference. Copy it back.")
     if (tokenizer := find_tokenizer(source.repository)) is None:
         raise UserError(f"The run {folder.path} has lost its tokenizer folder.")
     return source, reference, tokenizer
 
 
-def _open(config: ConfigDict, layout: Layout) -> tuple[Source, Source | None, Tokenizer | None]:
-    """The tokenizer is one that is trained here, if any."""
-    source, tokenizer = _open_or_explain(config, layout), None
+def _open(config: ConfigDict, layout: Layout) -> tuple[Source, Source | None, Tokenizer]:
+    source = _open_or_explain(config, layout)
     if config.tokenizer.train_vocab and not config.tokenizer.source and not config.model.source:
         tokenizer = train_tokenizer(sample_texts(config.data, TOKENIZER_BYTES), config.tokenizer.train_vocab)
         tokenizer = tokenizer.with_template(config.tokenizer.chat_template)
         log.info("Trained a tokenizer of %d pieces.", tokenizer.vocab_size)
         own = {"vocab_size": tokenizer.vocab_size, "bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
         source = open_preset(config.model.preset, own | dict(config.model.fields))
+    else:
+        try:
+            tokenizer = open_tokenizer(config.tokenizer, source)
+        except UserError:
+            _check_fits(config, layout, source)  # which is the larger obstacle
+            raise
+    tokenizer = make_objective(config).fit_tokenizer(tokenizer)
+    source = with_heads(config, source, tokenizer)
     return source, open_reference(config, source), tokenizer
+
+
+def with_heads(config: ConfigDict, source: Source, tokenizer: Tokenizer | None) -> Source:
+    """The model as the objective needs it. A plan has no tokenizer."""
+    if source.arch.scores and config.objective.name != "reward":
+        raise UserError(f"model.source: {source.name} is a reward model, which only objective.name=reward trains.")
+    return source.with_fields(make_objective(config).model_fields(source, tokenizer))
 
 
 def _seconds(text: str) -> float:
@@ -141,10 +166,23 @@ def open_model(config: ConfigDict) -> Source:
     return open_source(config.model.source)
 
 
-def open_reference(config: ConfigDict, source: Source) -> Source | None:
-    if not make_objective(config.objective).uses_reference:
+def open_reference(config: ConfigDict, source: Source, plans: bool = False) -> Source | None:
+    """Or the teacher. A plan needs only its sizes, so there its preset serves if it is out of reach."""
+    if not make_objective(config).uses_reference:
         return None
-    return open_source(config.objective.reference, "objective.reference") if config.objective.reference else source
+    if not config.objective[key := _second_model(config)]:
+        return source
+    try:
+        second = open_source(config.objective[key], f"objective.{key}")
+    except Unreachable as error:
+        if not (plans and key == "teacher" and (preset := config.objective.teacher_preset)):
+            raise
+        check_choice("objective.teacher_preset", preset, PRESETS)
+        log.warning("%s\nGoing by objective.teacher_preset=%s instead.", error, preset)
+        return open_preset(preset)
+    if second.arch.scores:
+        raise UserError(f"objective.{key}: {second.name} is a reward model, and predicts no tokens.")
+    return second
 
 
 def build_program(
@@ -152,13 +190,31 @@ def build_program(
 ) -> Program:
     """`began_adapted` is for a resumed run, whose source is its own folder."""
     forms, theirs = choose_forms(config, source), None
-    if reference and config.objective.reference:
+    if reference and _second_model(config) == "teacher":
+        formats = choose_formats(ConfigDict({**config.quant, "weights": config.objective.teacher_quant}), reference)
+        merged = reference.adapter and config.objective.teacher_quant == "none"
+        theirs = Model(reference.arch, Forms(quantized={} if merged else formats), config.objective.teacher_dtype)
+    elif reference and config.objective.reference:
         formats = {} if reference.adapter else choose_formats(config.quant, reference)  # rounding would undo a merge
         theirs = Model(reference.arch, Forms(quantized=formats))
     elif reference:  # a new adapter changes nothing at first, so the reference does without it
         adapted = source.adapter is not None if began_adapted is None else began_adapted
         theirs = Model(source.arch, forms if adapted else dataclasses.replace(forms, lora=None))
-    return Program(config, layout, Model(source.arch, forms), theirs)
+    program = Program(config, layout, Model(source.arch, forms), theirs)
+    if program.objective.group:
+        program.beside = size_rollouts(config, program).bytes
+        program.beside |= reward_model_bytes(config, program) if "rewards" in program.objective.keys else {}
+    return program
+
+
+def _second_model(config: ConfigDict) -> str:
+    """The key in `objective` that names it."""
+    return "teacher" if "teacher" in make_objective(config).keys else "reference"
+
+
+def _check_fits(config: ConfigDict, layout: Layout, source: Source) -> None:
+    source = with_heads(config, source, None)
+    check_fit(build_program(config, layout, source, open_reference(config, source, plans=True)))
 
 
 def _open_or_explain(config: ConfigDict, layout: Layout) -> Source:
@@ -168,9 +224,8 @@ def _open_or_explain(config: ConfigDict, layout: Layout) -> Source:
     except Unreachable as unreachable:
         if config.model.preset:
             preset = open_preset(config.model.preset, config.model.fields)
-            program = build_program(config, layout, preset, open_reference(config, preset))
             try:
-                check_fit(program)
+                _check_fits(config, layout, preset)
             except UserError as error:
                 raise UserError(f"{unreachable}\nGoing by model.preset={preset.name}: {error}") from error
         raise

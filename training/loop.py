@@ -16,12 +16,14 @@ from .. import hosts
 from ..errors import UserError
 from ..layers.parameters import Params
 from .display import Display
-from .feed import Work
+from .feed import Feed, Work
 from .job import Job
 from .metrics import Line, Metrics
 from .objective import Means
 from .program import add_up
 from .pruning import Pruner
+from .rewards import RewardFailed
+from .rollouts import Rollout
 from .saving import Saver
 from .step import LEAST_LOSS_SCALE
 from .watch import Profiler, Speedometer, histograms
@@ -48,6 +50,7 @@ class _Loop:
         self.job, self.config, self.cleanup = job, job.config, cleanup
         self.unread: deque[tuple[int, Means]] = deque()  # steps that have not been checked for being finite
         self.save_due = False
+        self.rollout: Rollout | None = None  # the latest
         self.pruner = Pruner(job.config.prune, job.program) if job.program.policy.forms.pruned else None
         self.profiler = Profiler(job.config.log.profile, str(job.folder.path / "tensorboard"))
         fingerprints = {key: feed.fingerprint() for key, feed in job.feeds.items()}
@@ -78,9 +81,9 @@ class _Loop:
 
         asked_to_stop = self.cleanup.enter_context(hosts.stop_requests())
         self.speed = Speedometer(job.program, self.config.log.lean)
-        works = job.feeds["data.train"].steps(now.step, job.steps, now.position)
-        self.cleanup.callback(works.close)
-        start = now.step
+        feed, start = job.feeds["data.train"], now.step
+        steps = self.cleanup.enter_context(contextlib.closing(feed.steps(start, job.steps, now.position)))
+        works = (self._completed(feed, work, (0, now.step)) for work in steps)
         for work in self.speed.timed(self._saving_on_error(works)):
             means, rate = self._step(work)
             last = now.step == job.steps or work.last
@@ -110,10 +113,20 @@ class _Loop:
                 self._flush()
                 self.saver.save(self.now, {})
             self.saver.wait()
+            if isinstance(error, RewardFailed):
+                raise UserError(f"{error}\nStep {self.now.step} is saved; the same command goes on from it.") from error
             raise UserError(
                 f"{error}\nStep {self.now.step} is saved. Mend the row without changing the file's size, and the same"
                 f" command goes on; or start a new run_dir from --model={self.job.folder.path}."
             ) from error
+
+    def _completed(self, feed: Feed, work: Work, number: tuple[int, int]) -> Work:
+        """Where the objective trains on the model's own completions, they are made now, with the latest weights."""
+        if self.job.rollouts is None:
+            return work
+        params = self.now.fixed.frozen | self.now.state.params
+        self.rollout = self.job.rollouts([prompt for (prompt,) in work.prompts], params, number)
+        return feed.pack(work, self.rollout.examples, number[1])
 
     def _step(self, work: Work) -> tuple[Means, float]:
         now, rate = self.now, self.job.schedule(self.now.step)
@@ -123,7 +136,7 @@ class _Loop:
         self._prune()
         self.unread.append((now.step, means))
         self._count_skipped(leave=1)  # the devices have this step to work on meanwhile
-        return means, rate
+        return means | (self.rollout.means if self.rollout else {}), rate
 
     def _after_step(self, means: Means, rate: float, last: bool, must_save: bool, hurried: bool) -> None:
         """Logs, evaluates and saves, as each is due. Otherwise the host does not wait for the devices."""
@@ -139,6 +152,8 @@ class _Loop:
         line = {"step": now.step, **_divide(means), "skipped_steps": now.counters.skipped_steps, "learning_rate": rate}
         line |= {"sparsity": self.pruner.share(now.step)} if self.pruner else {}
         self._report(line := line | self.speed.read())
+        if self.rollout:
+            self.metrics.write_completions(now.step, self.rollout.samples[: config.log.completions])
         if "eval_" not in config.checkpoint.best:
             self.saver.score(line)  # a wrong name is an error now, and not at the first save
         if (evaluates or saves) and not _all_finite(now.state.params):
@@ -184,7 +199,12 @@ class _Loop:
         if not (feed := self.job.feeds.get("data.eval")):
             return {}
         evaluate = functools.partial(self.job.program.evaluate, self.now.state.params, self.now.fixed)
-        means = add_up([jax.device_get(evaluate(batch)) for work in feed.steps() for batch in work.microbatches])
+        parts, rollouts = [], []
+        for number, work in enumerate(feed.steps()):  # with the same draws each time, so that evaluations compare
+            parts += [jax.device_get(evaluate(each)) for each in self._completed(feed, work, (1, number)).microbatches]
+            rollouts += [self.rollout.means] if self.rollout else []
+        means = add_up(parts) | (add_up(rollouts) if rollouts else {})
+        means.pop("rollout_seconds", None)
         figures = {f"eval_{name}": value for name, value in _divide(means).items()}
         if not math.isfinite(figures["eval_loss"]):
             raise _diverged(f"After step {self.now.step} the held-out loss is {figures['eval_loss']}")

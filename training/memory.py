@@ -22,6 +22,7 @@ def resident(program: Program) -> dict[str, int]:
         "optimizer": on_chip(program.state_like.optimizer),
         "gradients": bytes_per_device(program.state_like.gradient),
         "reference": bytes_per_device(program.fixed_like.reference),
+        **program.beside,
     }
 
 
@@ -49,7 +50,11 @@ def advice(program: Program) -> str:
     options = ["more devices (try --plan=v6e-8)", "a smaller model.source"]
     if not program.policy.forms.quantized:
         options.append("--config.lora.rank=16, which trains an adapter, and then --config.quant.weights=nf4")
-    if program.fixed_like.reference:
+    if program.objective.group:
+        options.append("a lower serve.max_sequences or serve.cache_bytes, for the engine that writes the rollouts")
+    if "teacher" in program.objective.keys:
+        options.append("--config.objective.teacher_quant=int8")
+    if program.fixed_like.reference and "precompute_reference" in program.objective.keys:
         options.append("--config.objective.precompute_reference=true, which keeps no reference model in memory")
     if program.context.remat != "full":
         options.append("--config.model.remat=full")

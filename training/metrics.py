@@ -55,6 +55,10 @@ class Metrics:
         for sink in self._sinks:
             sink.write_histograms(step, {f"weights/{name}": each for name, each in histograms.items()})
 
+    def write_completions(self, step: int, samples: Sequence[Mapping[str, Any]]) -> None:
+        if self._sinks and samples:
+            self._sinks[-1].write_completions([{"step": step, **each} for each in samples])  # type: ignore[union-attr]
+
     def flush(self) -> None:
         """Call it before a checkpoint is saved: the lines up to there are never written again."""
         if self._sinks:
@@ -112,6 +116,9 @@ class _Files:
 
         self._folder, self._local = folder, storage.scratch() if storage.is_remote(folder) else folder
         storage.write(self._local / "metrics.jsonl", "".join(map(_encode, lines)).encode())
+        if (completions := folder / "completions.jsonl").exists():
+            kept = [line for line in completions.read_bytes().split(b"\n")[:-1] if json.loads(line)["step"] <= start]
+            storage.write(self._local / completions.name, b"".join(line + b"\n" for line in kept))
         (self._local / "tensorboard").mkdir(exist_ok=True)
         self._text = (self._local / "metrics.jsonl").open("a", buffering=1)
         # TensorBoard's own writer has a thread, which a full disk ends with a traceback.
@@ -137,6 +144,10 @@ class _Files:
             ends = {"min": edges[0], "max": edges[-1], "num": counts.sum(), "sum": total, "sum_squares": squares}
             histogram = {**ends, "bucket_limit": edges[1:].tolist(), "bucket": counts.tolist()}
             self._add(step=step, summary={"value": [{"tag": name, "histo": histogram}]})
+
+    def write_completions(self, samples: Sequence[Mapping[str, Any]]) -> None:
+        with (self._local / "completions.jsonl").open("a", encoding="utf-8") as file:
+            file.writelines(json.dumps(each, ensure_ascii=False, default=str) + "\n" for each in samples)
 
     def upload(self) -> None:
         if self._local is not self._folder:

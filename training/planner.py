@@ -13,7 +13,7 @@ from . import memory
 from .compilation import compile_and_read, gathered_whole
 from .estimate import Estimate, Estimator
 from .flops import flops_per_sequence
-from .job import build_program, open_model, open_reference
+from .job import build_program, open_model, open_reference, with_heads
 from .program import Program
 from .topologies import Topology, find_topology
 
@@ -42,7 +42,8 @@ def open_sources(config: ConfigDict) -> tuple[Source, Source | None]:
             raise
         log.warning("%s\nPlanning with model.preset=%s instead.", error, config.model.preset)
         source = open_preset(config.model.preset, config.model.fields)
-    return source, open_reference(config, source)
+    source = with_heads(config, source, None)
+    return source, open_reference(config, source, plans=True)
 
 
 def make_plan(program: Program, topology: Topology, model: str, length: int) -> Plan:
@@ -121,7 +122,7 @@ def _by_the_compiler(program: Program, topology: Topology, estimate: Estimate) -
 
     # Each with what stays on the device beside its arguments.
     peak = max(accumulate.peak + memory.on_chip(state.optimizer), update.peak + memory.on_chip(program.fixed_like))
-    parts = memory.resident(program)
+    peak, parts = peak + sum(program.beside.values()), memory.resident(program)
     result = {
         "memory_by": "compiler",
         "fits": False,

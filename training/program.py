@@ -22,9 +22,9 @@ from ..layers.forms import Forms
 from ..layers.parameters import Params
 from ..runtime import compiler_options
 from ..sharding import Layout
-from .objective import Mean, Means, Objective, make_objective
+from .objective import Batch, Mean, Means, Objective, make_objective
 from .optimizers import make_optimizer
-from .step import Batch, Fixed, Scorer, State, Step
+from .step import Fixed, Scorer, State, Step
 
 log = logging.getLogger(__name__)
 
@@ -32,19 +32,23 @@ log = logging.getLogger(__name__)
 class Model(NamedTuple):
     arch: Architecture
     forms: Forms
+    dtype: str = "auto"  # in place of model.dtype
 
 
 class Program:
     def __init__(self, config: ConfigDict, layout: Layout, policy: Model, reference: Model | None):
         """`reference` is None where the objective has none. The weights that its forms freeze are the policy's."""
-        self.layout, self.batch_size, self._max_length = layout, config.train.batch_size, config.data.max_length
-        self.objective = make_objective(config.objective)
-        self.precomputes = reference is not None and config.objective.precompute_reference
+        self.layout, self.max_length, self.objective = layout, config.data.max_length, make_objective(config)
+        self.batch_size = config.train.batch_size * (self.objective.group or 1)  # in examples
+        self.precomputes = "precompute_reference" in self.objective.keys and config.objective.precompute_reference
+        self.completion_tokens = config.sampling.max_tokens or self.max_length  # the most, in a rollout
+        self.beside: dict[str, int] = {}  # bytes per device of what else the job keeps there, by name
 
-        def scorer(arch: Architecture, forms: Forms) -> Scorer:
+        def scorer(arch: Architecture, forms: Forms, dtype: str) -> Scorer:
             if arch.learned_positions and config.data.max_length > arch.max_positions:
                 raise UserError(f"data.max_length must be at most {arch.max_positions}, the model's last position.")
-            context = make_context(config.model, arch, layout, config.train.pipeline_rows)
+            settings = config.model if dtype == "auto" else ConfigDict({**config.model, "dtype": dtype})
+            context = make_context(settings, arch, layout, config.train.pipeline_rows)
             return Scorer(Decoder(arch), context, self.objective.sequences, forms)
 
         self.policy = scorer(*policy)
@@ -80,10 +84,22 @@ class Program:
         self.accumulate = jit(step.accumulate, donate_argnums=0, out_shardings=(state.params, whole))
         self.update = jit(step.update, donate_argnums=0, out_shardings=(state, whole))
         self.evaluate = jit(step.evaluate, out_shardings=whole)
+        self.log_probs = jit(step.log_probs)
         self.score_reference = jit(lambda params, batch: self.reference and self.reference(params, batch)[0])
 
     def train_step(self, state: State, fixed: Fixed, microbatches: Sequence[Batch], rate: float) -> tuple[State, Means]:
-        """One optimizer step. `state` is consumed."""
+        """One step. `state` is consumed. Of several updates, the loss is the first's and the rest are averaged."""
+        if self.objective.updates > 1:
+            microbatches = [each._replace(before=self.log_probs(state.params, fixed, each)) for each in microbatches]
+        updates = []
+        for _ in range(self.objective.updates):
+            state, means = self._update_once(state, fixed, microbatches, rate)
+            updates.append(means)
+        return state, add_up(updates) | {"loss": updates[0]["loss"]}
+
+    def _update_once(
+        self, state: State, fixed: Fixed, microbatches: Sequence[Batch], rate: float
+    ) -> tuple[State, Means]:
         gradient, parts = state.gradient, []
         fixed = fixed._replace(loss_scale=state.optimizer.scale) if self._scales else fixed
         for batch in microbatches:
@@ -101,7 +117,7 @@ class Program:
         """What microbatches are padded to when every sequence has `data.max_length` tokens and nothing is shared."""
         packer = self.packer
         # The packer keeps an example in one row where it can, and an unforeseen row is padded to a spare shape.
-        tokens = self._max_length * self.objective.sequences * math.ceil(self.batch_size / packer.rows)
+        tokens = self.max_length * self.objective.sequences * math.ceil(self.batch_size / packer.rows)
         need = math.ceil(min(tokens, packer.row_tokens) / packer.cuts)
         return self.shapes([], 1).choose(Shape(need, 0, 0))
 
@@ -117,7 +133,8 @@ class Program:
 
         rows = Rows(*(like((self.packer.pieces, size), jnp.int32, "batch") for size in field_sizes(shape)))
         reference = like((examples, self.objective.sequences), jnp.float32) if self.precomputes else None
-        return Batch(rows, like((examples,), jnp.float32), reference)
+        each = like((examples,), jnp.float32)
+        return Batch(rows, each, reference, dict.fromkeys(self.objective.given, each))
 
 
 def _weights_like(config: ConfigDict, policy: Scorer, reference: Scorer | None) -> tuple[Params, Params, Params | None]:
@@ -138,7 +155,7 @@ def _weights_like(config: ConfigDict, policy: Scorer, reference: Scorer | None) 
         every = scorer.forms.like(scorer.model, context.layout, dtype, master)
         return {name: each for name, each in every.items() if (name in scorer.forms.frozen) == frozen}
 
-    rounded = min(context.dtype, master, key=lambda each: each.itemsize)
+    rounded = min((reference or policy).context.dtype, master, key=lambda each: each.itemsize)
     return (
         like(policy, master, False),
         like(policy, narrow if policy.forms.lora else master, True),
@@ -160,8 +177,10 @@ def _placed(state: Any, params: Params, whole: Any, offload: bool) -> Any:
 
 def _packer(config: ConfigDict, objective: Objective, policy: Scorer, reference_arch: Architecture | None) -> Packer:
     arch, context, length = policy.model.arch, policy.context, config.data.max_length
+    if reference_arch and not arch.rope_length(1):  # which then does not mind the other's lengths
+        arch = reference_arch
     if reference_arch and any(reference_arch.rope_length(n) not in (0, arch.rope_length(n)) for n in (1, length)):
-        raise UserError("objective.reference scales RoPE by a sequence's length, and not as the model does.")
+        raise UserError("The reference or teacher scales RoPE by a sequence's length, and not as the model does.")
     rows = context.layout.shards("rows") * context.pipeline_rows
     tokens = max(
         config.train.microbatch_tokens // context.pipeline_rows, length * math.ceil(objective.sequences / rows)

@@ -1,9 +1,9 @@
 """A run's folder: whose it is, and what it needs to be resumed.
 
 config.json      the config, the format's version and the data's fingerprints
-metrics.jsonl    tensorboard/
+metrics.jsonl    tensorboard/    completions.jsonl (samples of the rollouts)
 checkpoints/     model/ (the architecture)    tokenizer/
-reference/       the reference model, or its log-probabilities
+reference/       the reference or teacher, or its log-probabilities
 damaged/         checkpoints that could not be read
 """
 
@@ -24,6 +24,7 @@ from ..layers.forms import Forms
 from ..weights.checkpoints import saved_steps
 from ..weights.hub import mark, read_json
 from ..weights.sources import Source, is_ours
+from .objective import make_objective
 
 # Keys that change how or for how long a run goes on, and not which run it is. Data is compared by its tokens.
 MAY_CHANGE = re.compile(
@@ -34,7 +35,7 @@ MAY_CHANGE = re.compile(
 )
 _BEFORE_A_RUN = ("plan.json", storage.LOCK_FILE, ".config.json.partial")  # from a plan, or a job killed as it began
 _SHARING_SECONDS = 90  # NFS may remember for a minute that a file was not there
-_PATHS = ("model.source", "tokenizer.source", "tokenizer.chat_template", "objective.reference")
+_PATHS = ("model.source", "tokenizer.source", "tokenizer.chat_template", "objective.reference", "objective.teacher")
 
 
 class RunFolder:
@@ -121,12 +122,15 @@ class RunFolder:
             raise UserError(f"run_dir: {self.path} is a converted model. Give it as model.source, with a new run_dir.")
         now = flatten(plain(self._config))
         then = flatten(plain(base.get_config())) | flatten(self._saved)  # keys added since then had their defaults
+        if then["objective.loss"] == "sigmoid" and now["objective.loss"] == "auto":  # the same, and once the default
+            then["objective.loss"] = "auto"
+        fixed = ("sampling.max_tokens", "sampling.temperature") if make_objective(self._config).group else ()
         was, local = self._saved["paths"], _local_sources(now)
         same_place = {key for key in was.keys() & local.keys() if was[key].items() & local[key].items()}  # or moved
         changed = [
             f"{key} was {then[key]!r} and is now {value!r}"
             for key, value in now.items()
-            if value != then[key] and key not in same_place and not MAY_CHANGE.fullmatch(key)
+            if value != then[key] and key not in same_place and (key in fixed or not MAY_CHANGE.fullmatch(key))
         ]
         changed += [
             f"the files of {key} have changed" for key in sorted(same_place) if was[key]["mark"] != local[key]["mark"]

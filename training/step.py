@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,14 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from ..inputs.packing import Rows
 from ..layers.attention import attend_in_rows
 from ..layers.context import Context
 from ..layers.decoder import Decoder
 from ..layers.forms import Forms
 from ..layers.moe import Routing
 from ..layers.parameters import Params, bind
-from .objective import Mean, Means, Objective, Scores
+from .objective import Batch, Mean, Means, Objective, Readout, Scores
 from .router_losses import router_means
 
 LEAST_LOSS_SCALE = 2.0**-14
@@ -51,14 +50,6 @@ class Fixed(NamedTuple):
     loss_scale: Any = None
 
 
-class Batch(NamedTuple):
-    """One microbatch."""
-
-    rows: Rows
-    present: Any  # float32 [examples of the step]: 1 for those in this microbatch
-    reference: Any  # float32 [examples, sequences]: log-probabilities that were computed beforehand, or None
-
-
 @dataclasses.dataclass(frozen=True)
 class Scorer:
     """A model's summed log-probability of each sequence in a microbatch."""
@@ -69,21 +60,16 @@ class Scorer:
     forms: Forms = dataclasses.field(default_factory=Forms)
 
     def __call__(self, params: Params, batch: Batch) -> tuple[jax.Array, Routing | None]:
-        sums, routing = self.sums(params, batch)
-        return sums["log_prob"], routing
+        readout, routing = self.run(params, batch)
+        return self.per_sequence(readout.scores()["log_prob"], batch), routing
 
-    def sums(
-        self, params: Params, batch: Batch, more: Collection[str] = (), training: bool = False
-    ) -> tuple[dict[str, jax.Array], Routing | None]:
-        """`Head.scores`, summed for each sequence."""
+    def run(self, params: Params, batch: Batch, training: bool = False) -> tuple[Readout, Routing | None]:
         rows, model = batch.rows, bind(self.model, self.forms.assemble(params))
         tag = rows.tag.astype(jnp.uint32) if training else None
         attend = attend_in_rows(rows.position, rows.reach, model.arch, self.context, rows.place)
         hidden, _, routing = model(rows.tokens, rows.position, rows.rope_length, attend, self.context, tag=tag)
         hidden = jnp.take_along_axis(hidden, rows.slot_index[..., None], 1, mode="promise_in_bounds")
-        hidden = self.context.layout.constrain(hidden, "batch", None, None)
-        scores = model.output_head().scores(hidden, rows.target_slot, rows.target_token, self.context, more)
-        return {name: self.per_sequence(values, batch) for name, values in scores.items()}, routing
+        return Readout(model, self.context.layout.constrain(hidden, "batch", None, None), batch, self.context), routing
 
     def per_sequence(self, values: jax.Array, batch: Batch) -> jax.Array:
         """Sums [rows, targets] into [examples, sequences]. Padding has the number -1, and is dropped."""
@@ -113,6 +99,11 @@ class Step:
 
     def evaluate(self, params: Params, fixed: Fixed, batch: Batch) -> Means:
         return self._means(fixed, batch, training=False)(params)
+
+    def log_probs(self, params: Params, fixed: Fixed, batch: Batch) -> jax.Array:
+        """Of each target, as the objective reads them."""
+        ours = self.policy.run(fixed.frozen | params, batch)[0]
+        return (self.objective.read(ours, None) if self.objective.read else ours.scores())["log_prob"]
 
     def accumulate(self, gradient: Params, params: Params, fixed: Fixed, batch: Batch) -> tuple[Params, Means]:
         """Adds each layer's gradient straight into `gradient`; a sum of two trees would hold the weights once more."""
@@ -186,15 +177,19 @@ class Step:
         return sums
 
     def _means(self, fixed: Fixed, batch: Batch, training: bool) -> Callable[[Params], Means]:
-        known = batch.reference
-        if self.reference is not None and fixed.reference is not None:
+        known, theirs, read = batch.reference, None, self.objective.read
+        if self.reference is not None and fixed.reference is not None and read:
+            theirs = self.reference.run(fixed.frozen | fixed.reference, batch)[0]
+        elif self.reference is not None and fixed.reference is not None:
             known = self.reference(fixed.frozen | fixed.reference, batch)[0]
         length = self.policy.per_sequence(jnp.ones(batch.rows.target_token.shape), batch)
 
         def compute(params: Params) -> Means:
             more = self.objective.sums + (() if self.lean else self.objective.optional_sums)
-            sums, routing = self.policy.sums(fixed.frozen | params, batch, more, training)
-            scores = Scores(sums["log_prob"], length, known, batch.present, sums)
+            ours, routing = self.policy.run(fixed.frozen | params, batch, training)
+            values = read(ours, theirs) if read else ours.scores(more)
+            sums = {name: self.policy.per_sequence(each, batch) for name, each in values.items()}
+            scores = Scores(sums.get("log_prob"), length, known, batch.present, sums, batch.given or {})
             parts = self.objective.parts(scores).ravel()
             router = router_means(routing, batch.rows, self.same_row, parts) if routing else {}
             return self.objective.compute(scores) | router

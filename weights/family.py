@@ -154,7 +154,12 @@ def read_architecture(config: Mapping[str, Any], place: str) -> tuple[Family, Ar
         raise UserError(f"{place}: quantization_config is not supported. Use the model's 16- or 32-bit checkpoint.")
     fields.choice("is_causal", [True], True)
     family = families()[model_type]
-    arch = family.architecture(fields)
+    arch = dataclasses.replace(
+        family.architecture(fields),
+        scores=any(str(name).endswith("ForSequenceClassification") for name in fields.get("architectures", [])),
+        vision_codes=fields.size("vision_vocab_size") if config.get("vision_vocab_size") else 0,
+        frame_codes=fields.size("vision_frame_codes") if config.get("vision_vocab_size") else 0,
+    )
     if arch.ropes and (fraction := fields.rope_fields(0).get("partial_rotary_factor", None)) not in (
         None,
         arch.rope_fraction,

@@ -17,6 +17,7 @@ from .family import Family, Stored
 from .safetensors_io import LazyTensor
 
 Index = tuple[slice, ...]
+ADDED_HEADS = {"score": "score", "vision_embed": "vision.embed", "vision_head": "vision.head"}  # alike in all families
 
 
 class Weights(Protocol):
@@ -74,7 +75,7 @@ def links(family: Family, arch: Architecture) -> Iterator[Link]:
     ours = specs(Decoder(arch))
     table = family.tensors(arch) if callable(family.tensors) else family.tensors
     layers = [(layer, f"blocks.{n}.", (layer - run.start,)) for n, run in enumerate(arch.runs) for layer in run]
-    for pattern, entry in table.items():
+    for pattern, entry in {**table, **ADDED_HEADS}.items():
         stored = Stored((entry,)) if isinstance(entry, str) else entry
         places = layers if "{layer}" in pattern else [(0, "", ())]
         experts = range(arch.experts.count) if "{expert}" in pattern and arch.experts else [None]

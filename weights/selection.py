@@ -17,7 +17,7 @@ from ..layers.lora import Lora
 from ..layers.rounded import LARGEST
 from ..layers.sparse import prune
 from .derived import Derived, matrix_of
-from .mapping import Index, Weights, links
+from .mapping import ADDED_HEADS, Index, Weights, links
 from .peft import default_groups
 from .sources import Source
 
@@ -80,7 +80,12 @@ def _matrices(source: Source, patterns: str, key: str) -> list[str]:
 def _unskipped(quant: ConfigDict, source: Source) -> list[str]:
     # The default names modules that many models lack.
     skipped = select(source, quant.skip, "" if quant.skip == base.get_config().quant.skip else "quant.skip")
-    return [name for name, spec in source.specs.items() if spec.is_matrix and name not in skipped]
+    return [name for name, spec in source.specs.items() if spec.is_matrix and name not in (*skipped, "score.weight")]
+
+
+def _added_heads(source: Source) -> set[str]:
+    """A reward or vision head may be new, and so trains in full under an adapter."""
+    return {f"{module}.weight" for module in ADDED_HEADS.values()} & source.specs.keys()
 
 
 def make_format(quant: ConfigDict, kind: str) -> Format:
@@ -114,12 +119,13 @@ def choose_lora(config: ConfigDict, source: Source) -> Lora | None:
         }
         if key := next((key for key, same in agrees.items() if not same and config[key] != defaults[key]), None):
             raise UserError(f"lora.{key} differs from the adapter {source.name}'s. Leave it at its default to go on.")
-        return dataclasses.replace(lora, dropout=config.dropout)
+        whole = [name for name in lora.whole if name in source.specs] + sorted(_added_heads(source) - set(lora.whole))
+        return dataclasses.replace(lora, dropout=config.dropout, whole=tuple(whole))
     return _new_lora(config, source)
 
 
 def _new_lora(config: ConfigDict, source: Source) -> Lora:
-    whole = set(select(source, config.train, "lora.train"))
+    whole = set(select(source, config.train, "lora.train")) | _added_heads(source)
     whole |= {name for link in links(source.family, source.arch) if whole & set(link.names) for name in link.names}
     targets = {name.removesuffix(".weight") for name in _matrices(source, config.targets, "lora.targets")}
     groups = [group for group in default_groups(source.family, source.arch) if targets & set(group)]

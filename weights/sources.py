@@ -56,6 +56,7 @@ class Source:
     formats: Mapping[str, Format] = dataclasses.field(default_factory=dict)  # as stored; in an adapter, as trained on
     edits: tuple[Callable[[Weights], Weights], ...] = ()
     step: int | None = None  # of a run; None for its latest
+    without_heads: "Source | None" = None  # what is stored, where `with_fields` has added heads
 
     @functools.cached_property
     def specs(self) -> dict[str, Spec]:
@@ -93,6 +94,13 @@ class Source:
     def edited(self, edit: Callable[[Weights], Weights]) -> "Source":
         return dataclasses.replace(self, edits=(*self.edits, edit))
 
+    def with_fields(self, fields: Mapping[str, Any]) -> "Source":
+        """With changes to config.json that give it other heads. Those that it lacked load as random weights."""
+        if (arch := read_architecture(config := self.config | dict(fields), self.name)[1]) == self.arch:
+            return dataclasses.replace(self, config=config) if fields else self
+        formats = {name: format for name, format in self.formats.items() if name in specs(Decoder(arch))}
+        return dataclasses.replace(self, config=config, arch=arch, formats=formats, without_heads=self)
+
     def load(self, like: Params, seed: int = 0, layers: range | None = None) -> Params:
         """The weights in the dtypes, formats and shardings of `like`. Only this process's shards are read.
 
@@ -100,6 +108,8 @@ class Source:
         """
         if self.repository is None:
             return initialize(self.specs, like, seed)
+        if self.without_heads:
+            return self._with_new_heads(self.without_heads.load, like, seed, layers)
         params = {}
         for name, each in like.items():
             stored = None if self.adapter or self.edits else self.formats.get(name)
@@ -118,6 +128,8 @@ class Source:
         """As `load`, but an adapter is not merged, and `like` may name its factors."""
         if self.adapter is None:
             return self.load(like, seed, layers)
+        if self.without_heads:
+            return self._with_new_heads(self.without_heads.load_apart, like, seed, layers)
         base, whole = self.adapter.base, self.adapter.lora.whole
         theirs = {name: each for name, each in like.items() if name in base.specs and name not in whole}
         own = {name: _load(self.parts, name, each, layers) for name, each in like.items() if name not in theirs}
@@ -143,6 +155,12 @@ class Source:
         write_json(folder / "model" / "config.json", self.config)
         write_json(folder / "model" / "generation_config.json", self.generation_config)
 
+    def _with_new_heads(self, load: Callable[..., Params], like: Params, seed: int, layers: range | None) -> Params:
+        assert self.without_heads is not None
+        new = {name: each for name, each in like.items() if name in self.specs.keys() - self.without_heads.specs.keys()}
+        stored = {name: each for name, each in like.items() if name not in new}
+        return load(stored, seed, layers) | (initialize(self.specs, new, seed) if new else {})
+
     @functools.cached_property
     def _stored(self) -> Weights:
         if self.repository is None:
@@ -155,7 +173,7 @@ class Source:
 
     def _tensors(self, repository: Repository) -> dict[str, LazyTensor]:
         tensors = open_tensors(repository, re.compile(self.family.ignored).fullmatch)
-        names = {link.names[0]: link.tensor for link in links(self.family, dataclasses.replace(self.arch, tied=False))}
+        names = {link.names[0]: link.tensor for link in links(self.family, self.arch.body)}
         embed = names["embed.weight"]
         body, _, bare = embed.partition(".")
         if bare in tensors:  # saved from the body's class, as GPT-2 was
@@ -220,7 +238,7 @@ def open_source(source: str, key: str = "model.source", base: Source | None = No
                 f"{source} is an adapter for {opened.name}, whose files have changed."
                 f" Restore them, or set {place} to a copy."
             )
-        if dataclasses.replace(opened.arch, tied=arch.tied) != arch:
+        if opened.arch.body != arch.body:
             raise UserError(f"{key}: {source} is an adapter for {record['base']}, and does not fit {opened.name}.")
         adapter = Adapter(lora, opened, record["base"])
     return Source(source, config, generation, family, arch, repository, ours, adapter, formats)

@@ -11,14 +11,16 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from ...errors import UserError, check_choice
-from ..objective import Means, Objective, Scores, mean_over
+from ...errors import UserError
+from ..objective import Means, Objective, Scores, choose_loss, mean_over
 
 
 def build(config: ConfigDict) -> Objective:
-    kind, beta, smoothing = config.loss, config.beta, config.label_smoothing
-    check_choice("objective.loss", kind, ("sigmoid", "ipo", "hinge"))
-    if smoothing >= 0.5 or config.z_loss:
+    kind = choose_loss(config, "sigmoid", "ipo", "hinge")
+    beta, smoothing = config.objective.beta, config.objective.label_smoothing
+    if not beta:
+        raise UserError("objective.beta is 0.0; it must be above 0 in DPO.")
+    if smoothing >= 0.5 or config.objective.z_loss:
         raise UserError("In DPO, objective.label_smoothing must be below 0.5, and objective.z_loss 0.")
     if smoothing and kind != "sigmoid":
         raise UserError(f"objective.label_smoothing belongs to the sigmoid loss; set it to 0 for {kind}.")
@@ -46,4 +48,5 @@ def build(config: ConfigDict) -> Objective:
         }
         return {name: mean_over(scores.present, value) for name, value in values.items()}
 
-    return Objective(compute, sequences=2, uses_reference=True, shown=("reward_accuracy",))
+    keys = ("loss", "beta", "label_smoothing", "reference", "precompute_reference")
+    return Objective(compute, sequences=2, uses_reference=True, shown=("reward_accuracy",), keys=keys)

@@ -5,30 +5,24 @@
 and the step's loss is the mean over all its trained tokens.
 """
 
-import logging
-
 from ml_collections import ConfigDict
 
-from ...configs import base
 from ..objective import Mean, Means, Objective, Scores
-
-_USED = ("name", "label_smoothing", "z_loss")
 
 
 def build(config: ConfigDict) -> Objective:
-    defaults, smoothing = base.get_config().objective, config.label_smoothing
-    if unused := [f"objective.{key}" for key in defaults if key not in _USED and config[key] != defaults[key]]:
-        logging.getLogger(__name__).warning("objective.name=%s does not use %s.", config.name, ", ".join(unused))
+    smoothing, z_loss = config.objective.label_smoothing, config.objective.z_loss
 
     def compute(scores: Scores) -> Means:
         count, surprise = scores.length.sum(), -scores.log_prob.sum()
         loss = surprise
         if smoothing:
             loss = (1 - smoothing) * surprise - smoothing * scores.sums["mean_log_prob"].sum()
-        if config.z_loss:
-            loss += config.z_loss * scores.sums["z"].sum()
+        if z_loss:
+            loss += z_loss * scores.sums["z"].sum()
         means = {"loss": Mean(loss, count), "perplexity": Mean(surprise, count)}
         return means | ({"accuracy": Mean(scores.sums["correct"].sum(), count)} if "correct" in scores.sums else {})
 
-    sums = ("mean_log_prob",) * bool(smoothing) + ("z",) * bool(config.z_loss)
-    return Objective(compute, parts=lambda scores: scores.length, sums=sums, optional_sums=("correct",))
+    sums = ("mean_log_prob",) * bool(smoothing) + ("z",) * bool(z_loss)
+    keys = ("label_smoothing", "z_loss")
+    return Objective(compute, parts=lambda scores: scores.length, sums=sums, optional_sums=("correct",), keys=keys)

@@ -1,0 +1,49 @@
+"""Distillation (arXiv 1503.02531). With the teacher's and the student's distributions t and s at a temperature,
+
+    alpha · D(t, s) − (1 − alpha) · log p(token)
+
+is averaged over the step's trained tokens. D is KL(t, s), KL(s, t) or the Jensen–Shannon divergence. As in TRL, it is
+not multiplied by the squared temperature. On-policy, the tokens are the student's own samples (arXiv 2306.13649).
+"""
+
+from ml_collections import ConfigDict
+
+from ...errors import UserError
+from ...layers.divergence import jensen_shannon, kl
+from ..objective import Mean, Means, Objective, PerTarget, Readout, Scores, choose_loss
+
+_KEYS = ("loss", "teacher", "teacher_preset", "teacher_dtype", "teacher_quant", "temperature", "alpha", "on_policy")
+
+
+def build(config: ConfigDict) -> Objective:
+    kind, settings = choose_loss(config, "forward_kl", "reverse_kl", "jsd"), config.objective
+    alpha, temperature = settings.alpha, settings.temperature
+    if not settings.teacher:
+        raise UserError("objective.name=distill needs objective.teacher: a hub id or a folder.")
+    if alpha > 1:
+        raise UserError(f"objective.alpha is {alpha}; it is the divergence's share of the loss, from 0 to 1.")
+    if settings.on_policy and alpha < 1:
+        raise UserError("objective.on_policy needs objective.alpha=1: the student's own tokens are no labels.")
+
+    def read(policy: Readout, teacher: Readout | None) -> PerTarget:
+        assert teacher is not None
+        sides = [(each.head(temperature), each.hidden) for each in (teacher, policy)]
+        p, q = sides[::-1] if kind == "reverse_kl" else sides
+        divergence = (jensen_shannon if kind == "jsd" else kl)(p, q, policy.context)
+        return {"divergence": policy.at_targets(divergence)} | (policy.scores() if alpha < 1 else {})
+
+    def compute(scores: Scores) -> Means:
+        count, soft = scores.length.sum(), scores.sums["divergence"].sum()
+        hard = -scores.log_prob.sum() if alpha < 1 else 0
+        means = {"loss": Mean(alpha * soft + (1 - alpha) * hard, count), "divergence": Mean(soft, count)}
+        return means | ({"perplexity": Mean(hard, count)} if alpha < 1 else {})
+
+    return Objective(
+        compute,
+        uses_reference=True,
+        parts=lambda scores: scores.length,
+        shown=("divergence",) if alpha < 1 else (),
+        keys=_KEYS,
+        read=read,
+        group=int(settings.on_policy),
+    )

@@ -1,0 +1,63 @@
+"""Odds ratio preference optimisation (arXiv 2403.07691). It needs no reference model.
+
+With p an answer's geometric mean probability per token, and odds = p / (1 − p), the loss is
+
+    the mean of −log p(token) over the step's chosen tokens − β · the mean of log σ(log odds_chosen − log odds_rejected)
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from ml_collections import ConfigDict
+
+from ...inputs.examples import Example
+from ..objective import Mean, Means, Objective, PerTarget, Readout, Scores, mean_over
+
+_CERTAIN = -1e-6  # float32 rounds a log-probability this close to zero, where the odds are infinite
+
+
+def build(config: ConfigDict) -> Objective:
+    beta, train_prompt = config.objective.beta, config.objective.train_prompt
+
+    def prepare(examples: list[Example]) -> tuple[list[Example], Mapping[str, Any]]:
+        starts = [np.argmax([*chosen.trained, True]) for chosen, _ in examples]
+        if train_prompt:
+            examples = [
+                (dataclasses.replace(chosen, trained=np.arange(len(chosen.tokens)) > 0), rejected)
+                for chosen, rejected in examples
+            ]
+        tokens = sum(np.count_nonzero(chosen.trained) for chosen, _ in examples)
+        return examples, {"answer_start": starts, "pairs_per_token": len(examples) / max(tokens, 1)}
+
+    def read(policy: Readout, _: Readout | None) -> PerTarget:
+        log_prob, rejected = policy.scores()["log_prob"], policy.batch.rows.target_sequence % 2 == 1
+        answer = (rejected | (policy.positions >= policy.given("answer_start", 2))).astype(jnp.float32)
+        return {"log_prob": log_prob * answer, "answer_length": answer, "likelihood": log_prob}
+
+    def compute(scores: Scores) -> Means:
+        mean = scores.log_prob / jnp.maximum(scores.sums["answer_length"], 1)
+        log_odds = mean - jnp.log(-jnp.expm1(jnp.minimum(mean, _CERTAIN)))
+        ratio, surprise = jnp.subtract(*log_odds.T), -scores.sums["likelihood"][:, 0]
+        chosen, rejected = beta * mean.T
+        values = {
+            "loss": surprise * scores.given["pairs_per_token"] - beta * jax.nn.log_sigmoid(ratio),
+            "reward_accuracy": jnp.greater(*mean.T),
+            "reward_margin": chosen - rejected,
+            "log_odds_ratio": ratio,
+        }
+        means = {name: mean_over(scores.present, value) for name, value in values.items()}
+        return means | {"likelihood_loss": Mean(surprise.sum(), scores.length[:, 0].sum())}
+
+    return Objective(
+        compute,
+        sequences=2,
+        shown=("reward_accuracy",),
+        keys=("beta", "train_prompt"),
+        read=read,
+        prepare=prepare,
+        given=("answer_start", "pairs_per_token"),
+    )

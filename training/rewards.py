@@ -1,0 +1,175 @@
+"""A rollout's rewards: the weighted sum of what functions and reward models make of each completion."""
+
+import dataclasses
+import functools
+import inspect
+import math
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from .. import hosts
+from ..errors import UserError, check_choice, suggest
+from ..inputs.examples import Origin
+from ..layers.parameters import abstract
+from ..serving.scoring import RewardModel, encode_for_reward
+from ..sharding import Layout, bytes_per_device
+from ..weights.sources import open_source
+from ..weights.tokenizer_files import find_tokenizer
+from . import reward_functions
+from .program import Program
+
+_FIELDS = ("function", "model", "weight", "name", "arguments")
+
+
+class RewardFailed(UserError):
+    pass
+
+
+class Completion(NamedTuple):
+    origin: Origin
+    ids: list[int]
+    text: str
+    truncated: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class _Entry:
+    key: str
+    name: str
+    weight: float
+    function: Callable[..., Any] | None
+    model: str
+
+
+class Rewards:
+    def __init__(self, config: ConfigDict, layout: Layout):
+        self._entries = _entries(config.objective.rewards)
+        self._models = {each.name: _scorer(config, each, layout) for each in self._entries if each.model}
+
+    def __call__(self, completions: Sequence[Completion], own: list[int]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """The totals, and each reward by name, with NaN where it does not apply.
+
+        This host calls the functions on the completions `own`, so that hosts agree even if a function draws lots.
+        """
+        mine = [completions[at] for at in own]
+        found: dict[str, Any]
+        try:
+            values = {each.name: _call(each, mine) for each in self._entries if each.function and mine}
+            found = {"places": own, "values": values}
+        except RewardFailed as error:
+            found = {"error": str(error)}
+        parts = {each.name: np.full(len(completions), np.nan) for each in self._entries}
+        for host in hosts.gather(found):
+            if "error" in host:
+                raise RewardFailed(host["error"])
+            for name, each in host["values"].items():
+                parts[name][host["places"]] = np.array(each, float)
+        for entry in (each for each in self._entries if each.model):
+            parts[entry.name][:] = _checked(entry, self._models[entry.name](completions), completions)
+        return np.sum([each.weight * np.nan_to_num(parts[each.name]) for each in self._entries], 0), parts
+
+
+def reward_model_bytes(config: ConfigDict, program: Program) -> dict[str, int]:
+    """Per device, as if none were quantized."""
+    sources = [open_source(each.model, each.key) for each in _entries(config.objective.rewards) if each.model]
+    weights = [abstract(each.specs, program.layout, program.context.dtype) for each in sources]
+    return {"reward models": bytes_per_device(weights)} if sources else {}
+
+
+def _entries(rewards: Sequence[Any]) -> list[_Entry]:
+    entries: list[_Entry] = []
+    for index, given in enumerate(rewards):
+        key, fields = f"objective.rewards[{index}]", given if isinstance(given, Mapping) else {"function": given}
+        if unknown := [name for name in fields if name not in _FIELDS]:
+            raise UserError(
+                f"{key} has the field {unknown[0]!r}.{suggest(unknown[0], _FIELDS)} There are {', '.join(_FIELDS)}."
+            )
+        function, model, weight = fields.get("function"), fields.get("model", ""), fields.get("weight", 1.0)
+        if (function is None) == (not model) or not isinstance(model, str) or (model and "arguments" in fields):
+            raise UserError(f"{key} needs either a function, with any arguments, or the source of a model.")
+        if not isinstance(weight, int | float) or not math.isfinite(weight):
+            raise UserError(f"{key}: the weight must be a number, not {weight!r}.")
+        if not model and not callable(function):
+            check_choice(key, str(function), reward_functions.__all__)
+            function = getattr(reward_functions, str(function))
+        name = str(fields.get("name") or ("model" if model else getattr(function, "__name__", "function").strip("<_>")))
+        if function is not None:
+            try:
+                inspect.signature(function).bind_partial(**fields.get("arguments", {}))
+            except TypeError as error:
+                raise UserError(f"{key}: the arguments do not suit {name}: {error}.") from None
+            function = functools.partial(function, **fields.get("arguments", {}))
+        taken = name == "std" or any(each.name == name for each in entries)
+        entries.append(_Entry(key, f"{name}_{index}" if taken else name, weight, function, model))
+    return entries
+
+
+def _call(entry: _Entry, completions: Sequence[Completion]) -> list[float | None]:
+    """A function gets lists with an item for each completion, as TRL's do: those that it names, or with ** all."""
+    assert isinstance(entry.function, functools.partial)
+    names = dict.fromkeys(name for each in completions for name in each.origin.columns)
+    lists = {name: [each.origin.columns.get(name) for each in completions] for name in names} | {
+        "prompts": [each.origin.prompt for each in completions],
+        "completions": [each.text for each in completions],
+        "completion_ids": [each.ids for each in completions],
+    }
+    wanted = inspect.signature(entry.function).parameters
+    takes_all = any(each.kind == each.VAR_KEYWORD for each in wanted.values())
+    passed = {
+        name: each
+        for name, each in lists.items()
+        if (takes_all or name in wanted) and name not in entry.function.keywords
+    }
+    try:
+        values = entry.function(**passed)
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = (
+            f"It can be given {', '.join(lists)}"
+            if frame.filename == __file__
+            else f"See {frame.filename}, line {frame.lineno}"
+        )
+        cause = (
+            str(error)
+            if isinstance(error, UserError)
+            else f"{type(error).__name__}: {str(error).rstrip('.')}. {place}."
+        )
+        raise RewardFailed(f"The reward {entry.name} ({entry.key}) failed. {cause}") from error
+    return _checked(entry, values, completions)
+
+
+def _checked(entry: _Entry, values: Any, completions: Sequence[Completion]) -> list[float | None]:
+    who = f"The reward {entry.name} ({entry.key})"
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(values, list | tuple) or len(values) != len(completions):
+        raise RewardFailed(f"{who} must return a list of {len(completions)} numbers, and not {str(values)[:60]!r}.")
+    for value, completion in zip(values, completions, strict=True):
+        if value is not None and not (hasattr(value, "__float__") and np.ndim(value) == 0 and math.isfinite(value)):
+            raise RewardFailed(
+                f"{who} returned {value!r} for {completion.origin.where}, completed as {completion.text[:80]!r}."
+                " Return a finite number, or None where the reward does not apply."
+            )
+    return [None if value is None else float(value) for value in values]
+
+
+def _scorer(config: ConfigDict, entry: _Entry, layout: Layout) -> Callable[[Sequence[Completion]], np.ndarray]:
+    source = open_source(entry.model, entry.key)
+    model = RewardModel(config, source, layout, entry.key)
+    tokenizer = find_tokenizer(source.repository) or (source.adapter and find_tokenizer(source.adapter.base.repository))
+    if not tokenizer:
+        raise UserError(f"{entry.key}: {source.name} has no tokenizer.")
+
+    def score(completions: Sequence[Completion]) -> np.ndarray:
+        sequences = [encode_for_reward(tokenizer, each.origin.prompt, each.text) for each in completions]
+        if (longest := max(map(len, sequences))) > model.max_length:
+            raise RewardFailed(
+                f"{entry.key}: a prompt and its completion are {longest} of {source.name}'s tokens, and it takes"
+                f" {model.max_length}."
+            )
+        return model.score(sequences)
+
+    return score

@@ -1,0 +1,125 @@
+"""A step's prompts, completed by the engine on the weights that are being trained."""
+
+import collections
+import math
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.sharding import AbstractMesh
+from ml_collections import ConfigDict
+
+from .. import hosts
+from ..inputs.examples import Example, Sequence, completed
+from ..inputs.tokenizer import Tokenizer
+from ..layers.parameters import Params
+from ..serving.engine import Engine
+from ..serving.live import LiveWeights
+from ..serving.programs import cache_like
+from ..serving.request import complete, default_sampling
+from ..serving.sizing import CPU_CACHE_BYTES, held_as
+from ..sharding import abstract_layout, bytes_per_device
+from ..weights.sources import Source
+from .objective import Mean, Means
+from .program import Program
+from .rewards import Completion, Rewards
+from .topologies import GPUS_PER_HOST
+
+_MOST_SEQUENCES = 256  # that an engine runs at a time, unless serve.max_sequences says
+
+
+class Size(NamedTuple):
+    tensor: int  # the devices of each host's engine
+    sequences: int
+    bytes: dict[str, int]  # per device
+
+
+class Rollout(NamedTuple):
+    examples: list[Example]  # group after group
+    means: Means
+    samples: list[dict[str, Any]]  # for the log: the first of each group, then the second, and so on
+
+
+def size_rollouts(config: ConfigDict, program: Program) -> Size:
+    """By default the cache holds as many sequences of `data.max_length` as run at a time."""
+    mesh, model, serve = program.layout.mesh, program.policy.model, config.serve
+    if isinstance(mesh, AbstractMesh):
+        local = min(mesh.size, GPUS_PER_HOST)
+    else:
+        local = math.gcd(*collections.Counter(device.process_index for device in mesh.devices.flat).values())
+    tensor = math.gcd(local, model.arch.num_kv_heads)
+    layout = abstract_layout({"tensor": tensor}, tensor, program.layout.platform)
+    context, weights, dtype = held_as(config, model.arch, layout, program.policy.forms.quantized)
+    prompts = math.ceil(config.train.batch_size * local / mesh.size)
+    sequences = serve.max_sequences or min(prompts * program.objective.group, _MOST_SEQUENCES)
+    page = bytes_per_device(cache_like(model, context, 1, serve.page_size, dtype))
+    pages = math.ceil(program.max_length / serve.page_size)
+    cache = page * (1 + sequences * pages)
+    if layout.platform == "cpu":
+        cache = min(cache, max(CPU_CACHE_BYTES, page * (1 + pages)))
+    held = {"engine's weights": bytes_per_device(weights), "engine's cache": serve.cache_bytes or cache}
+    return Size(tensor, sequences, held)
+
+
+class Rollouts:
+    """The hosts deal the prompts out, and then tell each other what their engines wrote."""
+
+    def __init__(
+        self, config: ConfigDict, source: Source, tokenizer: Tokenizer, program: Program, rewards: Rewards | None
+    ):
+        size = size_rollouts(config, program)
+        sized = {"max_length": program.max_length, "max_sequences": size.sequences}
+        settings = {**config.serve, **sized, "cache_bytes": size.bytes["engine's cache"]}
+        self._config = ConfigDict({**{name: config[name] for name in config}, "serve": ConfigDict(settings)})
+        self._source, self._tokenizer, self._group, self._rewards = source, tokenizer, program.objective.group, rewards
+        self._weights = LiveWeights(source.arch, program.policy.forms, program.layout, size.tensor)
+        self.engine: Engine | None = None  # made at the first rollout
+
+    def __call__(self, prompts: list[Sequence], params: Params, number: tuple[int, ...]) -> Rollout:
+        """The draws depend on the run's seed, on `number` and on each completion's place, and not on the machine."""
+        began = time.perf_counter()
+        repeated = [prompt for prompt in prompts for _ in range(self._group)]
+        seeds = np.random.default_rng([self._config.seed, *number]).integers(2**63, size=len(repeated)).tolist()
+        own = [at for at in range(len(repeated)) if at // self._group % hosts.count() == hosts.index()]
+        written = self._generate([(repeated[at].tokens[:-1].tolist(), seeds[at]) for at in own], params)
+        results = dict(each for part in hosts.gather(list(zip(own, written, strict=True))) for each in part)
+        completions = [Completion(prompt.origin, *results[at]) for at, prompt in enumerate(repeated) if prompt.origin]
+
+        totals, parts = self._rewards(completions, own) if self._rewards else (np.zeros(len(completions)), {})
+        values = {
+            "completion_length": [len(each.ids) for each in completions],
+            "truncated": [each.truncated for each in completions],
+        }
+        if self._rewards:
+            groups = totals.reshape(-1, self._group)
+            values = {
+                "reward": totals,
+                "reward_std": groups.std(1, ddof=1),
+                "equal_groups": np.ptp(groups, axis=1) == 0,
+                **values,
+            }
+            values |= {f"reward_{name}": each[~np.isnan(each)] for name, each in parts.items()}
+        values["rollout_seconds"] = [time.perf_counter() - began]
+        samples = [
+            {"prompt": each.origin.prompt, "completion": each.text, "truncated": each.truncated}
+            | ({"reward": totals[at]} if self._rewards else {})
+            for at, each in sorted(enumerate(completions), key=lambda item: item[0] % self._group)
+        ]
+        examples = [
+            completed(prompt, each.ids, reward, each.truncated)
+            for prompt, each, reward in zip(repeated, completions, totals, strict=True)
+        ]
+        return Rollout(examples, {name: Mean(np.sum(each), len(each)) for name, each in values.items()}, samples)
+
+    def _generate(self, requests: list[tuple[list[int], int]], params: Params) -> list[tuple[list[int], str, bool]]:
+        self._weights.follow(params)
+        if self.engine is None:
+            self.engine = Engine(self._config, self._source, self._tokenizer, self._weights.layout, self._weights)
+        else:
+            self.engine.set_weights(self._weights)
+        self._weights.follow({})
+        sampling = default_sampling(self._config)
+        seeded = [(prompt, sampling.updated({"seed": seed})) for prompt, seed in requests]
+        done = dict(complete(self.engine, seeded, len(seeded) or 1))
+        self.engine.set_weights(None)
+        return [(each.token_ids, each.text, each.finish_reason == "length") for _, each in sorted(done.items())]
