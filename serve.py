@@ -4,6 +4,7 @@ python serve.py batch --model=SRC --input=in.jsonl --output=out.jsonl
 python serve.py http  --model=SRC --port=8000
 python serve.py chat  --model=SRC
 python serve.py eval  --model=SRC --tasks=piqa,gsm8k --output=results.json
+python serve.py video --model=SRC --caption="a red ball moves left" --output=clip.gif
 
 Each also takes --config and --config.KEY=VALUE; configs/base.py lists the keys.
 """
@@ -16,10 +17,10 @@ from ml_collections import ConfigDict
 
 from meshlm import cli, runtime
 from meshlm.errors import UserError, check_choice
-from meshlm.serving.request import Backend
+from meshlm.serving.request import Backend, Sampling
 
-INPUT = flags.DEFINE_string("input", "", "batch: the requests, as JSON Lines.")
-OUTPUT = flags.DEFINE_string("output", "", "batch, eval: the file for the results.")
+INPUT = flags.DEFINE_string("input", "", "batch: the requests, as JSON Lines. video: a clip or its codes, to continue.")
+OUTPUT = flags.DEFINE_string("output", "", "batch, eval, video: the file for the results.")
 HOST = flags.DEFINE_string("host", "127.0.0.1", "http: the address to listen on.")
 PORT = flags.DEFINE_integer("port", 8000, "http: the port; 0 takes a free one.", lower_bound=0, upper_bound=65535)
 API_KEY = flags.DEFINE_string("api_key", None, "http: the key that clients must send; by default $MESHLM_API_KEY.")
@@ -30,8 +31,19 @@ TASK_DIR = flags.DEFINE_string("task_dir", "", "eval: a folder with YAML files o
 NUM_FEWSHOT = flags.DEFINE_integer("num_fewshot", None, "eval: examples in a prompt; by default the task's.", 0)
 LIMIT = flags.DEFINE_integer("limit", None, "eval: use only this many documents of each task.", lower_bound=1)
 CHAT_TEMPLATE = flags.DEFINE_bool("chat_template", False, "eval: put the prompts through the chat template.")
+CAPTION = flags.DEFINE_string("caption", "", "video: what the clip shows.")
+FRAMES = flags.DEFINE_integer("frames", 6, "video: how many frames to generate.", lower_bound=1)
+INPUT_FRAMES = flags.DEFINE_integer("input_frames", None, "video: use only this many first frames of --input.", 1)
+GUIDANCE = flags.DEFINE_float("guidance", 2.0, "video: how strongly the caption steers; 1 is no guidance.")
+TOP_K = flags.DEFINE_integer("top_k", 0, "video: draw among this many likeliest codes; 0 for all.", lower_bound=0)
 
 # Imports are made where they are needed, so that no command waits for another's libraries.
+
+
+def start_jax(config: ConfigDict) -> None:
+    runtime.cache_compilations()
+    runtime.choose_platform(config.platform)
+    runtime.devices()
 
 
 def load_backend(config: ConfigDict) -> Backend:
@@ -41,9 +53,7 @@ def load_backend(config: ConfigDict) -> Backend:
         return load_torch_backend(config)
     from meshlm.serving.engine import load_engine
 
-    runtime.cache_compilations()
-    runtime.choose_platform(config.platform)
-    runtime.devices()
+    start_jax(config)
     return load_engine(config)
 
 
@@ -85,12 +95,30 @@ def evaluate(config: ConfigDict) -> None:
     evaluation.report(results, output)
 
 
-COMMANDS = {"batch": batch, "http": http, "chat": chat, "eval": evaluate}
+def video(config: ConfigDict) -> None:
+    from meshlm.serving.video import VideoModel
+
+    if not OUTPUT.value:
+        raise UserError("video needs --output, a .gif, .mp4 or .json file.")
+    if INPUT_FRAMES.value and not INPUT.value:
+        raise UserError("--input_frames needs --input, the clip to continue.")
+    start_jax(config)
+    model, output, caption = VideoModel(config), Path(OUTPUT.value).expanduser(), CAPTION.value.strip()
+    model.check_output(output)
+    start = model.read(Path(INPUT.value).expanduser(), INPUT_FRAMES.value) if INPUT.value else None
+    sampling = Sampling(temperature=config.sampling.temperature, top_k=TOP_K.value, seed=config.seed)
+    clip = model.generate(caption, FRAMES.value, sampling, GUIDANCE.value, start)
+    model.write(output, clip, caption)
+    print(f"Wrote {output}: {len(clip)} frames, {FRAMES.value} of them new.")
+
+
+COMMANDS = {"batch": batch, "http": http, "chat": chat, "eval": evaluate, "video": video}
 OWN_FLAGS: dict[str, tuple[flags.FlagHolder, ...]] = {
     "batch": (INPUT, OUTPUT),
     "http": (HOST, PORT, API_KEY, NAME),
     "chat": (SYSTEM,),
     "eval": (TASKS, TASK_DIR, NUM_FEWSHOT, LIMIT, CHAT_TEMPLATE, OUTPUT),
+    "video": (CAPTION, FRAMES, INPUT_FRAMES, GUIDANCE, TOP_K, INPUT, OUTPUT),
 }
 
 

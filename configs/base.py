@@ -72,6 +72,18 @@ def get_config() -> ConfigDict:
     objective.scale_rewards = "auto"  # GRPO: divide by the deviation in the group, batch or none; auto suits the loss
     objective.mask_truncated = False  # GRPO: do not train on completions that were cut off
 
+    video = config.video = ConfigDict()  # for objective.name=video
+    video.codes = 512  # the size of the frame tokenizer's codebook, fitted here or from outside
+    video.frame_codes = 0  # in a frame of an outside tokenizer; 0 fits a tokenizer on the data's video files
+    video.size = 64  # the fitted tokenizer's frames are scaled and cut to squares of this many pixels a side
+    video.patch = 8  # pixels on a side of the square that one of its codes stands for
+    video.fps = 4.0  # frames that it takes from a second of a file
+    video.frames = 12  # how many of a clip's first frames are used
+    video.text_weight = 0.5  # of the mean loss of the text's tokens
+    video.vision_weight = 0.5  # of the mean loss of the codes
+    video.caption_dropout = 0.1  # the share of rows that lose their caption, which guidance needs
+    video.caption_last = 0.0  # the share whose caption follows the clip, which teaches describing it
+
     moe = config.moe = ConfigDict()  # for models with experts; these terms are minimised with `loss`, and logged apart
     moe.balance_weight = 0.001  # of the load-balancing loss
     moe.z_weight = 0.0  # of the router's z loss

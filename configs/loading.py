@@ -41,6 +41,7 @@ POSITIVE = (
     "log.every", "serve.page_size", "serve.cache_fraction", "serve.max_queue",
     "serve.max_body_bytes", "train.max_skipped", "lora.alpha", "quant.block", "prune.every", "train.loss_scale",
     "log.histogram_every", "objective.temperature", "objective.updates",
+    "video.codes", "video.size", "video.patch", "video.fps", "video.frames",
 )  # fmt: skip
 BELOW = {
     "objective.label_smoothing": 1,

@@ -11,6 +11,7 @@ from tokenizers import pre_tokenizers, processors
 
 from ..errors import UserError
 from .chat import ChatTemplate, Message, Span, compile_template
+from .frames import FRAMES_FILE, FrameTokenizer
 from .spm import read_model
 
 _SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model")
@@ -24,6 +25,7 @@ TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
+    FRAMES_FILE,
     "config.json",  # older models, such as GPT-2, name their BOS and EOS only here
 )
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -37,7 +39,9 @@ class Tokenizer:
         config: Mapping[str, Any],
         templates: Mapping[str, str],
         sentencepiece: bytes | None = None,
+        frames: FrameTokenizer | None = None,
     ):
+        self.frames = frames  # of a video model, which goes wherever its text tokenizer does
         self._sentencepiece = sentencepiece  # the .model file, kept only to be saved again
         self._backend, self._config, self._templates = backend, dict(config), dict(templates)
         self.special_tokens = {name: _content(token) for name, token in _named_tokens(config).items()}
@@ -73,7 +77,8 @@ class Tokenizer:
         else:
             _follow_class(backend, config, model.get("model_type"))
             _add_tokens(backend, config)
-        return cls(backend, config, _read_templates(folder, config, chat_template), pieces)
+        frames = FrameTokenizer.load(folder / FRAMES_FILE) if (folder / FRAMES_FILE).is_file() else None
+        return cls(backend, config, _read_templates(folder, config, chat_template), pieces, frames)
 
     @classmethod
     def from_sentencepiece(cls, data: bytes, name: str) -> "Tokenizer":
@@ -86,8 +91,10 @@ class Tokenizer:
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         self._backend.save(str(folder / "tokenizer.json"))
-        for name in _SENTENCEPIECE_FILES:
+        for name in (*_SENTENCEPIECE_FILES, FRAMES_FILE):
             (folder / name).unlink(missing_ok=True)
+        if self.frames:
+            self.frames.save(folder / FRAMES_FILE)
         if self._sentencepiece:
             (folder / "tokenizer.model").write_bytes(self._sentencepiece)
         stale = ("chat_template", "auto_map", "add_bos_token", "add_eos_token", "add_prefix_space")
@@ -109,7 +116,13 @@ class Tokenizer:
 
     def with_template(self, file: str) -> "Tokenizer":
         """This tokenizer with the chat template in a Jinja file; itself if `file` is empty."""
-        return Tokenizer(self._backend, self._config, _read_override(file), self._sentencepiece) if file else self
+        templates = _read_override(file) if file else None
+        return (
+            Tokenizer(self._backend, self._config, templates, self._sentencepiece, self.frames) if templates else self
+        )
+
+    def with_frames(self, frames: FrameTokenizer) -> "Tokenizer":
+        return Tokenizer(self._backend, self._config, self._templates, self._sentencepiece, frames)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self.encode_batch([text], add_special_tokens)[0]
@@ -149,7 +162,7 @@ class Tokenizer:
         return self.template(tools, template_kwargs).render(messages, add_generation_prompt)
 
     def fingerprint(self) -> str:
-        """A hash of the token-to-id map."""
+        """A hash of the token-to-id map. Frames have no part in it: they change the id of no text."""
         return hashlib.sha256(json.dumps(sorted(self._backend.get_vocab().items())).encode()).hexdigest()[:16]
 
     def _id_of(self, name: str) -> int | None:

@@ -15,6 +15,7 @@ from ..kernels import paged
 from ..layers.attention import LayerData
 from ..layers.context import Context
 from ..layers.decoder import Block, Decoder, PerToken, run_layers
+from ..layers.head import Head
 from ..layers.parameters import Params, bind, stack
 from ..runtime import compiler_options
 from .sampler import Drawn, Slots, sample
@@ -60,6 +61,7 @@ class Programs:
         )
         self.pick = jit(lambda x, rows: (x[0, rows[0]], rows), out_shardings=whole)
         self.draw = jit(self._draw, donate_argnums=0, out_shardings=whole)
+        self.code_logits = jit(self._code_logits, out_shardings=whole)
         self.admit = jit(_admit, donate_argnums=0, out_shardings=whole)
 
     def sequences(self, tokens: int) -> int:
@@ -117,10 +119,17 @@ class Programs:
 
     def _draw(self, slots: Slots, params: Params, x: jax.Array, rows: jax.Array) -> tuple[Slots, Drawn]:
         model, (_, slot, position, given) = self._ends(params), rows
-        # Split first and whole after: asked only for whole logits, the partitioner gathers the head's weight.
-        logits = self.context.layout.constrain(model.output_head().logits(model.norm(x), self.context), None, "vocab")
-        logits = self.context.layout.constrain(logits, None, None)
+        logits = self._logits(model.output_head(), model.norm(x))
         return sample(logits, slots, slot, position, given, self._real_tokens)
+
+    def _code_logits(self, params: Params, x: jax.Array, rows: jax.Array) -> jax.Array:
+        model = self._ends(params)
+        return self._logits(model.vision_head(), model.norm(x[0, rows]))
+
+    def _logits(self, head: Head, hidden: jax.Array) -> jax.Array:
+        # Split first and whole after: asked only for whole logits, the partitioner gathers the head's weight.
+        logits = self.context.layout.constrain(head.logits(hidden, self.context), None, "vocab")
+        return self.context.layout.constrain(logits, None, None)
 
 
 class _OrNone(dict):

@@ -51,6 +51,18 @@ class Runner:
 
     def launch(self, chunks: list[Chunk]) -> list[tuple[int, Drawn]]:
         """Starts a step and does not wait. Its results, for each chunk's scores and then samples, come in batches."""
+        (x, rows), buckets = self._run(chunks), self._programs.row_buckets
+        batches = [rows[start : start + buckets[-1]] for start in range(0, len(rows), buckets[-1])]
+        return [(len(batch), self._draw(x, batch, _bucket(buckets, len(batch)))) for batch in batches]
+
+    def code_logits(self, chunks: list[Chunk]) -> list[np.ndarray]:
+        """Runs a step, and in place of its samples gives the vision head's logits for them."""
+        x, rows = self._run(chunks)
+        indices = np.array([row[0] for row in rows], np.int32)
+        return list(np.asarray(self._programs.code_logits(self._ends, x, indices))) if rows else []
+
+    def _run(self, chunks: list[Chunk]) -> tuple[jax.Array, list[tuple[int, int, int, int]]]:
+        """The last layer's output, and for each position that predicts: its index, slot, position and given token."""
         programs = self._programs
         count = _bucket(programs.token_buckets, sum(len(chunk.tokens) for chunk in chunks))
         packed = self._empty_step(count)
@@ -68,9 +80,7 @@ class Runner:
             rows += [(at + p - chunk.start, sequence.slot, p, sequence.tokens[p + 1]) for p in chunk.scores]
             rows += [(at + p - chunk.start, sequence.slot, p, -1) for p in chunk.samples]
             at = end
-        x, most = self._forward(packed, count), programs.row_buckets[-1]
-        batches = [rows[start : start + most] for start in range(0, len(rows), most)]
-        return [(len(batch), self._draw(x, batch, _bucket(programs.row_buckets, len(batch)))) for batch in batches]
+        return self._forward(packed, count), rows
 
     def warm_up(self) -> None:
         programs = self._programs
