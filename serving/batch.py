@@ -10,6 +10,7 @@ import hashlib
 import io
 import itertools
 import json
+import math
 import os
 import zlib
 from collections.abc import Iterator
@@ -21,9 +22,11 @@ from tqdm import tqdm
 
 from ..errors import UserError, suggest
 from ..inputs.readers import nearest_path, read_json_records
+from ..inputs.tokenizer import Tokenizer
 from .beam import MAX_WIDTH, beam_search
-from .prompts import encode_chat, encode_prompt
+from .prompts import encode_chat, encode_prompt, encode_text
 from .request import FIELDS, MAX_TOP_LOGPROBS, Backend, BadRequest, Sampling, TokenLogprob, Update, check_number
+from .scoring import RewardModel, encode_for_reward
 
 _PASSED_ON = ("id", "custom_id")
 _CHAT_ONLY = ("tools", "chat_template_kwargs")
@@ -31,6 +34,8 @@ _KNOWN = (
     *FIELDS, *_PASSED_ON, *_CHAT_ONLY, "prompt", "messages", "model", "n", "beam_width", "max_completion_tokens",
     "top_logprobs",
 )  # fmt: skip
+_SCORED = (*_PASSED_ON, *_CHAT_ONLY, "prompt", "messages", "completion")
+_SCORED_AT_ONCE = 256  # lines
 _MOST_HELD = 4096  # lines that may wait in memory for an earlier one to finish
 
 # Bytes that are no text become a lone surrogate, so that they spoil only their own line.
@@ -96,6 +101,7 @@ class _Line:
     row: Row
     choices: list[Update] = dataclasses.field(default_factory=list)
     error: str = ""
+    score: float | None = None  # a reward model's, in place of choices
 
     @property
     def finished(self) -> bool:
@@ -105,6 +111,8 @@ class _Line:
         fields = {name: self.row.fields[name] for name in _PASSED_ON if name in self.row.fields}
         if self.error:
             return fields | {"error": f"{self.row.where}: {self.error}"}
+        if self.score is not None:
+            return fields | {"score": self.score}
         fields |= self._choice(self.choices[0])
         if (scores := self.choices[0].prompt_logprobs) is not None:
             fields["prompt_logprobs"] = [each and _logprob(each) for each in scores]
@@ -143,7 +151,7 @@ class BatchJob:
         if output.suffix == ".gz":
             raise UserError("--output is written as plain JSON Lines. Give a name without .gz.")
         self._input, self._output, self._seed, self._settings = input, output, config.seed, _settings(config)
-        self._ahead = 2 * (config.serve.max_sequences or 256)
+        self._ahead, self._templated = 2 * (config.serve.max_sequences or 256), config.data.chat_template
         self.total, self.done, self._errors, self._first_error = sum(1 for _ in read_rows(input)), 0, 0, ""
         if not self.total:
             raise UserError(f'--input: {input} has no requests. Each is a line such as {{"prompt": "Hello"}}.')
@@ -195,18 +203,35 @@ class BatchJob:
             while held:
                 advance()
 
+    def score(self, model: RewardModel, tokenizer: Tokenizer) -> None:
+        """In place of `run`, for a reward model."""
+        rows = itertools.islice(read_rows(self._input), self.done, None)
+        with tqdm(total=self.total, initial=self.done, unit="request", mininterval=1) as bar:
+            while lines := [_Line(row) for row in itertools.islice(rows, _SCORED_AT_ONCE)]:
+                sequences = []
+                for line in lines:
+                    try:
+                        _check_fields(line.row, _SCORED, "a request to a reward model")
+                        model.check(tokens := _scored(tokenizer, line.row.fields, self._templated))
+                        sequences.append(tokens)
+                    except UserError as error:
+                        line.error = str(error)
+                scores = iter(model.score(sequences).tolist())
+                for line in lines:
+                    line.score = None if line.error else next(scores)
+                    if line.score is not None and not math.isfinite(line.score):  # JSON has no such number
+                        line.error = f"the score is {line.score}. Check the weights, and model.dtype."
+                    self._write(line)
+                bar.update(len(lines))
+
     def summary(self) -> str:
         found = f" ({self._found} from an earlier run)" if self._found else ""
         errors = f" Errors: {self._errors}. The first is at {self._first_error}" if self._errors else ""
         return f"{self._output} has {self.done} of {self.total} lines{found}.{errors}"
 
     def _start(self, backend: Backend, row: Row, number: int) -> list[Update]:
-        if row.problem:
-            raise UserError(row.problem)
-        for name in row.fields:
-            if name not in _KNOWN:
-                raise BadRequest(repr(name[:40]), f"is not a field of a request.{suggest(name.lower(), _KNOWN)}")
-        prompt = _prompt(backend, row.fields)
+        _check_fields(row, _KNOWN, "a request")
+        prompt = _prompt(backend.tokenizer, row.fields)
         sampling = _sampling(backend.defaults, {"seed": self._seed << 32 | number} | row.fields)
         if row.fields.get("model", self._model) != self._model:
             sampling = dataclasses.replace(sampling, adapter=str(row.fields["model"]))
@@ -271,22 +296,48 @@ def _settings(config: ConfigDict) -> str:
     models = {name: files(source) for name, source in {"": config.model.source, **config.serve.adapters}.items()}
     sections = {name: config[name].to_dict() for name in ("sampling", "tokenizer", "quant", "prune")}
     serve = [config.serve[name] for name in ("backend", "max_length", "cache_dtype")]
-    return json.dumps(
-        [models, config.model.dtype, config.model.param_dtype, config.seed, serve, sections], sort_keys=True
-    )
+    plain = [config.model.dtype, config.model.param_dtype, config.seed, config.data.chat_template]
+    return json.dumps([models, *plain, serve, sections], sort_keys=True)
 
 
-def _prompt(backend: Backend, fields: dict[str, Any]) -> list[int]:
+def _check_fields(row: Row, known: tuple[str, ...], kind: str) -> None:
+    if row.problem:
+        raise UserError(row.problem)
+    for name in row.fields:
+        if name not in known:
+            raise BadRequest(repr(name[:40]), f"is not a field of {kind}.{suggest(name.lower(), known)}")
+
+
+def _scored(tokenizer: Tokenizer, fields: dict[str, Any], templated: bool) -> list[int]:
+    """A conversation, or a prompt and its completion, gets the ids of training. A prompt alone is taken as it is."""
+    tokens = _prompt(tokenizer, fields, add_generation_prompt=False)
+    if (completion := fields.get("completion")) is None:
+        return tokens
+    if "messages" in fields:
+        raise BadRequest("completion", "goes with prompt. With messages, the answer is the last of them.")
+    if isinstance(fields["prompt"], str):
+        if not isinstance(completion, str):
+            raise BadRequest("completion", "must be text, as the prompt is.")
+        return encode_for_reward(tokenizer, fields["prompt"], completion, templated)
+    if isinstance(completion, str):
+        return tokens + encode_text(tokenizer, completion, "completion", add_special_tokens=False)
+    if not isinstance(completion, list) or not all(type(token) is int for token in completion):
+        raise BadRequest("completion", "must be text or a list of token ids.")
+    return tokens + completion
+
+
+def _prompt(tokenizer: Tokenizer, fields: dict[str, Any], **defaults: Any) -> list[int]:
+    """`defaults` are for the chat template's variables."""
     if ("prompt" in fields) == ("messages" in fields):
         raise UserError("a request needs either prompt or messages.")
     if "prompt" in fields:
         if extra := [name for name in _CHAT_ONLY if name in fields]:
             raise BadRequest(extra[0], "goes with messages, not with prompt.")
-        return encode_prompt(backend.tokenizer, fields["prompt"])
+        return encode_prompt(tokenizer, fields["prompt"])
     variables = fields.get("chat_template_kwargs", {})
     if not isinstance(variables, dict) or variables.keys() & {"self", "tokenizer", "messages", "tools"}:
         raise BadRequest("chat_template_kwargs", "must be an object, without self, tokenizer, messages or tools.")
-    return encode_chat(backend.tokenizer, fields["messages"], fields.get("tools"), **variables)
+    return encode_chat(tokenizer, fields["messages"], fields.get("tools"), **defaults | variables)
 
 
 def _sampling(defaults: Sampling, fields: dict[str, Any]) -> Sampling:

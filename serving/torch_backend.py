@@ -16,7 +16,8 @@ from ml_collections import ConfigDict
 
 from ..errors import UserError
 from ..inputs.tokenizer import NO_TOKENIZER, SET_SOURCE, Tokenizer
-from ..weights.hub import locate
+from ..weights.family import CLASSIFIER
+from ..weights.hub import locate, read_json
 from ..weights.sources import is_ours
 from ..weights.tokenizer_files import find_tokenizer, named_tokenizer
 from .output import Output
@@ -163,6 +164,9 @@ def load_torch_backend(config: ConfigDict) -> TorchBackend:
             f"serve.backend=torch reads Hugging Face models, and {source} is a run folder or converted folder. Export"
             f" it first: convert.py --model={shlex.quote(source)} --to=hf --output=DIR"
         )
+    file = repository.folder / "config.json"
+    if file.exists() and CLASSIFIER in str(read_json(file).get("architectures")):  # it would load, with a tied head
+        raise UserError(f"{source} is a reward model. Score with `serve.py batch`, without serve.backend=torch.")
     section = config.tokenizer
     tokenizer = named_tokenizer(section) if section.source else find_tokenizer(repository, section.chat_template)
     if tokenizer is None:

@@ -13,6 +13,7 @@ from ..errors import UserError
 from ..inputs.tokenizer import Tokenizer
 from .hub import write_json
 from .mapping import export_tensors
+from .padding import choose_pad
 from .peft import write_peft
 from .safetensors_io import write_tensors
 from .sources import BASE_FORMATS, Source, formats_as_json
@@ -38,21 +39,29 @@ def whole_or_nothing(output: Path) -> Iterator[Path]:
 
 
 def export_hf(source: Source, tokenizer: Tokenizer | None, output: Path, dtype: str, shard_bytes: int) -> None:
+    model_class = source.family.class_for(source.arch)
     with whole_or_nothing(output) as folder:
         tensors = export_tensors(source.weights, source.family, source.arch, dtype)
         write_tensors(folder, tensors, shard_bytes)
         sizes: collections.Counter[str] = collections.Counter()
         for tensor in tensors.values():
             sizes[tensor.dtype.name] += tensor.nbytes
-        write_json(folder / "config.json", _config(source, sizes.most_common(1)[0][0]))
-        write_json(folder / "generation_config.json", _generation_config(source.generation_config, tokenizer))
+        config = _config(source, model_class, sizes.most_common(1)[0][0])
         if tokenizer:
             tokenizer.save(folder)
+        if source.arch.scores:
+            config["pad_token_id"] = choose_pad(source, tokenizer, folder)
+        else:
+            write_json(folder / "generation_config.json", _generation_config(source.generation_config, tokenizer))
+        write_json(folder / "config.json", config)
 
 
 def export_peft(source: Source, tokenizer: Tokenizer | None, output: Path) -> None:
     if source.adapter is None:
         raise UserError(f"--to=peft needs a run with lora.rank above 0, and {source.name} is a whole model.")
+    if source.arch.vision_codes:
+        raise UserError(f"PEFT has no place for the vision embedding and head of {source.name}. Merge with --to=hf.")
+    source.family.class_for(source.arch)  # PEFT needs one to adapt
     with whole_or_nothing(output) as folder:
         write_peft(folder, source.adapter.lora, source.parts, source.family, source.arch, source.adapter.base.identity)
         if source.formats:
@@ -62,6 +71,9 @@ def export_peft(source: Source, tokenizer: Tokenizer | None, output: Path) -> No
             log.warning("PEFT cannot open the base, %s. Give it an export of that.", source.adapter.base.name)
         if tokenizer:
             tokenizer.save(folder)
+        if source.arch.scores:  # an adapter cannot change its base's config
+            pad = choose_pad(source, tokenizer, folder)
+            log.warning("For PEFT, load this reward model's base with num_labels=1 and pad_token_id=%s.", pad)
 
 
 def _generation_config(config: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
@@ -74,10 +86,10 @@ def _generation_config(config: dict[str, Any], tokenizer: Tokenizer | None) -> d
     return own | {"eos_token_id": [tokenizer.eos_id, *ends]}
 
 
-def _config(source: Source, dtype: str) -> dict[str, Any]:
+def _config(source: Source, model_class: str, dtype: str) -> dict[str, Any]:
     """The source's config, in a form that transformers 4 and 5 read alike."""
     config = {name: value for name, value in source.config.items() if name not in ("auto_map", "_name_or_path")}
-    config |= {"architectures": [source.family.model_class], "dtype": dtype, "torch_dtype": dtype}
+    config |= {"architectures": [model_class], "dtype": dtype, "torch_dtype": dtype}
     config["tie_word_embeddings"] = source.arch.tied
     # Version 4 knows only the older keys, and without them takes its defaults in silence. Version 5 reads both forms.
     if (rope := config.get("rope_parameters")) and not config.get("rope_scaling"):

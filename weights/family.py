@@ -11,6 +11,7 @@ from typing import Any
 from ..errors import UserError, suggest
 from ..layers.architecture import Architecture, Rope
 
+CLASSIFIER = "ForSequenceClassification"  # how transformers' names for reward models end
 _REQUIRED: Any = object()
 _KINDS: tuple[Any, ...] = (int | float, str, dict, list)
 _ACTIVATIONS = {
@@ -47,6 +48,23 @@ class Family:
     ignored: str = r".*\.rotary_emb\.inv_freq"  # buffers that checkpoints may hold beside the weights
     # Fields to add to an exported config.json, where transformers 4 and 5 would otherwise not read it alike.
     export_fields: Callable[[Mapping[str, Any], Architecture], dict[str, Any]] = lambda config, arch: {}
+    classifier: str | None = None  # transformers' class for a reward model, if not named as usual; "" if it has none
+
+    @property
+    def reward_fields(self) -> dict[str, Any]:
+        """Those of config.json that make a model of this family a reward model."""
+        usual = self.model_class.removesuffix("ForCausalLM").removesuffix("LMHeadModel") + CLASSIFIER
+        labels = {"num_labels": 1, "id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+        return {"architectures": [self.classifier or usual], **labels}
+
+    def class_for(self, arch: Architecture) -> str:
+        """transformers' class for this model."""
+        if arch.scores and self.classifier == "":
+            raise UserError(
+                f"transformers has no reward model of the family {self.model_type}. Convert with --to=orbax and without"
+                " --verify, or score with the run itself."
+            )
+        return self.reward_fields["architectures"][0] if arch.scores else self.model_class
 
 
 class Fields:
@@ -156,10 +174,12 @@ def read_architecture(config: Mapping[str, Any], place: str) -> tuple[Family, Ar
     family = families()[model_type]
     arch = dataclasses.replace(
         family.architecture(fields),
-        scores=any(str(name).endswith("ForSequenceClassification") for name in fields.get("architectures", [])),
+        scores=any(str(name).endswith(CLASSIFIER) for name in fields.get("architectures", [])),
         vision_codes=fields.size("vision_vocab_size") if config.get("vision_vocab_size") else 0,
         frame_codes=fields.size("vision_frame_codes") if config.get("vision_vocab_size") else 0,
     )
+    if arch.scores and (labels := len(fields.get("id2label", {})) or fields.get("num_labels", 2)) != 1:
+        raise UserError(f"{place}: this is a classifier with {labels} labels. A reward model has num_labels=1.")
     if arch.ropes and (fraction := fields.rope_fields(0).get("partial_rotary_factor", None)) not in (
         None,
         arch.rope_fraction,

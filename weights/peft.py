@@ -104,13 +104,12 @@ def read_peft(
     tensors = {name.removeprefix(_PREFIX): each for name, each in open_file(files[0]).items()}
 
     # PEFT gives a tied head that it trains a copy of its own.
-    untied = dataclasses.replace(arch, tied=False)
-    ends = {link.names[0]: tensors.get(link.tensor) for link in links(family, untied)}
+    ends = {link.names[0]: tensors.get(link.tensor) for link in links(family, arch.body)}
     head, embed = ends["head.weight"], ends["embed.weight"]
     if arch.tied and head and embed and np.array_equal(head.read(), embed.read()):
         tensors = {name: each for name, each in tensors.items() if each is not head}
     elif head or embed:
-        arch = untied
+        arch = dataclasses.replace(arch, tied=False)
 
     named = " ".join(config.get("target_parameters", []))
     found = [
@@ -197,7 +196,7 @@ def write_peft(folder: Path, lora: Lora, weights: Weights, family: Family, arch:
     name, _, revision = base.rpartition("@") if re.search("@[0-9a-f]{40}$", base) else (base, "", None)
     config: dict[str, Any] = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if arch.scores else "CAUSAL_LM",
         "base_model_name_or_path": name,
         "revision": revision,
         "r": lora.rank,

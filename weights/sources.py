@@ -260,18 +260,21 @@ def _open_peft(repository: Repository, base: Source | None) -> Source:
         f"@{revision}" if (revision := config.get("revision", "")) else ""
     )
     base = base or _open_base(name, f"base_model_name_or_path in {config.place}")
-    arch, lora, weights = peft.read_peft(repository, config, base.family, base.arch)
+    headed = base.with_fields(base.family.reward_fields) if config.get("task_type", "") == "SEQ_CLS" else base
+    arch, lora, weights = peft.read_peft(repository, config, base.family, headed.arch)
+    if arch.scores and not base.arch.scores and "score.weight" not in lora.whole:
+        raise UserError(f"{repository.name} is a reward adapter, but neither it nor its base has score.weight.")
     recorded = read_json(files[0]) if (files := repository.fetch([BASE_FORMATS])) else {}
     formats = {**base.formats, **{weight: Format(**fields) for weight, fields in recorded.items()}}
     return dataclasses.replace(
         base,
         name=repository.name,
-        config=base.config | {"tie_word_embeddings": arch.tied},
+        config=headed.config | {"tie_word_embeddings": arch.tied},
         arch=arch,
         repository=repository,
         ours=False,
         adapter=Adapter(lora, base, name, weights),
-        formats={name: format for name, format in formats.items() if name not in lora.whole},
+        formats={name: format for name, format in formats.items() if name in headed.specs.keys() - set(lora.whole)},
     )
 
 

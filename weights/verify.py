@@ -1,4 +1,7 @@
-"""Compares our logits with those of transformers, in float32 on the CPU. Each side holds the whole model in turn."""
+"""Compares our logits with those of transformers, in float32 on the CPU. Each side holds the whole model in turn.
+
+A reward model has one logit at each position, its score.
+"""
 
 import dataclasses
 import importlib
@@ -42,6 +45,9 @@ class Comparison:
 
 def check_verifiable(source: Source, exports_hf: bool) -> None:
     """Raises now, so that a long conversion does not end in a check that cannot be made."""
+    if source.arch.vision_codes:
+        raise UserError(f"--verify has nothing to compare with: transformers has no vision head, as {source.name} has.")
+    model_class = source.family.class_for(source.arch)
     if source.edits and not exports_hf:
         raise UserError("--verify compares pruned or quantized weights with their export. Add --to=hf --output=DIR.")
     if (source.ours or source.adapter) and not exports_hf:
@@ -54,7 +60,7 @@ def check_verifiable(source: Source, exports_hf: bool) -> None:
         transformers = importlib.import_module("transformers")
     except ImportError as error:
         raise UserError(f"--verify needs two more packages ({error}). Run `pip install torch transformers`.") from error
-    if not hasattr(transformers, source.family.model_class):
+    if not hasattr(transformers, model_class):
         raise UserError(
             f"--verify has nothing to compare with: transformers {transformers.__version__} has no class for the"
             f" family {source.family.model_type}. Convert without --verify."
@@ -77,7 +83,7 @@ def verify(
     if output and dtype in ("bfloat16", "float16"):
         exact = logits if ours is source else _our_logits(source, tokens)
         rounding = float(np.abs(_our_logits(source, tokens, dtype) - exact).max())
-    expected = _their_logits(theirs.repository.folder, tokens)
+    expected = _their_logits(theirs.repository.folder, tokens, source.arch.scores)
     allowed = tolerance * max(1.0, float(np.abs(logits).max())) + rounding
     return Comparison(float(np.abs(logits - expected).max()), allowed, rounding)
 
@@ -93,18 +99,20 @@ def _our_logits(source: Source, tokens: np.ndarray, stored_as: str = "float32") 
         position = jnp.arange(length)[None]
         attend = attend_in_rows(position, jnp.full_like(position, length), source.arch, context)
         rope_length = jnp.full_like(position, source.arch.rope_length(length))
-        return bound.output_head().logits(bound(tokens, position, rope_length, attend, context)[0])
+        hidden = bound(tokens, position, rope_length, attend, context).hidden
+        return bound.reward(hidden)[..., None] if source.arch.scores else bound.output_head().logits(hidden)
 
     return np.asarray(jax.jit(forward)(source.load(abstract(model, layout, stored_as)), tokens))
 
 
-def _their_logits(folder: Path, tokens: np.ndarray) -> np.ndarray:
+def _their_logits(folder: Path, tokens: np.ndarray, scores: bool) -> np.ndarray:
     import torch
     import transformers
 
     transformers.logging.disable_progress_bar()
+    auto = transformers.AutoModelForSequenceClassification if scores else transformers.AutoModelForCausalLM
     try:
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = auto.from_pretrained(
             folder, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False, output_loading_info=True
         )
     except Exception as error:  # its checks of a config raise many kinds
@@ -114,4 +122,6 @@ def _their_logits(folder: Path, tokens: np.ndarray) -> np.ndarray:
     if missing := report["missing_keys"]:  # it has filled them with random values
         raise UserError(f"--verify: transformers finds no {min(missing)} in {folder}.")
     with torch.no_grad():
+        if scores:  # its own forward pass would keep only the last
+            return model.score(model.eval().base_model(torch.tensor(tokens), use_cache=False)[0]).numpy()
         return model.eval()(torch.tensor(tokens), use_cache=False).logits.numpy()

@@ -12,8 +12,6 @@ from ml_collections import ConfigDict
 
 from ...errors import UserError
 from ...inputs.examples import Example, Origin, at_end
-from ...inputs.tokenizer import Tokenizer
-from ...weights.sources import Source
 from ..objective import Means, Objective, PerTarget, Readout, Scores, mean_over
 
 
@@ -48,14 +46,8 @@ def build(config: ConfigDict) -> Objective:
         prepare=prepare,
         given=("margin",),
         origins=True,
-        model_fields=_model_fields,
+        model_fields=lambda source, _: source.family.reward_fields,
     )
-
-
-def _model_fields(source: Source, tokenizer: Tokenizer | None) -> Mapping[str, Any]:
-    name = source.family.model_class.removesuffix("ForCausalLM").removesuffix("LMHeadModel")
-    labels = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
-    return {} if source.arch.scores else {"architectures": [f"{name}ForSequenceClassification"], **labels}
 
 
 def _margin(origin: Origin | None) -> float:

@@ -18,4 +18,4 @@ def architecture(config: Fields) -> Architecture:
     )
 
 
-FAMILY = Family("cohere", "CohereForCausalLM", architecture, qwen3.TENSORS)
+FAMILY = Family("cohere", "CohereForCausalLM", architecture, qwen3.TENSORS, classifier="")

@@ -52,4 +52,4 @@ def export_fields(config: Mapping[str, Any], arch: Architecture) -> dict[str, An
     return {**base, "attn_config": {**config.get("attn_config", {}), **base}}
 
 
-FAMILY = Family("dbrx", "DbrxForCausalLM", architecture, TENSORS, export_fields=export_fields)
+FAMILY = Family("dbrx", "DbrxForCausalLM", architecture, TENSORS, export_fields=export_fields, classifier="")

@@ -25,4 +25,11 @@ def export_fields(config: Mapping[str, Any], arch: Architecture) -> dict[str, An
 
 
 TENSORS = qwen3.TENSORS | gemma2.TENSORS
-FAMILY = Family("gemma3_text", "Gemma3ForCausalLM", architecture, TENSORS, export_fields=export_fields)
+FAMILY = Family(
+    "gemma3_text",
+    "Gemma3ForCausalLM",
+    architecture,
+    TENSORS,
+    export_fields=export_fields,
+    classifier="Gemma3TextForSequenceClassification",
+)

@@ -37,4 +37,4 @@ def architecture(config: Fields) -> Architecture:
     )
 
 
-FAMILY = Family("grok-1", "Grok1ModelForCausalLM", architecture, TENSORS)
+FAMILY = Family("grok-1", "Grok1ModelForCausalLM", architecture, TENSORS, classifier="")
