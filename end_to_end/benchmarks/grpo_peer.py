@@ -1,0 +1,76 @@
+"""TRL's GRPO on this project's settings: the peer of the benchmark, and the oracle of the tests.
+
+python -m end_to_end.benchmarks.grpo_peer RUN_DIR '{"model.source": …}'
+"""
+
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import datasets
+import torch
+import transformers
+import trl
+from ml_collections import ConfigDict
+
+from meshlm.configs.loading import load_config
+from meshlm.training.reward_functions import exact_answer
+
+from .trl_settings import Recorder, trainer_arguments
+
+
+def train_with_trl(
+    config: ConfigDict,
+    output: Path,
+    rewards: Sequence[tuple[Callable[..., Any], float]],
+    replay: Iterator[Any] | None = None,
+) -> tuple[list[dict[str, float]], Any]:
+    """The metrics of each update, and the trained model. `replay` gives each rollout's ids in place of sampling."""
+    objective, recorder = config.objective, Recorder()
+    arguments = {name: value for name, value in trainer_arguments(config, output).items() if name != "max_length"}
+    arguments["per_device_train_batch_size"] *= objective.group_size
+    arguments["max_steps"] *= objective.updates
+    loss = "dapo" if objective.loss == "auto" else objective.loss
+    scale = "none" if loss == "dr_grpo" else "group"
+    settings = trl.GRPOConfig(
+        **arguments,
+        shuffle_dataset=False,
+        num_generations=objective.group_size,
+        max_completion_length=config.sampling.max_tokens,
+        temperature=config.sampling.temperature,
+        loss_type=loss,
+        beta=objective.beta,
+        epsilon=objective.clip_low,
+        epsilon_high=objective.clip_high,
+        num_iterations=objective.updates,
+        scale_rewards=scale if objective.scale_rewards == "auto" else objective.scale_rewards,
+        mask_truncated_completions=objective.mask_truncated,
+        reward_weights=[weight for _, weight in rewards],
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(config.model.source)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    rows = [json.loads(line) for line in Path(config.data.train).read_text().splitlines()]
+    trainer: Any = trl.GRPOTrainer(
+        transformers.AutoModelForCausalLM.from_pretrained(config.model.source, dtype=torch.float32),
+        [function for function, _ in rewards],
+        settings,
+        datasets.Dataset.from_list(rows),
+        processing_class=tokenizer,
+        callbacks=[recorder],
+    )
+    if replay:
+        trainer._generate_single_turn = lambda *_: (next(replay), None, None)
+    trainer.train()
+    return recorder.lines, trainer.model
+
+
+def exact(completions: list[Any], answer: list[str], **_: Any) -> list[float | None]:
+    return exact_answer([each[0]["content"] for each in completions], answer=answer)
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    lines, _ = train_with_trl(load_config(overrides=json.loads(sys.argv[2])), folder, [(exact, 1.0)])
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))

@@ -1,0 +1,50 @@
+"""What TRL's trainers share here: this project's settings as their arguments, and a record of their steps."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import transformers
+from ml_collections import ConfigDict
+
+
+class Recorder(transformers.TrainerCallback):
+    def __init__(self) -> None:
+        self.lines: list[dict[str, float]] = []
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.since = time.perf_counter()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        if "loss" in logs:
+            now = time.perf_counter()
+            self.lines.append({"step": state.global_step, "step_seconds": now - self.since, **logs})
+            self.since = now
+
+
+def trainer_arguments(config: ConfigDict, output: Path) -> dict[str, Any]:
+    optimizer = config.optimizer
+    schedule = "constant_with_warmup" if optimizer.schedule == "constant" else optimizer.schedule
+    return dict(
+        output_dir=str(output),
+        per_device_train_batch_size=config.train.batch_size,
+        max_steps=config.train.steps,
+        max_length=config.data.max_length,
+        learning_rate=optimizer.learning_rate,
+        lr_scheduler_type=schedule,
+        warmup_steps=optimizer.warmup_steps,
+        weight_decay=optimizer.weight_decay,
+        max_grad_norm=optimizer.clip_norm,
+        adam_beta1=optimizer.b1,
+        adam_beta2=optimizer.b2,
+        adam_epsilon=optimizer.eps,
+        train_sampling_strategy="sequential",
+        gradient_checkpointing=False,
+        router_aux_loss_coef=0.0,  # TRL takes it over a padded batch, and we for each sequence
+        bf16=False,
+        use_cpu=True,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
