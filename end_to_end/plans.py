@@ -31,6 +31,8 @@ CASES = {
     "mixtral_sft": Case("mixtral_sft", "v5p-32"),
     "llama405b_pretrain": Case("llama405b_pretrain", "v5p-512"),
     "llama8b_qlora": Case("llama8b_qlora", "v5e-1"),
+    **{f"llama8b_{name}": Case(f"llama8b_{name}", "v5p-16") for name in ("orpo", "reward", "distill", "grpo")},
+    "llama8b_video": Case("llama8b_video", "v5p-32"),
     "llama405b_lora": Case("llama405b_lora", "v5p-32"),
 }
 

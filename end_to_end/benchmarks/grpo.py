@@ -84,9 +84,8 @@ def main() -> None:
             tokens = statistics.mean(line.get("completion_length") or line["completions/mean_length"] for line in lines)
             cells = f"{seconds[side]:.1f} | {seconds['TRL'] / seconds[side]:.2f}× | {tokens:.1f} | {usage.seconds:.0f}"
             print(f"| {side} | {cells} | {usage.peak_bytes / 2**30:.1f} |", flush=True)
-        print(
-            f"Of meshlm's step, the rollout takes {statistics.mean(each['rollout_seconds'] for each in lines[1:]):.1f} s."
-        )
+        rollout = statistics.mean(line["rollout_seconds"] for line in lines[1:])
+        print(f"Of meshlm's step, the rollout takes {rollout:.1f} s.")
 
 
 if __name__ == "__main__":
