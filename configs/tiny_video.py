@@ -10,7 +10,9 @@ def get_config() -> ConfigDict:
     config, clips = base.get_config(), shapes.cached()
     config.run_dir = "runs/tiny_video"
     config.model.preset = "tiny"
-    config.model.fields = {"hidden_size": 96, "intermediate_size": 192, "num_hidden_layers": 3}
+    config.model.fields = {"hidden_size": 96, "intermediate_size": 192, "num_hidden_layers": 3, "initializer_range": 0.06}
+    config.model.attention = "reference"  # rows this short need no blocks
+    config.model.remat = "none"
     config.tokenizer.train_vocab = 320
     config.data.train = str(clips / "train.jsonl")
     config.data.eval = str(clips / "eval.jsonl")
@@ -23,12 +25,12 @@ def get_config() -> ConfigDict:
     config.video.frames = shapes.FRAMES
     config.video.text_weight = 0.1
     config.video.vision_weight = 0.9
+    config.optimizer.name = "muon"
     config.optimizer.learning_rate = 4e-3
     config.optimizer.schedule = "wsd"
     config.optimizer.decay_steps = 300
     config.optimizer.warmup_steps = 30
     config.optimizer.weight_decay = 0.1
-    config.optimizer.b2 = 0.95
     config.train.steps = 1000
     config.train.batch_size = 8
     config.train.microbatch_tokens = 256

@@ -1,4 +1,4 @@
-"""Shows that the video objective learns: python -m meshlm.end_to_end.learn_video [--config.KEY=VALUE ...]
+"""Shows that the video objective learns: python -m end_to_end.learn_video [--config.KEY=VALUE ...]
 
 It trains configs/tiny_video.py, compares the held-out vision loss with that of copying the last frame, and measures
 whether generated clips follow their captions. The run folder gets `samples.png`: a clip for each caption.
