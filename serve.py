@@ -59,12 +59,21 @@ def load_backend(config: ConfigDict) -> Backend:
 
 def batch(config: ConfigDict) -> None:
     from meshlm.serving.batch import BatchJob
+    from meshlm.serving.scoring import load_reward_model
+    from meshlm.weights.sources import open_source
+    from meshlm.weights.tokenizer_files import open_tokenizer
 
     if not INPUT.value or not OUTPUT.value:
         raise UserError("batch needs --input and --output, each a JSON Lines file.")
     with BatchJob(Path(INPUT.value).expanduser(), Path(OUTPUT.value).expanduser(), config) as job:
         if job.done < job.total:
-            job.run(load_backend(config))
+            source = None if config.serve.backend == "torch" else open_source(config.model.source)
+            if source and source.arch.scores:
+                start_jax(config)
+                tokenizer = open_tokenizer(config.tokenizer, source)
+                job.score(load_reward_model(config, source), tokenizer)
+            else:
+                job.run(load_backend(config))
         print(job.summary())
 
 

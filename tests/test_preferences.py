@@ -18,8 +18,11 @@ from meshlm.errors import UserError
 from meshlm.inputs.encoding import EncodeOptions, load_corpus
 from meshlm.inputs.tokenizer import Tokenizer
 from meshlm.serving.batch import BatchJob
+from meshlm.serving.engine import load_engine
 from meshlm.serving.scoring import RewardModel, encode_for_reward
+from meshlm.serving.torch_backend import load_torch_backend
 from meshlm.sharding import make_layout
+from meshlm.training.objective import Scores, make_objective
 from meshlm.weights import verify
 from meshlm.weights.converted import export_orbax
 from meshlm.weights.export import export_hf, export_peft
@@ -116,6 +119,13 @@ def test_orpo_stays_finite_with_a_certain_answer_and_with_cut_empty_or_equal_one
     assert np.isfinite([line["loss"], line["gradient_norm"]]).all()
 
 
+def test_in_orpo_a_pair_with_an_empty_answer_has_only_the_likelihood_term():
+    log_prob, length = np.array([[-3.0, 0.0]]), np.array([[2.0, 0.0]])
+    sums = {"answer_length": length, "likelihood": log_prob}
+    scores = Scores(log_prob, length, None, np.ones(1), sums, {"pairs_per_token": np.array([0.5])})
+    assert make_objective(load_config(overrides={"objective.name": "orpo"})).compute(scores)["loss"].total == 1.5
+
+
 @pytest.mark.parametrize("objective", ["orpo", "reward"])
 def test_an_adapter_learns_and_resumes_exactly_on_another_mesh(settings, llama, tmp_path, objective):
     settings |= {"objective.name": objective, "lora.rank": 4, "optimizer.learning_rate": 1e-2}
@@ -161,7 +171,9 @@ def test_import_and_export_give_transformers_scores_although_pad_is_eos(tmp_path
     jax.config.update("jax_disable_most_optimizations", True)
     folder = write_classifier(write_case(tmp_path / "base", case), tmp_path / "theirs")
     expected = their_scores(classifier(folder))  # with no pad_token_id, it reads the last token
-    np.testing.assert_allclose(reward_model(folder).score(SEQUENCES), expected, atol=1e-4)
+    ours = reward_model(folder)
+    ours.max_length = 64  # past the positions at which dynamic RoPE sets in
+    np.testing.assert_allclose(ours.score(SEQUENCES), expected, atol=1e-4)
 
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"pad_token_id": EOS}))
@@ -174,6 +186,20 @@ def test_import_and_export_give_transformers_scores_although_pad_is_eos(tmp_path
         np.testing.assert_allclose(model(**batch).logits.detach()[:, 0], expected, atol=1e-4)
 
 
+def test_a_tokenizer_whose_only_special_token_is_eos_pads_with_a_piece_that_changes_no_text(rewarder, tmp_path):
+    backend = json.loads((rewarder / "tokenizer.json").read_text())
+    backend["added_tokens"] = [each for each in backend["added_tokens"] if each["id"] == EOS]
+    del backend["model"]["vocab"]["<|endoftext|>"], backend["model"]["vocab"]["<|im_start|>"]
+    backend["model"]["vocab"]["ĠĠĠĠĠĠĠĠĠĠĠĠ"] = 0
+    (tmp_path / "tokenizer.json").write_text(json.dumps(backend))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|im_end|>"}))
+    ours, text = Tokenizer.load(tmp_path), "the sky" + " " * 14 + "<|im_end|>"
+    export_hf(open_source(str(rewarder)), ours, tmp_path / "export", "auto", 10**9)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "export")
+    assert theirs.pad_token_id == classifier(tmp_path / "export").config.pad_token_id == 0
+    assert theirs.encode(text) == ours.encode(text)
+
+
 def test_conversions_verify_and_what_transformers_lacks_is_refused(llama, rewarder, tmp_path):
     source = open_source(str(rewarder))
     export_orbax(source, None, tmp_path / "orbax", "auto")
@@ -182,6 +208,9 @@ def test_conversions_verify_and_what_transformers_lacks_is_refused(llama, reward
         open_source(str(write_classifier(llama, tmp_path / "three", num_labels=3)))
     with pytest.raises(UserError, match=r"model.source: .* is no reward model"):
         reward_model(llama)
+    for load in (load_engine, load_torch_backend):
+        with pytest.raises(UserError, match="is a reward model"):
+            load(load_config(overrides={"model.source": str(rewarder)}))
     cohere = open_source(str(write_case(tmp_path / "cohere", "cohere")))
     cohere = cohere.with_fields(cohere.family.reward_fields)
     with pytest.raises(UserError, match="no reward model of the family cohere"):
@@ -240,4 +269,3 @@ def test_a_reward_model_trains_scores_and_exports_through_the_scripts(settings, 
     ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf").apply_chat_template(CHAT)["input_ids"]
     score = json.loads((tmp_path / "out.jsonl").read_text())["score"]
     assert [score] == pytest.approx(their_scores(classifier(tmp_path / "hf"), [ids]), abs=1e-4)
-    assert "reward model" in script("serve.py", "chat", model, fails=True)

@@ -39,15 +39,16 @@ def build(config: ConfigDict) -> Objective:
         return {"log_prob": log_prob * answer, "answer_length": answer, "likelihood": log_prob}
 
     def compute(scores: Scores) -> Means:
-        mean = scores.log_prob / jnp.maximum(scores.sums["answer_length"], 1)
+        length = scores.sums["answer_length"]
+        mean, both = scores.log_prob / jnp.maximum(length, 1), jnp.all(length > 0, 1)  # an empty answer has no odds
         log_odds = mean - jnp.log(-jnp.expm1(jnp.minimum(mean, _CERTAIN)))
         ratio, surprise = jnp.subtract(*log_odds.T), -scores.sums["likelihood"][:, 0]
         chosen, rejected = beta * mean.T
         values = {
-            "loss": surprise * scores.given["pairs_per_token"] - beta * jax.nn.log_sigmoid(ratio),
-            "reward_accuracy": jnp.greater(*mean.T),
-            "reward_margin": chosen - rejected,
-            "log_odds_ratio": ratio,
+            "loss": surprise * scores.given["pairs_per_token"] - beta * both * jax.nn.log_sigmoid(ratio),
+            "reward_accuracy": both & jnp.greater(*mean.T),
+            "reward_margin": both * (chosen - rejected),
+            "log_odds_ratio": both * ratio,
         }
         means = {name: mean_over(scores.present, value) for name, value in values.items()}
         return means | {"likelihood_loss": Mean(surprise.sum(), scores.length[:, 0].sum())}
