@@ -10,7 +10,7 @@ def get_config() -> ConfigDict:
     config, clips = base.get_config(), shapes.cached()
     config.run_dir = "runs/tiny_video"
     config.model.preset = "tiny"
-    config.model.fields = {"hidden_size": 96, "intermediate_size": 192, "num_hidden_layers": 3, "initializer_range": 0.06}
+    config.model.fields = dict(hidden_size=96, intermediate_size=192, num_hidden_layers=3, initializer_range=0.06)
     config.model.attention = "reference"  # rows this short need no blocks
     config.model.remat = "none"
     config.tokenizer.train_vocab = 320

@@ -6,6 +6,7 @@
 """
 
 import dataclasses
+import functools
 import hashlib
 import json
 import logging
@@ -162,11 +163,20 @@ def _parts(record: Record, columns: Mapping[str, str]) -> list[tuple[str, Any]]:
         names = [columns["text"].strip().lower()] if "text" in columns and not record.plain else ["caption", "text"]
         if "text" in columns and names[0] not in row:
             raise UserError(f"data.columns names {columns['text']!r}, but the columns are {', '.join(record.values)}.")
+        if not row.keys() & names and (others := row.keys() - {"video", "codes", "content"}):
+            _warn_of_no_caption(", ".join(sorted(others)))
         caption = next((row[name] for name in names if not is_blank(row.get(name))), None)
         groups = [] if caption is None else [{"text": caption.strip() if isinstance(caption, str) else caption}]
         if set(row) != {"text"} or caption is None:  # a row of text alone keeps a model's language up
             groups.append(row | {"text": None})
     return [_part(group, record.where) for group in groups]
+
+
+@functools.cache
+def _warn_of_no_caption(others: str) -> None:
+    logging.getLogger(__name__).warning(
+        "A row has no caption, but has %s. To read a column as the caption, set data.columns=text=NAME.", others
+    )
 
 
 def _part(group: Any, where: str) -> tuple[str, Any]:

@@ -205,7 +205,7 @@ def test_guided_generation_equals_passes_without_a_cache(trained, tokenizer, tmp
         VideoModel(load_config(overrides={"model.source": trained[0]["model.source"]}))
 
 
-def test_a_row_is_laid_out_as_in_large_world_model(tmp_path):
+def test_a_row_is_laid_out_as_in_large_world_model(tmp_path, caplog):
     tokenizer = Tokenizer.load(write_tokenizer(tmp_path, add_bos=True))
     opening, closing, sky = (tokenizer.encode(text, False) for text in ("<vision>", "</vision>", "the sky"))
     first, second = [384, 385, 386, 387], [388, 389, 390, 393]
@@ -219,6 +219,7 @@ def test_a_row_is_laid_out_as_in_large_world_model(tmp_path):
     assert encoded(row, tokenizer, **{"video.frames": 1}) == [0, *sky, *opening, *first, END_OF_VIDEO, *closing, 2]
     renamed = {"about": "the sky", "codes": flat}
     assert encoded(renamed, tokenizer, **{"data.columns": {"text": "about"}}) == [0, *sky, *clip, 2]
+    assert encoded(renamed, tokenizer) == [0, *clip, 2] and "no caption, but has about" in caplog.text
     content = [{"codes": flat}, {"text": "the sky", "codes": None}, {"codes": flat}]
     assert encoded({"content": content}, tokenizer) == [0, *clip, *sky, *clip, 2]
     assert encoded({"text": "the sky"}, tokenizer) == [0, *sky, 2]
@@ -328,6 +329,17 @@ def test_a_file_is_read_at_the_rate_and_cut_to_its_middle(tmp_path, kind):
         write_video(file, frames, 8)
     for fps, most, expected in ((8, None, levels), (4, 3, levels[:6:2]), (16, None, levels.repeat(2))):
         np.testing.assert_allclose(read_video(file, 16, fps, most), greys(expected), atol=4)
+
+
+def test_a_turned_film_is_read_upright(tmp_path):
+    frame = greys([0])[0]
+    frame[:8] = 200
+    with av.open(str(tmp_path / "a.mp4"), "w") as video:
+        stream = video.add_stream("libx264", 4, height=16, width=16)
+        stream.set_display_rotation(90)  # anticlockwise, so the top goes to the left
+        for each in (av.VideoFrame.from_ndarray(frame, "rgb24"), None):
+            video.mux(stream.encode(each))
+    np.testing.assert_allclose(read_video(tmp_path / "a.mp4", 16, 4)[0], frame.swapaxes(0, 1), atol=8)
 
 
 def test_a_gif_of_many_colours_opens_elsewhere(tmp_path):
