@@ -42,7 +42,7 @@ def build(config: ConfigDict) -> Objective:
         return examples, {kind: weights[kind] * len(is_code) / max(count, 1) for kind, count in counts.items()}
 
     def read(policy: Readout, _: Readout | None) -> PerTarget:
-        rows, model, values = policy.batch.rows, policy.model, {}
+        rows, model, values = policy.batch.rows, policy.model, PerTarget()
         code = rows.target_token - model.arch.vocab_size
         for kind, head, own, token in (
             ("text", model.output_head(), code < 0, rows.target_token),
