@@ -62,7 +62,12 @@ def main(config: ConfigDict) -> None:
     print(f"\nNext:\n  tensorboard --logdir={shlex.quote(str(folder / 'tensorboard'))}")
     if saved_steps(folder):
         run, export = shlex.quote(str(folder)), shlex.quote(f"exports/{folder.resolve().name}")
-        print(f"  {cli.command('serve')} {'chat' if job.tokenizer.chat_template else 'http'} --model={run}")
+        use = "chat" if job.tokenizer.chat_template else "http"
+        if job.source.arch.scores:
+            use = "batch --input=in.jsonl --output=scores.jsonl"
+        elif job.source.arch.vision_codes:
+            use = f"video --caption=TEXT --output=clip.{'gif' if job.tokenizer.frames else 'json'}"
+        print(f"  {cli.command('serve')} {use} --model={run}")
         print(f"  {cli.command('convert')} --model={run} --to=hf --output={export}")
 
 

@@ -1,6 +1,7 @@
 """Builds a config from a recipe and overrides, and checks its values."""
 
 import ast
+import functools
 import json
 import math
 import runpy
@@ -45,6 +46,7 @@ POSITIVE = (
 )  # fmt: skip
 BELOW = {
     "objective.label_smoothing": 1,
+    "objective.clip_low": 1,
     "optimizer.b1": 1,
     "optimizer.b2": 1,
     "lora.dropout": 1,
@@ -107,6 +109,13 @@ def plain(value: Any) -> Any:
         return {name: plain(each) for name, each in value.items()}
     if isinstance(value, list | tuple):
         return [plain(each) for each in value]
+    if isinstance(value, functools.partial):
+        simple = str | int | float | None
+        given = [
+            each if isinstance(each, simple) else type(each).__name__
+            for each in (*value.args, *value.keywords.values())
+        ]
+        return f"{plain(value.func)} with {given}"
     return f"function {getattr(value, '__qualname__', type(value).__name__)}" if callable(value) else value
 
 

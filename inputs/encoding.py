@@ -34,7 +34,8 @@ class EncodeOptions:
     joined: bool = False  # every row is a document; they are joined and cut into full rows
     keep: str = "start"  # or "end", of a sequence that is too long
     origins: bool = False  # each sequence keeps its row
-    prompts: bool = False  # rows end where their answer would begin, with one token that stands in for it
+    # Above 0, rows end where an answer of this many tokens would begin, with one token that stands in for it.
+    answer_tokens: int = 0
     encoder: Callable[[Record], Example] | None = None  # for rows that are not text
 
     def __post_init__(self) -> None:
@@ -135,7 +136,7 @@ def _batches(records: Iterable[tuple[Cursor, Record]]) -> Iterator[list[tuple[Cu
 
 
 def _encode_batch(batch: list[tuple[Cursor, Record]], tokenizer: Tokenizer, options: EncodeOptions) -> list[Tokenized]:
-    if encoder := options.encoder or (options.prompts and functools.partial(_encode_prompt, tokenizer, options)):
+    if encoder := options.encoder or (options.answer_tokens and functools.partial(_encode_prompt, tokenizer, options)):
         return [Tokenized(encoder(record), cursor) for cursor, record in batch]
     rendered = [_render(record, tokenizer, options) for _, record in batch]
     rows = iter(_tokenize([each for each in rendered if isinstance(each, _Rendered)], tokenizer))
@@ -165,6 +166,8 @@ def _encode_prompt(tokenizer: Tokenizer, options: EncodeOptions, record: Record)
             ids = tokenizer.encode(text, add_special_tokens=isinstance(prompt, str))
         if not ids:
             raise UserError("the prompt is empty.")
+    if options.keep == "end":
+        ids = ids[-max(options.max_length - options.answer_tokens, options.max_length // 2) :]
     trained = np.arange(len(ids) + 1) == len(ids)
     return (Sequence(np.array([*ids, 0], np.int32), trained, origin=Origin(record.where, record.values, prompt)),)
 

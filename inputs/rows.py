@@ -104,10 +104,10 @@ def parse_prompt(values: Mapping[str, Any], templated: bool, columns: Mapping[st
     row, others = _select(values, columns)
     if "chosen" in row and "rejected" in row:
         return dataclasses.replace(parse_row(values, True, templated, columns), answers=())
-    if _prompt(row) is None and "messages" in row:
+    if "messages" in row and "prompt" not in row:
         messages = _messages(row["messages"], "messages")
         row["prompt"] = messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
-    elif _prompt(row) is None and "text" in row:
+    elif "text" in row and not row.keys() & {"prompt", "instruction", "completion"}:
         return Row(_text(row["text"], "text"))
     elif _prompt(row) is None:
         raise _unrecognised("a row needs a prompt, instruction, question, messages or text", values, row, others)

@@ -105,8 +105,8 @@ def over_vocabulary(
             return part.reshape(-1, *part.shape[2:]) if shards > 1 else part
 
         logits = [
-            layout.constrain(head._product(hidden, *part, context), "batch", None, "vocab")
-            for (head, hidden), part in zip(heads, jax.tree.map(rows, wholes, is_leaf=is_weight), strict=True)
+            layout.constrain(head._product(hidden, weight, bias, context), "batch", None, "vocab")
+            for (head, hidden), (weight, bias) in zip(heads, jax.tree.map(rows, wholes, is_leaf=is_weight), strict=True)
         ]
         return reduce(logits, jnp.tile(start + jnp.arange(size) >= first, shards) if entries % size else None)
 

@@ -15,13 +15,15 @@ from tiny_tokenizer import write_tokenizer
 from end_to_end.benchmarks.grpo_peer import train_with_trl
 from meshlm.configs.loading import load_config
 from meshlm.errors import UserError
-from meshlm.inputs.examples import Sequence
+from meshlm.inputs.examples import Origin, Sequence
 from meshlm.inputs.packing import Packer
+from meshlm.inputs.rows import parse_prompt
 from meshlm.serving.request import Sampling, complete
 from meshlm.training import reward_functions
 from meshlm.training.job import prepare
 from meshlm.training.loop import train
 from meshlm.training.objectives.grpo import advantages
+from meshlm.training.rewards import Completion, Rewards
 from meshlm.weights.checkpoints import saved_steps
 
 QUESTIONS = ["What is blue", "The sky is green and the sky is blue and the sky is", "to ma to", "na na na", "The", "po"]
@@ -210,18 +212,33 @@ def test_a_reward_that_fails_is_named_and_the_steps_before_are_saved(settings, t
     assert saved_steps(tmp_path / "run") == [1]
 
 
-def test_a_reward_that_raises_or_lacks_a_column_is_named(settings):
-    from meshlm.inputs.examples import Origin
-    from meshlm.training.rewards import Completion, Rewards
+def test_a_reward_that_fails_in_the_last_evaluation_does_not_lose_the_run(settings, tmp_path):
+    calls = iter([[0] * 8, [0] * 8])
+    settings |= {"objective.rewards": [lambda: next(calls)], "data.eval": settings["data.train"], "eval.steps": 1}
+    with pytest.raises(UserError, match=r"(?s)StopIteration.*Step 1 is saved"):
+        run(settings | {"train.steps": 1})
+    assert saved_steps(tmp_path / "run") == [1]
 
+
+def test_a_prompt_is_a_row_up_to_its_last_answer():
+    asked, answer = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}
+    rows = [
+        {"messages": [asked, answer], "context": "a passage"},
+        {"question": "Why?", "answer": "So."},
+        {"chosen": [asked, answer], "rejected": [asked, answer | {"content": "No."}]},
+    ]
+    assert [parse_prompt(row, True, {}).prompt for row in rows] == [[asked]] * 3
+
+
+def test_a_reward_that_raises_or_lacks_a_column_is_named(settings):
     def failure(reward):
         rewards = Rewards(load_config(overrides=settings | {"objective.rewards": [reward]}), None)
         with pytest.raises(UserError) as caught:
-            rewards([Completion(Origin("row 1", {"level": 1}, "Hi"), [5], "a", False)], [0])
+            rewards([Completion(Origin("row 1", {"level": 1, "column": "level"}, "Hi"), [5], "a", False)], [0])
         return str(caught.value)
 
     assert "The reward lambda (objective.rewards[0]) failed. ZeroDivisionError" in failure(lambda level: [1 / 0])
-    assert "can be given level, prompts, completions" in failure(lambda solution: [1])
+    assert "can be given level, column, prompts, completions" in failure(lambda solution: [1])
     assert "must return a list of 1 numbers" in failure(lambda completions: 1.0)
     assert "exact_answer (objective.rewards[0]) failed. The rows have no column answer" in failure("exact_answer")
 
@@ -232,7 +249,8 @@ def test_a_reward_that_raises_or_lacks_a_column_is_named(settings):
         ({"objective.rewards": []}, "needs objective.rewards"),
         ({"objective.rewards": ["exact"]}, "exact_answer"),
         ({"objective.rewards": [{"function": "length", "wieght": 1}]}, "Did you mean weight"),
-        ({"objective.rewards": [{"function": "length", "arguments": {"most": 1}}]}, "do not suit length"),
+        ({"objective.rewards": [{"function": "length", "arguments": {"limt": 1}}]}, "Did you mean limit"),
+        ({"objective.rewards": [{"function": "format", "arguments": {"pattern": "("}}]}, "no regular expression"),
         ({"objective.group_size": 1}, "at least 2"),
         ({"sampling.temperature": 0.0}, "temperature above 0"),
         ({"objective.loss": "ipo"}, "dr_grpo"),
@@ -272,6 +290,13 @@ def test_the_shipped_rewards():
         ("none", 0, 0),
         ("9" * 5000, 9, 0),
         ("7", None, None),
+        ("#### Step 1: add\nThe answer is 8.", 8, 1),
+        (r"\boxed{\frac{1}{2}}", 2, 0),
+        (r"\boxed{\sqrt{2}}", 2, 0),
+        (r"\boxed{\frac{1}{2}}", 0.5, 1),
+        (r"\boxed{1{,}000 \text{ eggs}}", 1000, 1),
+        ("<answer>3 or 4</answer>", 4, 0),
+        ("\u22125", 5, 0),
     ]
     completions, answers, expected = zip(*cases, strict=True)
     assert reward_functions.exact_answer(completions, "Gold", gold=answers) == list(expected)

@@ -104,6 +104,14 @@ class Estimator:
         for cause, size in (("optimizer", host["optimizer"]), ("activations", microbatches * host["activations"])):
             traffic[f"offloaded {cause}"] = Traffic(2 * size, 2 * size / HOST_LINK)
         temporaries = saved - host["activations"] + self._working_set(program, tokens)
+        if (second := program.reference) and second.model.arch.body != self.arch.body and not program.precomputes:
+            # A teacher runs first, and may need more for a layer and the next one's weights than all of the student.
+            theirs, split = second.model.arch, self.layout.shards("mlp")
+            weights = flops.forward(second.model, 1).dense / theirs.num_layers / split
+            temporaries = max(
+                temporaries,
+                int(self.width * (weights + tokens * (3 * theirs.mlp_size / split + 6 * theirs.hidden_size))),
+            )
         return Estimate(
             microbatches,
             tokens,

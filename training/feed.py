@@ -200,12 +200,13 @@ def open_mixture(config: ConfigDict, part: str, tokenizer: Tokenizer, program: P
     """Loads the small sources of `part`, "train" or "eval", looks into the large ones, and logs what it finds."""
     data, objective = config.data, program.objective
     sources = find_sources(data, part)
+    answer_tokens = program.completion_tokens if objective.group else 0
     encoder = objective.encoder(tokenizer, program.policy.model.arch) if objective.encoder else None
     members: list[Loaded | Stream] = []
     for index, source in enumerate(sources):
         options = EncodeOptions(
             objective.sequences == 2, data.max_length, data.train_on, data.chat_template, source.columns,
-            objective.joins_documents, data.keep, objective.origins, objective.group > 0, encoder,
+            objective.joins_documents, data.keep, objective.origins, answer_tokens, encoder,
         )  # fmt: skip
         seed = (config.seed, index) if data.shuffle and part == "train" else None
         records = source.load(data.stream_bytes)

@@ -20,7 +20,7 @@ from ..sharding import Layout, make_layout
 from ..weights.hub import Unreachable
 from ..weights.selection import choose_formats, choose_forms, select, with_factors
 from ..weights.sources import Source, is_ours, open_preset, open_source
-from ..weights.tokenizer_files import find_tokenizer, open_tokenizer
+from ..weights.tokenizer_files import find_tokenizer, open_tokenizer, own_tokenizer
 from .feed import Feed, make_feeds
 from .memory import check_fit
 from .objective import make_objective, warn_of_unused_keys
@@ -64,13 +64,11 @@ def prepare(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> 
         raise UserError("An adapter needs a base with weights. Set model.source, or lora.rank=0 to train the preset.")
     if not config.eval.only:
         check_fit(program)
-    elif reference is source:
+    elif reference is source and config.objective.name == "dpo":
         log.warning("The model is its own reference, so its rewards are zero. See objective.reference.")
 
-    theirs = find_tokenizer(reference.repository) if reference and reference is not source else None
-    if theirs and theirs.fingerprint() != tokenizer.fingerprint():
-        key = _second_model(config)
-        raise UserError(f"objective.{key}: {config.objective[key]} has another tokenizer than the model.")
+    if reference and reference is not source and not folder.step:
+        _check_same_tokens(f"objective.{_second_model(config)}", reference, tokenizer)
     feeds, steps = make_feeds(config, tokenizer, program)
     if not config.eval.only:
         check_fit(program, feeds["data.train"].shapes.fitted[-1].tokens)
@@ -89,6 +87,13 @@ def prepare(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> 
     return Job(
         config, folder, source, reference, tokenizer, program, feeds, steps, schedule, deadline, watched, rollouts
     )
+
+
+def _check_same_tokens(key: str, second: Source, tokenizer: Tokenizer) -> None:
+    if (theirs := own_tokenizer(second)) is None:
+        log.warning("%s: %s has no tokenizer, and is trusted to use the model's.", key, second.name)
+    elif theirs.fingerprint() != tokenizer.fingerprint():
+        raise UserError(f"{key}: {second.name} has another tokenizer than the model.")
 
 
 def _reopen(config: ConfigDict, folder: RunFolder) -> tuple[Source, Source | None, Tokenizer]:

@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -81,10 +81,8 @@ class _Loop:
 
         asked_to_stop = self.cleanup.enter_context(hosts.stop_requests())
         self.speed = Speedometer(job.program, self.config.log.lean)
-        feed, start = job.feeds["data.train"], now.step
-        steps = self.cleanup.enter_context(contextlib.closing(feed.steps(start, job.steps, now.position)))
-        works = (self._completed(feed, work, (0, now.step)) for work in steps)
-        for work in self.speed.timed(self._saving_on_error(works)):
+        start = now.step
+        for work in self.speed.timed(self.cleanup.enter_context(contextlib.closing(self._works()))):
             means, rate = self._step(work)
             last = now.step == job.steps or work.last
             signalled, late = asked_to_stop() and not last, self._out_of_time() and not last
@@ -100,12 +98,12 @@ class _Loop:
             log.info(_DONE, start)
         self.saver.wait()  # while SIGTERM is still caught
 
-    def _saving_on_error(self, works: Iterator[Work]) -> Iterator[Work]:
-        """A stream's bad row shows only when it is reached, which must not cost the steps before it."""
-        start = self.now.step
+    @contextlib.contextmanager
+    def _saving_on(self, kind: type[UserError], start: int) -> Iterator[None]:
+        """A stream's bad row or a reward's failure shows only when it is reached, which must not cost earlier steps."""
         try:
-            yield from works
-        except UserError as error:
+            yield
+        except kind as error:
             if self.now.step == start or not _all_finite(self.now.state.params):
                 raise
             if self.saver.latest != self.now.step:
@@ -113,12 +111,20 @@ class _Loop:
                 self._flush()
                 self.saver.save(self.now, {})
             self.saver.wait()
-            if isinstance(error, RewardFailed):
-                raise UserError(f"{error}\nStep {self.now.step} is saved; the same command goes on from it.") from error
-            raise UserError(
-                f"{error}\nStep {self.now.step} is saved. Mend the row without changing the file's size, and the same"
-                f" command goes on; or start a new run_dir from --model={self.job.folder.path}."
-            ) from error
+            advice = (
+                "Mend the row without changing the file's size, and the same command goes on; or start a new run_dir"
+                f" from --model={self.job.folder.path}."
+            )
+            advice = "The same command goes on from it." if isinstance(error, RewardFailed) else advice
+            raise UserError(f"{error}\nStep {self.now.step} is saved. {advice}") from error
+
+    def _works(self) -> Generator[Work, None, None]:
+        feed, now = self.job.feeds["data.train"], self.now
+        with (
+            self._saving_on(UserError, now.step),
+            contextlib.closing(feed.steps(now.step, self.job.steps, now.position)) as steps,
+        ):
+            yield from (self._completed(feed, work, (0, now.step)) for work in steps)
 
     def _completed(self, feed: Feed, work: Work, number: tuple[int, int]) -> Work:
         """Where the objective trains on the model's own completions, they are made now, with the latest weights."""
@@ -162,7 +168,8 @@ class _Loop:
             watched = {name: now.state.params[name] for name in self.job.watched}
             self.metrics.write_histograms(now.step, histograms(watched, self.job.program.layout))
         if evaluates or (saves and not hurried and "eval_" in config.checkpoint.best):
-            line = line | self._evaluate()
+            with self._saving_on(RewardFailed, self.job.folder.step):
+                line = line | self._evaluate()
         self.speed.restart()
         if saves:
             self._flush()

@@ -10,24 +10,26 @@ from ..errors import UserError
 __all__ = ["exact_answer", "format", "length"]
 
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+|/[1-9]\d*)?")
-_MARKED = re.compile(r"####([^\n]+)|\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}|<answer>(.*?)</answer>", re.DOTALL)
+_MARKED = re.compile(r"####([^\n]+)\s*\Z|\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}|<answer>(.*?)</answer>", re.DOTALL)
+_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 _LONGEST_NUMBER = 400  # characters; Python refuses to read some thousands
 
 
 def exact_answer(completions: Sequence[str], column: str = "answer", **columns: Any) -> list[float | None]:
     """1 where the final answer equals that in `column`; None for a row without one.
 
-    A final answer is the last one after ####, in \\boxed{} or in <answer> tags, or else the whole text. Where a number
-    is expected, the last number in it counts, by value. Other answers are compared without regard to case and spaces.
+    A final answer is the last one in \\boxed{}, in <answer> tags or after #### on the last line. Numbers are compared
+    by value, and other answers without regard to case and spaces. A text with no such mark stands for its last number.
     """
     answers = next((each for name, each in columns.items() if name.strip().lower() == column.lower()), None)
     if answers is None:
         raise UserError(f'The rows have no column {column}. Name theirs with "arguments": {{"column": NAME}}.')
 
     def right(completion: str, answer: Any) -> bool:
-        given, expected = _final(completion), _final(str(answer))
+        (given, marked), (expected, _) = _final(completion), _final(str(answer))
         if _NUMBER.fullmatch(expected):
-            return [_value(each) for each in _NUMBER.findall(given)[-1:]] == [_value(expected)]
+            numbers = [] if marked and re.search(r"\\(?!text|%)[a-z]|\^", given) else _NUMBER.findall(given)
+            return [_value(each) for each in (numbers if marked else numbers[-1:])] == [_value(expected)]
         return given.casefold().split() == expected.casefold().split()
 
     pairs = zip(completions, answers, strict=True)
@@ -48,9 +50,11 @@ def length(completion_ids: Sequence[Sequence[int]], free: int = 0, limit: int = 
     return [-min(max(len(each) - free, 0) / (limit - free), 1.0) for each in completion_ids]
 
 
-def _final(text: str) -> str:
+def _final(text: str) -> tuple[str, bool]:
+    """The answer, and whether it was marked as one."""
+    text = _FRACTION.sub(r"\1/\2", text.replace("\u2212", "-").replace("{,}", ",").replace("\\$", "$"))
     marked = ["".join(groups) for groups in _MARKED.findall(text)]
-    return (marked[-1] if marked else text).strip().removesuffix(".")
+    return (marked[-1] if marked else text).strip().removesuffix("."), bool(marked)
 
 
 def _value(number: str) -> Fraction | str:

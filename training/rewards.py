@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import math
+import re
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from ..layers.parameters import abstract
 from ..serving.scoring import RewardModel, encode_for_reward
 from ..sharding import Layout, bytes_per_device
 from ..weights.sources import open_source
-from ..weights.tokenizer_files import find_tokenizer
+from ..weights.tokenizer_files import own_tokenizer
 from . import reward_functions
 from .program import Program
 
@@ -93,19 +94,37 @@ def _entries(rewards: Sequence[Any]) -> list[_Entry]:
             raise UserError(f"{key} needs either a function, with any arguments, or the source of a model.")
         if not isinstance(weight, int | float) or not math.isfinite(weight):
             raise UserError(f"{key}: the weight must be a number, not {weight!r}.")
+        arguments = dict(fields.get("arguments", {}))
         if not model and not callable(function):
-            check_choice(key, str(function), reward_functions.__all__)
-            function = getattr(reward_functions, str(function))
-        name = str(fields.get("name") or ("model" if model else getattr(function, "__name__", "function").strip("<_>")))
+            function, arguments = _shipped(key, str(function), arguments)
+        own_name = getattr(getattr(function, "func", function), "__name__", "function").strip("<_>")
+        name = str(fields.get("name") or ("model" if model else own_name))
         if function is not None:
             try:
-                inspect.signature(function).bind_partial(**fields.get("arguments", {}))
+                inspect.signature(function).bind_partial(**arguments)
             except TypeError as error:
                 raise UserError(f"{key}: the arguments do not suit {name}: {error}.") from None
-            function = functools.partial(function, **fields.get("arguments", {}))
+            function = functools.partial(function, **arguments)
         taken = name == "std" or any(each.name == name for each in entries)
         entries.append(_Entry(key, f"{name}_{index}" if taken else name, weight, function, model))
     return entries
+
+
+def _shipped(key: str, name: str, arguments: dict[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """The function, and all of its options, so that no column of the same name can stand in for one."""
+    check_choice(key, name, reward_functions.__all__)
+    function = getattr(reward_functions, name)
+    parameters = inspect.signature(function).parameters.values()
+    options = {each.name: each.default for each in parameters if each.default is not each.empty}
+    for option, value in arguments.items():
+        check_choice(f"An argument of {name} in {key}", option, options)
+        if type(value) is not type(options[option]):
+            raise UserError(f"{key}: {option} is {value!r}; it must be of the same kind as {options[option]!r}.")
+    try:
+        re.compile(arguments.get("pattern", ""))
+    except re.error as error:
+        raise UserError(f"{key}: the pattern is no regular expression ({error}).") from None
+    return function, options | arguments
 
 
 def _call(entry: _Entry, completions: Sequence[Completion]) -> list[float | None]:
@@ -159,8 +178,7 @@ def _checked(entry: _Entry, values: Any, completions: Sequence[Completion]) -> l
 def _scorer(config: ConfigDict, entry: _Entry, layout: Layout) -> Callable[[Sequence[Completion]], np.ndarray]:
     source = open_source(entry.model, entry.key)
     model = RewardModel(config, source, layout, entry.key)
-    tokenizer = find_tokenizer(source.repository) or (source.adapter and find_tokenizer(source.adapter.base.repository))
-    if not tokenizer:
+    if (tokenizer := own_tokenizer(source)) is None:
         raise UserError(f"{entry.key}: {source.name} has no tokenizer.")
 
     def score(completions: Sequence[Completion]) -> np.ndarray:

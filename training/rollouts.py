@@ -1,6 +1,7 @@
 """A step's prompts, completed by the engine on the weights that are being trained."""
 
 import collections
+import logging
 import math
 import time
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from .program import Program
 from .rewards import Completion, Rewards
 from .topologies import GPUS_PER_HOST
 
+log = logging.getLogger(__name__)
 _MOST_SEQUENCES = 256  # that an engine runs at a time, unless serve.max_sequences says
 
 
@@ -67,7 +69,12 @@ class Rollouts:
     def __init__(
         self, config: ConfigDict, source: Source, tokenizer: Tokenizer, program: Program, rewards: Rewards | None
     ):
-        size = size_rollouts(config, program)
+        size, serve = size_rollouts(config, program), config.serve
+        if serve.max_length or serve.adapters or serve.backend != "jax":
+            log.warning(
+                "Rollouts go by data.max_length, and do not use serve.max_length, serve.adapters or serve.backend."
+            )
+        self._warned: set[str] = set()
         sized = {"max_length": program.max_length, "max_sequences": size.sequences}
         settings = {**config.serve, **sized, "cache_bytes": size.bytes["engine's cache"]}
         self._config = ConfigDict({**{name: config[name] for name in config}, "serve": ConfigDict(settings)})
@@ -86,7 +93,7 @@ class Rollouts:
         completions = [Completion(prompt.origin, *results[at]) for at, prompt in enumerate(repeated) if prompt.origin]
 
         totals, parts = self._rewards(completions, own) if self._rewards else (np.zeros(len(completions)), {})
-        values = {
+        values: dict[str, Any] = {
             "completion_length": [len(each.ids) for each in completions],
             "truncated": [each.truncated for each in completions],
         }
@@ -99,6 +106,7 @@ class Rollouts:
                 **values,
             }
             values |= {f"reward_{name}": each[~np.isnan(each)] for name, each in parts.items()}
+        self._warn_of_waste(values)
         values["rollout_seconds"] = [time.perf_counter() - began]
         samples = [
             {"prompt": each.origin.prompt, "completion": each.text, "truncated": each.truncated}
@@ -110,6 +118,16 @@ class Rollouts:
             for prompt, each, reward in zip(repeated, completions, totals, strict=True)
         ]
         return Rollout(examples, {name: Mean(np.sum(each), len(each)) for name, each in values.items()}, samples)
+
+    def _warn_of_waste(self, values: dict[str, Any]) -> None:
+        problems = [
+            f"No row of this step has a {name}, so it is logged as 0." for name in values if not len(values[name])
+        ]
+        if self._config.objective.mask_truncated and all(values["truncated"]):
+            problems.append("Every completion of this step was cut off and is masked. Raise sampling.max_tokens.")
+        for problem in sorted(set(problems) - self._warned):
+            log.warning("%s", problem)
+        self._warned.update(problems)
 
     def _generate(self, requests: list[tuple[list[int], int]], params: Params) -> list[tuple[list[int], str, bool]]:
         self._weights.follow(params)

@@ -33,10 +33,13 @@ def optional_tokenizer(config: ConfigDict, source: Source) -> Tokenizer | None:
     """The tokenizer that the config's `tokenizer` section asks for; None if it names none and the model has none."""
     if config.source:
         return named_tokenizer(config)
-    tokenizer = find_tokenizer(source.repository, config.chat_template)
-    if tokenizer is None and source.adapter:
-        return optional_tokenizer(config, source.adapter.base)
-    return tokenizer
+    return own_tokenizer(source, config.chat_template)
+
+
+def own_tokenizer(source: Source, chat_template: str = "") -> Tokenizer | None:
+    """An adapter without one has its base's."""
+    tokenizer = find_tokenizer(source.repository, chat_template)
+    return own_tokenizer(source.adapter.base, chat_template) if tokenizer is None and source.adapter else tokenizer
 
 
 def open_tokenizer(config: ConfigDict, source: Source) -> Tokenizer:

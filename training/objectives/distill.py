@@ -34,7 +34,7 @@ def build(config: ConfigDict) -> Objective:
 
     def compute(scores: Scores) -> Means:
         count, soft = scores.length.sum(), scores.sums["divergence"].sum()
-        hard = -scores.log_prob.sum() if alpha < 1 else 0
+        hard = -scores.log_prob.sum() if alpha < 1 else 0 * soft
         means = {"loss": Mean(alpha * soft + (1 - alpha) * hard, count), "divergence": Mean(soft, count)}
         return means | ({"perplexity": Mean(hard, count)} if alpha < 1 else {})
 
