@@ -111,8 +111,11 @@ def video(config: ConfigDict) -> None:
         raise UserError("video needs --output, a .gif, .mp4 or .json file.")
     if INPUT_FRAMES.value and not INPUT.value:
         raise UserError("--input_frames needs --input, the clip to continue.")
+    output, caption = Path(OUTPUT.value).expanduser(), CAPTION.value.strip()
+    if INPUT.value and output.exists() and output.samefile(Path(INPUT.value).expanduser()):
+        raise UserError(f"--output: {output} is the input. Give another file.")
     start_jax(config)
-    model, output, caption = VideoModel(config), Path(OUTPUT.value).expanduser(), CAPTION.value.strip()
+    model = VideoModel(config)
     model.check_output(output)
     start = model.read(Path(INPUT.value).expanduser(), INPUT_FRAMES.value) if INPUT.value else None
     sampling = Sampling(temperature=config.sampling.temperature, top_k=TOP_K.value, seed=config.seed)

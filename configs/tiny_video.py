@@ -16,7 +16,6 @@ def get_config() -> ConfigDict:
     config.tokenizer.train_vocab = 320
     config.data.train = str(clips / "train.jsonl")
     config.data.eval = str(clips / "eval.jsonl")
-    config.data.columns = {"text": "caption"}  # what the text tokenizer is trained on
     config.data.max_length = 192
     config.objective.name = "video"
     config.video.codes = 256

@@ -141,6 +141,17 @@ def fit_frames(config: ConfigDict) -> FrameTokenizer:
     return fitted
 
 
+def texts_beside_clips(record: Record, columns: Mapping[str, str]) -> list[str] | None:
+    """None for a row that does not look like one of video."""
+    names = {name.strip().lower() for name, value in record.values.items() if not is_blank(value)}
+    if not names & {"video", "codes"} and not isinstance(record.values.get("content"), list):
+        return None
+    try:
+        return [value for kind, value in _parts(record, columns) if kind == "text"]
+    except UserError as error:
+        raise UserError(f"{record.where}: {error}") from error
+
+
 def _clips(record: Record, config: ConfigDict) -> Iterator[np.ndarray]:
     try:
         for kind, value in _parts(record, config.data.columns):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ml_collections import ConfigDict
 
 from ..errors import UserError
+from .clips import texts_beside_clips
 from .records import Record
 from .rows import parse_row
 from .sources import Shuffle, Source, find_sources
@@ -28,6 +29,9 @@ def _texts(record: Record, source: Source) -> Iterator[str]:
     try:
         row = parse_row(record.values, False, False, {} if record.plain else source.columns)
     except UserError as error:
-        raise UserError(f"{record.where}: {error}") from error
+        if (texts := texts_beside_clips(record, source.columns)) is None:
+            raise UserError(f"{record.where}: {error}") from error
+        yield from texts
+        return
     for turns in (row.prompt, *row.answers):
         yield from [turns] if isinstance(turns, str) else (message["content"] for message in turns)

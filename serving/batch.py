@@ -246,7 +246,8 @@ class BatchJob:
         return beam_search(backend, prompt, sampling, row.fields["beam_width"])[: len(choices)]
 
     def _checksum(self, row: Row) -> str:
-        request = json.dumps([self._settings, row.fields, row.problem], sort_keys=True)
+        templated = [self._templated] if "completion" in row.fields else []  # no other request depends on it
+        request = json.dumps([self._settings, row.fields, row.problem, *templated], sort_keys=True)
         return hashlib.sha256(request.encode()).hexdigest()[:12]
 
     def _write(self, line: _Line) -> None:
@@ -296,8 +297,9 @@ def _settings(config: ConfigDict) -> str:
     models = {name: files(source) for name, source in {"": config.model.source, **config.serve.adapters}.items()}
     sections = {name: config[name].to_dict() for name in ("sampling", "tokenizer", "quant", "prune")}
     serve = [config.serve[name] for name in ("backend", "max_length", "cache_dtype")]
-    plain = [config.model.dtype, config.model.param_dtype, config.seed, config.data.chat_template]
-    return json.dumps([models, *plain, serve, sections], sort_keys=True)
+    return json.dumps(
+        [models, config.model.dtype, config.model.param_dtype, config.seed, serve, sections], sort_keys=True
+    )
 
 
 def _check_fields(row: Row, known: tuple[str, ...], kind: str) -> None:

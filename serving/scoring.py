@@ -1,6 +1,7 @@
 """Scores whole sequences with a reward model: one forward pass over packed prefix trees, and no cache."""
 
 import itertools
+import logging
 import math
 from collections.abc import Iterator
 
@@ -22,6 +23,7 @@ from ..layers.forms import Forms
 from ..layers.parameters import Params, bind
 from ..runtime import compiler_options
 from ..sharding import Layout, make_layout
+from ..weights.hub import read_json
 from ..weights.selection import choose_formats, pruned_source
 from ..weights.sources import Source
 from .prompts import encode_text
@@ -122,6 +124,13 @@ def load_reward_model(config: ConfigDict, source: Source) -> RewardModel:
     """For `serve.py batch`, on this host's devices."""
     if config.serve.adapters or config.prune.format != "none" or config.quant.kv_cache != "none":
         raise UserError(f"{source.name} is a reward model, so leave out serve.adapters, prune.format, quant.kv_cache.")
+    settings = read_json(source.repository.folder / "config.json") if source.ours and source.repository else {}
+    if (templated := settings.get("data", {}).get("chat_template")) not in (None, config.data.chat_template):
+        logging.getLogger(__name__).warning(
+            "%s was trained with data.chat_template=%s. Set that here too, or a prompt with a completion gets other ids"
+            " than in training.",
+            *(source.name, str(templated).lower()),
+        )
     model = RewardModel(config, pruned_source(config.prune, source), make_layout(config.mesh, jax.local_devices()))
     if source.arch.learned_positions and config.serve.max_length > model.max_length:
         raise UserError(f"serve.max_length must be at most {model.max_length}, the model's last position.")

@@ -17,9 +17,9 @@ from meshlm.end_to_end.benchmarks.trl_peer import preference_loss_with_trl
 from meshlm.errors import UserError
 from meshlm.inputs.encoding import EncodeOptions, load_corpus
 from meshlm.inputs.tokenizer import Tokenizer
-from meshlm.serving.batch import BatchJob
+from meshlm.serving.batch import BatchJob, read_rows
 from meshlm.serving.engine import load_engine
-from meshlm.serving.scoring import RewardModel, encode_for_reward
+from meshlm.serving.scoring import RewardModel, encode_for_reward, load_reward_model
 from meshlm.serving.torch_backend import load_torch_backend
 from meshlm.sharding import make_layout
 from meshlm.training.objective import Scores, make_objective
@@ -127,7 +127,7 @@ def test_in_orpo_a_pair_with_an_empty_answer_has_only_the_likelihood_term():
 
 
 @pytest.mark.parametrize("objective", ["orpo", "reward"])
-def test_an_adapter_learns_and_resumes_exactly_on_another_mesh(settings, llama, tmp_path, objective):
+def test_an_adapter_learns_and_resumes_exactly_on_another_mesh(settings, llama, tmp_path, caplog, objective):
     settings |= {"objective.name": objective, "lora.rank": 4, "optimizer.learning_rate": 1e-2}
     settings |= {"train.batch_size": 14, "train.steps": 3, "checkpoint.last": True}
     whole = run(settings | {"run_dir": str(tmp_path / "whole"), "data.eval": settings["data.train"]})
@@ -142,6 +142,9 @@ def test_an_adapter_learns_and_resumes_exactly_on_another_mesh(settings, llama, 
 
     source, tokenizer = open_source(settings["run_dir"]), Tokenizer.load(llama)
     scores = reward_model(source.name).score(SEQUENCES)
+    for templated in (True, False):
+        load_reward_model(load_config(overrides={"data.chat_template": templated}), source)
+        assert ("trained with data.chat_template=true" in caplog.text) != templated
     export_peft(source, tokenizer, tmp_path / "peft")
     config = peft.PeftConfig.from_pretrained(tmp_path / "peft")
     assert config.task_type == "SEQ_CLS" and "score" in config.modules_to_save
@@ -256,6 +259,15 @@ def test_a_batch_job_scores_in_order_with_errors_by_line_and_resumes(rewarder, t
         assert [line["error"][:6] for line in lines[2:8]] == [f"line {n}" for n in range(3, 9)]
         assert lines[0]["id"] == "a"
         output.write_text("".join(texts[:3]) + texts[3][:20])
+
+
+def test_only_a_line_with_a_completion_ties_a_batch_job_to_data_chat_template(tmp_path):
+    write_lines(tmp_path / "in.jsonl", [{"prompt": "a"}, {"prompt": "a", "completion": "b"}])
+    files, checksums = (tmp_path / "in.jsonl", tmp_path / "out.jsonl"), []
+    for templated in (True, False):
+        with BatchJob(*files, load_config(overrides={"data.chat_template": templated})) as job:
+            checksums.append([job._checksum(row) for row in read_rows(files[0])])
+    assert [one == other for one, other in zip(*checksums, strict=True)] == [True, False]
 
 
 @pytest.mark.slow

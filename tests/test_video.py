@@ -22,6 +22,7 @@ from meshlm.errors import UserError
 from meshlm.inputs.clips import Vocabulary, encode_row, fit_frames
 from meshlm.inputs.frames import FrameTokenizer
 from meshlm.inputs.records import Record
+from meshlm.inputs.sampling import sample_texts
 from meshlm.inputs.sources import Source
 from meshlm.inputs.tokenizer import Tokenizer
 from meshlm.inputs.video_files import read_video, write_video
@@ -30,7 +31,7 @@ from meshlm.serving.video import VideoModel
 from meshlm.training.job import prepare
 from meshlm.weights.export import export_hf
 from meshlm.weights.sources import open_source
-from meshlm.weights.tokenizer_files import find_tokenizer
+from meshlm.weights.tokenizer_files import find_tokenizer, open_tokenizer
 
 CODES, FRAME = 10, 4
 END_OF_FRAME, END_OF_VIDEO = VOCAB_SIZE + CODES, VOCAB_SIZE + CODES + 1
@@ -168,6 +169,8 @@ def test_lora_on_files_keeps_its_frame_tokenizer_through_resume_and_export(llama
     model = VideoModel(load_config(overrides={"model.source": str(tmp_path / "export")}))
     fitted = fit_frames(load_config(overrides=settings))
     np.testing.assert_array_equal(model.vocabulary.tokenizer.frames.codebook, fitted.codebook)
+    replaced = open_tokenizer(load_config(overrides={"tokenizer.source": str(llama)}).tokenizer, source)
+    np.testing.assert_array_equal(replaced.frames.codebook, fitted.codebook)
     clip = model.read(tmp_path / clips.replace("rows.jsonl", "0.mp4"))
     model.write(tmp_path / "out.gif", clip, "")
     np.testing.assert_array_equal(read_video(tmp_path / "out.gif", 16, 4), fitted.decode(clip))
@@ -223,6 +226,12 @@ def test_a_row_is_laid_out_as_in_large_world_model(tmp_path, caplog):
     content = [{"codes": flat}, {"text": "the sky", "codes": None}, {"codes": flat}]
     assert encoded({"content": content}, tokenizer) == [0, *clip, *sky, *clip, 2]
     assert encoded({"text": "the sky"}, tokenizer) == [0, *sky, 2]
+
+
+def test_a_text_tokenizer_is_trained_on_the_captions_and_texts(tmp_path):
+    rows = [{"caption": "sky", "video": "a.mp4"}, {"codes": [1, 2, 3, 4]}, {"text": "blue"}, ROWS[-1]]
+    data = load_config(overrides={"data.train": write_lines(tmp_path / "rows.jsonl", rows)}).data
+    assert list(sample_texts(data, 10**6)) == ["sky", "blue", "and", "green"]
 
 
 def test_captions_are_dropped_by_content_and_seed(tokenizer):
@@ -375,3 +384,4 @@ def test_the_scripts_train_the_recipe_and_continue_a_clip(tmp_path):
     made = read_video(tmp_path / "out.gif", 32, 4)
     assert len(made) == 3 and np.abs(made[:2].astype(int) - read_video(tmp_path / "0.mp4", 32, 4, 2)).mean() < 2
     assert ".gif, .mp4 or .json" in script("serve.py", "video", model, "--output=a.avi", fails=True)
+    assert "is the input" in script("serve.py", "video", model, f"--input={clip}", f"--output={clip}", fails=True)

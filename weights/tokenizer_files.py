@@ -31,9 +31,11 @@ def named_tokenizer(config: ConfigDict) -> Tokenizer:
 
 def optional_tokenizer(config: ConfigDict, source: Source) -> Tokenizer | None:
     """The tokenizer that the config's `tokenizer` section asks for; None if it names none and the model has none."""
-    if config.source:
-        return named_tokenizer(config)
-    return own_tokenizer(source, config.chat_template)
+    if not config.source:
+        return own_tokenizer(source, config.chat_template)
+    own = own_tokenizer(source) if source.arch.vision_codes else None
+    # To a model that has learned video, another frame tokenizer's codes would mean nothing.
+    return named_tokenizer(config).with_frames(own.frames) if own and own.frames else named_tokenizer(config)
 
 
 def own_tokenizer(source: Source, chat_template: str = "") -> Tokenizer | None:
