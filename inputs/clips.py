@@ -97,7 +97,7 @@ class Vocabulary:
         return self._text("<vision>") + ended.ravel().tolist()
 
 
-def encode_row(record: Record, vocabulary: Vocabulary, config: ConfigDict) -> Example:
+def encode_row(record: Record, vocabulary: Vocabulary, config: ConfigDict, trains: bool = True) -> Example:
     most, parts = config.video.frames, list[Part]()
     try:
         for kind, value in _parts(record, config.data.columns):
@@ -107,7 +107,7 @@ def encode_row(record: Record, vocabulary: Vocabulary, config: ConfigDict) -> Ex
         tokens = np.array(vocabulary.sequence(parts), np.int32)
     except UserError as error:
         raise UserError(f"{record.where}: {error}") from error
-    if len(parts) == 2 and is_blank(record.values.get("content")):
+    if trains and len(parts) == 2 and is_blank(record.values.get("content")):
         # By the content, so that neither the row's place nor the machine decides.
         digest = hashlib.sha256(f"{config.seed} ".encode() + tokens.tobytes()).digest()
         chance = int.from_bytes(digest[:4]) / 2**32

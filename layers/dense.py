@@ -17,27 +17,30 @@ from .weight import Use, Weight
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Transposed(Weight):
-    """A weight [out, in] that is held as [in, out], the order in which a CPU multiplies it faster by a few tokens."""
+class Leading(Weight):
+    """A weight that is the left operand of its products.
+
+    A CPU repacks the right operand for each product, which for a few tokens costs more than the arithmetic.
+    """
 
     array: jax.Array
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.array.shape[:-2], *self.array.shape[:-3:-1])
+        return self.array.shape
 
     @property
     def dtype(self) -> Any:
         return self.array.dtype
 
     def materialize(self) -> jax.Array:
-        return self.array.mT
+        return self.array
 
     def matmul(self, x: jax.Array, use: Use) -> jax.Array:
-        return jnp.matmul(x, cast(self.array, x.dtype), precision=_precision(x), preferred_element_type=use.dtype)
-
-    def __getitem__(self, rows: jax.Array) -> jax.Array:
-        return jnp.moveaxis(self.array[:, rows], 0, -1)
+        apart = jax.lax.optimization_barrier  # or the compiler folds the transposes back in
+        columns = apart(x.reshape(-1, x.shape[-1]).T)
+        y = jnp.matmul(cast(self.array, x.dtype), columns, precision=_precision(x), preferred_element_type=use.dtype)
+        return apart(y).T.reshape(*x.shape[:-1], -1)
 
 
 def matmul(x: jax.Array, weight: jax.Array | Weight, use: Use) -> jax.Array:

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from ..layers.architecture import Architecture
 from ..layers.decoder import Decoder
-from ..layers.dense import Transposed
+from ..layers.dense import Leading
 from ..layers.forms import Forms
 from ..layers.lora import Adapted
 from ..layers.parameters import Params, specs
@@ -74,9 +74,8 @@ def _split(weight: Any, like: Any) -> Any:
     """A partition spec for each of the weight's arrays."""
     if isinstance(weight, Adapted):
         return dataclasses.replace(weight, base=_split(weight.base, like), a=jax.P(), b=jax.P())  # type: ignore[arg-type]
-    if isinstance(weight, Transposed):
-        *stack, out, inputs = like.sharding.spec
-        return Transposed(jax.P(*stack, inputs, out))  # type: ignore[arg-type]
+    if isinstance(weight, Leading):
+        return Leading(like.sharding.spec)
     return jax.tree.map(lambda each: each.sharding.spec, like)
 
 

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from ..errors import UserError, check_choice
 from ..kernels.quant_formats import Format
 from ..layers import sparse
-from ..layers.dense import Transposed
+from ..layers.dense import Leading
 from ..layers.lora import Adapted
 from ..layers.parameters import Params, Spec, abstract
 from ..layers.weight import is_weight
@@ -35,8 +35,8 @@ class EngineWeights(Protocol):
 
 
 def for_decoding(weight: Any, name: str, spec: Spec, layout: Layout) -> Any:
-    turns = layout.platform == "cpu" and spec.is_matrix and ".experts." not in name and not is_weight(weight)
-    return Transposed(weight.mT) if turns else weight
+    leads = layout.platform == "cpu" and spec.is_matrix and ".experts." not in name and not is_weight(weight)
+    return Leading(weight) if leads else weight
 
 
 class ServedWeights:

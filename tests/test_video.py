@@ -154,7 +154,7 @@ def test_a_run_resumed_on_a_mesh_with_other_microbatches_is_the_same_run(trained
 
 def test_lora_on_files_keeps_its_frame_tokenizer_through_resume_and_export(llama, clips, tmp_path):
     settings = FITTED | JOB | {"model.source": str(llama), "data.train": clips, "data.eval": clips, "lora.rank": 2}
-    settings |= {"run_dir": str(tmp_path / "run"), "optimizer.learning_rate": 0.02}
+    settings |= {"run_dir": str(tmp_path / "run"), "optimizer.learning_rate": 0.02, "video.caption_dropout": 0.0}
     run(settings | {"train.steps": 1})
     early = [open_source(settings["run_dir"]).weights.read(name, (), np.float32) for name in VISION]
     run(settings)
@@ -232,6 +232,13 @@ def test_a_text_tokenizer_is_trained_on_the_captions_and_texts(tmp_path):
     rows = [{"caption": "sky", "video": "a.mp4"}, {"codes": [1, 2, 3, 4]}, {"text": "blue"}, ROWS[-1]]
     data = load_config(overrides={"data.train": write_lines(tmp_path / "rows.jsonl", rows)}).data
     assert list(sample_texts(data, 10**6)) == ["sky", "blue", "and", "green"]
+
+
+def test_evaluation_keeps_every_caption(llama, rows, tokenizer, tmp_path):
+    settings = OUTSIDE | JOB | {"run_dir": str(tmp_path), "model.source": str(llama), "video.caption_dropout": 1.0}
+    feeds = prepare(load_config(overrides=settings | {"data.train": rows, "data.eval": rows}), jax.devices()[:1]).feeds
+    train, held_out = ([each.tokens.tolist() for (each,) in feed.examples] for feed in feeds.values())
+    assert held_out == [encoded(row, tokenizer) for row in ROWS] != train
 
 
 def test_captions_are_dropped_by_content_and_seed(tokenizer):

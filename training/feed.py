@@ -201,7 +201,7 @@ def open_mixture(config: ConfigDict, part: str, tokenizer: Tokenizer, program: P
     data, objective = config.data, program.objective
     sources = find_sources(data, part)
     answer_tokens = program.completion_tokens if objective.group else 0
-    encoder = objective.encoder(tokenizer, program.policy.model.arch) if objective.encoder else None
+    encoder = objective.encoder(tokenizer, program.policy.model.arch, part == "train") if objective.encoder else None
     members: list[Loaded | Stream] = []
     for index, source in enumerate(sources):
         options = EncodeOptions(

@@ -124,7 +124,8 @@ class Objective:
     # For a new run: a tokenizer that is fitted to the data, then config.json fields that give the model other heads.
     fit_tokenizer: Callable[[Tokenizer], Tokenizer] = lambda tokenizer: tokenizer
     model_fields: Callable[[Source, Tokenizer | None], Mapping[str, Any]] = lambda source, tokenizer: {}
-    encoder: Callable[[Tokenizer, Architecture], Callable[[Record], Example]] | None = None  # of rows that are not text
+    # Of rows that are not text. The flag is false for those of data.eval.
+    encoder: Callable[[Tokenizer, Architecture, bool], Callable[[Record], Example]] | None = None
 
 
 def make_objective(config: ConfigDict) -> Objective:

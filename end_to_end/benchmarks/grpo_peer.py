@@ -26,6 +26,7 @@ def train_with_trl(
     output: Path,
     rewards: Sequence[tuple[Callable[..., Any], float]],
     replay: Iterator[Any] | None = None,
+    **more: Any,
 ) -> tuple[list[dict[str, float]], Any]:
     """The metrics of each update, and the trained model. `replay` gives each rollout's ids in place of sampling."""
     objective, recorder = config.objective, Recorder()
@@ -35,7 +36,7 @@ def train_with_trl(
     loss = "dapo" if objective.loss == "auto" else objective.loss
     scale = "none" if loss == "dr_grpo" else "group"
     settings = trl.GRPOConfig(
-        **arguments,
+        **arguments | more,
         shuffle_dataset=False,
         num_generations=objective.group_size,
         max_completion_length=config.sampling.max_tokens,
@@ -72,5 +73,7 @@ def exact(completions: list[Any], answer: list[str], **_: Any) -> list[float | N
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    lines, _ = train_with_trl(load_config(overrides=json.loads(sys.argv[2])), folder, [(exact, 1.0)])
+    config = load_config(overrides=json.loads(sys.argv[2]))
+    whole = {"min_new_tokens": config.sampling.max_tokens}  # TRL also stops at the chat template's end of a turn
+    lines, _ = train_with_trl(config, folder, [(exact, 1.0)], generation_kwargs=whole)
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))

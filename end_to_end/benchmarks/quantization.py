@@ -24,7 +24,7 @@ import numpy as np
 import psutil
 
 from meshlm.configs.loading import FORMATS, load_config
-from meshlm.layers.dense import Transposed, matmul
+from meshlm.layers.dense import Leading, matmul
 from meshlm.layers.quantized import Quantized
 from meshlm.layers.rounded import LARGEST
 from meshlm.layers.sparse import Sparse
@@ -87,7 +87,7 @@ def sparse(options: argparse.Namespace) -> None:
     for sparsity in (0.5, 0.8, 0.9, 0.95, 0.98, 0.99):
         pruned = np.where(rng.random(dense.shape, np.float32) < sparsity, 0, dense)
         forms: Any = {kind: [Sparse.of(each, kind) for each in pruned] for kind in ("bcoo", "bcsr")}
-        forms = jax.device_put(forms | {"dense": [Transposed(each.T) for each in pruned]})
+        forms = jax.device_put(forms | {"dense": [Leading(each) for each in pruned]})
         cells = []
         for rows in (1, 16):
             runs = {name: functools.partial(products, jnp.ones((rows, 960)), each) for name, each in forms.items()}

@@ -6,7 +6,6 @@ python -m end_to_end.benchmarks.trl_peer RUN_DIR '{"model.source": …}'
 import itertools
 import json
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -19,19 +18,7 @@ from ml_collections import ConfigDict
 
 from meshlm.configs.loading import load_config
 
-
-class _Recorder(transformers.TrainerCallback):
-    def __init__(self) -> None:
-        self.lines: list[dict[str, float]] = []
-
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.since = time.perf_counter()
-
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
-        if "loss" in logs:
-            now = time.perf_counter()
-            self.lines.append({"step": state.global_step, "step_seconds": now - self.since, **logs})
-            self.since = now
+from .trl_settings import Recorder, trainer_arguments
 
 
 def train_with_trl(config: ConfigDict, output: Path) -> tuple[list[dict[str, float]], Any]:
@@ -46,31 +33,7 @@ def train_with_trl(config: ConfigDict, output: Path) -> tuple[list[dict[str, flo
         base = load(peft.PeftConfig.from_pretrained(source).base_model_name_or_path or "")
         return peft.PeftModel.from_pretrained(base, source, is_trainable=True)
 
-    optimizer, objective, recorder = config.optimizer, config.objective, _Recorder()
-    schedule = "constant_with_warmup" if optimizer.schedule == "constant" else optimizer.schedule
-    arguments: dict[str, Any] = dict(
-        output_dir=str(output),
-        per_device_train_batch_size=config.train.batch_size,
-        max_steps=config.train.steps,
-        max_length=config.data.max_length,
-        learning_rate=optimizer.learning_rate,
-        lr_scheduler_type=schedule,
-        warmup_steps=optimizer.warmup_steps,
-        weight_decay=optimizer.weight_decay,
-        max_grad_norm=optimizer.clip_norm,
-        adam_beta1=optimizer.b1,
-        adam_beta2=optimizer.b2,
-        adam_epsilon=optimizer.eps,
-        train_sampling_strategy="sequential",
-        gradient_checkpointing=False,
-        router_aux_loss_coef=0.0,  # TRL takes it over a padded batch, and we for each sequence
-        bf16=False,
-        use_cpu=True,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
+    objective, recorder, arguments = config.objective, Recorder(), trainer_arguments(config, output)
     rows = [json.loads(line) for line in Path(config.data.train).read_text().splitlines()]
     model = load(config.model.source)
     continues = isinstance(model, peft.PeftModel)

@@ -29,11 +29,11 @@ def build(config: ConfigDict) -> Objective:
     weights = {"text": video.text_weight, "vision": video.vision_weight}
     first_code = 0  # known once there is a model to encode rows for, which is before any example exists
 
-    def encoder(tokenizer: Tokenizer, arch: Architecture) -> Callable[[Record], Example]:
+    def encoder(tokenizer: Tokenizer, arch: Architecture, trains: bool) -> Callable[[Record], Example]:
         nonlocal first_code
         first_code = arch.vocab_size
         vocabulary = Vocabulary(tokenizer, first_code, arch.vision_codes - 2, arch.frame_codes)
-        return functools.partial(encode_row, vocabulary=vocabulary, config=config)
+        return functools.partial(encode_row, vocabulary=vocabulary, config=config, trains=trains)
 
     def prepare(examples: list[Example]) -> tuple[list[Example], Mapping[str, Any]]:
         """The step divides by all its tokens, so a token weighs its kind's weight over its kind's share."""
