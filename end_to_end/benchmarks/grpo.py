@@ -3,7 +3,7 @@
 python -m end_to_end.benchmarks.grpo --data=gsm8k_train.jsonl
 
 Both sides take the same prompts in order. They get a copy of the model whose EOS is a token that it never writes, so
-every completion has `--tokens` tokens. The first step, in which programs compile, is left out of the steady time.
+every completion has `--tokens` tokens. They make two passes, and the steady time is the second's, when nothing compiles.
 """
 
 import argparse
@@ -46,7 +46,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--prompts", type=int, default=2, help="in a step, each with a group of 8")
     parser.add_argument("--tokens", type=int, default=64)
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=2, help="in a pass")
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as name:
@@ -65,7 +65,7 @@ def main() -> None:
             "sampling.max_tokens": options.tokens,
             "optimizer.learning_rate": 1e-6,
             "train.batch_size": options.prompts,
-            "train.steps": options.steps,
+            "train.steps": 2 * options.steps,
             "checkpoint.last": False,
         }
         ours = [f"--config.{key}={value}" for key, value in (settings | {"run_dir": scratch / "meshlm"}).items()]
@@ -80,11 +80,11 @@ def main() -> None:
             cache = {"JAX_PLATFORMS": "cpu", "JAX_COMPILATION_CACHE_DIR": str(scratch / "cache")}
             usage = measure([sys.executable, *command], **cache)
             lines = [json.loads(line) for line in (scratch / side / "metrics.jsonl").read_text().splitlines()]
-            seconds[side] = statistics.mean(line["step_seconds"] for line in lines[1:])
+            seconds[side] = statistics.mean(line["step_seconds"] for line in lines[options.steps :])
             tokens = statistics.mean(line.get("completion_length") or line["completions/mean_length"] for line in lines)
             cells = f"{seconds[side]:.1f} | {seconds['TRL'] / seconds[side]:.2f}× | {tokens:.1f} | {usage.seconds:.0f}"
             print(f"| {side} | {cells} | {usage.peak_bytes / 2**30:.1f} |", flush=True)
-        rollout = statistics.mean(line["rollout_seconds"] for line in lines[1:])
+        rollout = statistics.mean(line["rollout_seconds"] for line in lines[options.steps :])
         print(f"Of meshlm's step, the rollout takes {rollout:.1f} s.")
 
 
