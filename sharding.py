@@ -37,6 +37,7 @@ class Layout:
     mesh: Any  # a Mesh; in an estimate, an AbstractMesh
     platform: str  # what the program is compiled for, which in a plan is not what this process runs on
     rules: tuple[tuple[str, tuple[str, ...]], ...] = tuple(RULES.items())
+    architecture: str = ""  # of GPUs, such as sm_90 or gfx942
 
     def mesh_axes(self, axis: str) -> tuple[str, ...]:
         """Those that split the logical `axis`."""
@@ -91,12 +92,19 @@ def make_layout(sizes: Mapping[str, Any], devices: Sequence[jax.Device]) -> Layo
         grid = mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
     else:
         grid = mesh_utils.create_device_mesh([data, *rest], devices, allow_split_physical_axes=True)
-    return _layout(Mesh(grid, MESH_AXES, axis_types=_AUTO), devices[0].platform, sizes)
+    return _layout(Mesh(grid, MESH_AXES, axis_types=_AUTO), devices[0].platform, sizes, _architecture(devices[0]))
 
 
-def abstract_layout(sizes: Mapping[str, Any], device_count: int, platform: str) -> Layout:
+def _architecture(device: jax.Device) -> str:
+    """NVIDIA's devices report a version such as 9.0, and AMD's a name such as gfx942:sramecc+."""
+    name = str(device.compute_capability).partition(":")[0] if device.platform == "gpu" else ""
+    return f"sm_{name.replace('.', '')}" if name[:1].isdigit() else name
+
+
+def abstract_layout(sizes: Mapping[str, Any], device_count: int, platform: str, architecture: str = "") -> Layout:
     """A layout without devices. It gives the sizes of shards, and nothing can run on it."""
-    return _layout(AbstractMesh(tuple(_shape(sizes, device_count)), MESH_AXES, axis_types=_AUTO), platform, sizes)
+    mesh = AbstractMesh(tuple(_shape(sizes, device_count)), MESH_AXES, axis_types=_AUTO)
+    return _layout(mesh, platform, sizes, architecture)
 
 
 def divisors(number: int) -> str:
@@ -124,14 +132,14 @@ def _shape(sizes: Mapping[str, Any], devices: int) -> list[int]:
     )
 
 
-def _layout(mesh: Any, platform: str, sizes: Mapping[str, Any]) -> Layout:
+def _layout(mesh: Any, platform: str, sizes: Mapping[str, Any], architecture: str) -> Layout:
     rules = dict(RULES)
     for axis, names in dict(sizes.get("rules", {})).items():
         check_choice("A key of mesh.rules", axis, RULES)
         rules[axis] = tuple(dict.fromkeys(filter(None, names.split("+") if isinstance(names, str) else names)))
         for name in rules[axis]:
             check_choice(f"An axis in mesh.rules.{axis}", name, MESH_AXES)
-    layout = Layout(mesh, platform, tuple(rules.items()))
+    layout = Layout(mesh, platform, tuple(rules.items()), architecture)
 
     # These are split at the same time, by code that names its collectives.
     for group in (("rows", "length", "layers", "heads"), ("rows", "length", "layers", "mlp")):

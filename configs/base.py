@@ -15,9 +15,11 @@ def get_config() -> ConfigDict:
     model.fields = {}  # changes to the preset's config.json, such as {"num_hidden_layers": 4}
     model.dtype = "auto"  # of the arithmetic: float32, bfloat16, float16; auto is float32 on CPU, else bfloat16
     model.param_dtype = "auto"  # of the weights; auto is float32 in training, and as stored in conversion
-    model.attention = "auto"  # the kernel: flash, blockwise or reference; auto is flash on TPU, else blockwise
+    model.attention = "auto"  # flash (TPU), triton (GPU), cudnn, blockwise or reference; auto goes by the platform
     model.block_q = 0  # queries in a block of the attention kernel; 0 leaves it to the kernel
     model.block_k = 0  # keys in a block of the attention kernel; 0 leaves it to the kernel
+    model.matmul = "auto"  # for experts and quantized weights: triton, or xla; auto is triton on a GPU
+    model.tiles = {}  # Triton kernel -> (m, n, k, warps, stages), in place of the table in kernels/gpu.py
     model.remat = "auto"  # what backward recomputes: none, minimal, keep_attention, full; auto is full off CPU
     model.offload = False  # keep what model.remat saves, and each layer's input, in host memory
     model.head_chunk = 4096  # the most vocabulary entries whose logits exist at a time

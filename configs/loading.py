@@ -20,8 +20,8 @@ FOLDER = Path(__file__).parent
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 FORMATS = ("none", "int8", "int6", "int4", "nf4", "fp8")
 PATTERNS = ("lora.targets", "lora.train", "quant.skip", "prune.targets", "optimizer.decayed")
-# Keys whose value is a dictionary with names of the user's choosing. On the command line, the last two take literals.
-MAPPINGS = ("data.columns", "mesh.rules", "serve.adapters", "model.fields", "optimizer.arguments")
+# Keys whose value is a dictionary with names of the user's choosing. On the command line, the last three take literals.
+MAPPINGS = ("data.columns", "mesh.rules", "serve.adapters", "model.fields", "model.tiles", "optimizer.arguments")
 # Keys that select from a table of code (objectives, kernels, optimizers) are checked against that table.
 CHOICES = {
     "model.dtype": DTYPES,
@@ -126,7 +126,7 @@ def _same_kind(value: Any, default: Any) -> bool:
 
 def _entry(key: str, value: Any) -> Any:
     """A value in the mapping `key`."""
-    if key not in MAPPINGS[-2:] or not isinstance(value, str):
+    if key not in MAPPINGS[-3:] or not isinstance(value, str):
         return value
     try:
         return ast.literal_eval({"true": "True", "false": "False", "null": "None"}.get(value, value))

@@ -58,6 +58,7 @@ class Case:
     resumed_axis: str
     experts: int = 0
     http: bool = False
+    triton: bool = False  # check the GPU's kernels first, and that the scripts then use them
 
 
 class Devices(NamedTuple):
@@ -235,10 +236,13 @@ def smoke(case: Case, folder: Path, options: argparse.Namespace, overrides: list
     scripts = Scripts(folder, options.cpu_devices, options.timeout)
     platform, chips, _ = scripts.devices
     print(f"{case.objective} on {chips} {platform} device(s), in {folder}", flush=True)
+    if case.triton:
+        check(platform == "gpu" or bool(options.cpu_devices), "there is a GPU, or --cpu_devices to try the script")
+        print(scripts.run("kernels", "-m", "end_to_end.gpu_checks"), flush=True)
     if options.model:  # the scripts run in ROOT, where a relative path would mean something else
         model = Path(options.model).resolve() if Path(options.model).exists() else options.model
     else:
-        model = toy.write_model(folder / "toy", case.experts, tpu=platform == "tpu")
+        model = toy.write_model(folder / "toy", case.experts, tpu=platform != "cpu")
     imported, export = folder / "imported", folder / "export"
     scripts.run("import", "convert.py", f"--model={model}", "--to=orbax", f"--output={imported}")
     settings = {
@@ -246,7 +250,7 @@ def smoke(case: Case, folder: Path, options: argparse.Namespace, overrides: list
         "objective.name": case.objective,
         "data.train": toy.write_data(folder / "data.jsonl", case.objective, count=256),
         "data.max_length": 128 if options.model else 32,
-        "optimizer.learning_rate": 5e-5 if options.model else 1e-3 if platform == "tpu" else 8e-3,
+        "optimizer.learning_rate": 5e-5 if options.model else 8e-3 if platform == "cpu" else 1e-3,
         "optimizer.schedule": "linear",
         "train.steps": STEPS,
         "train.batch_size": 8,
@@ -256,6 +260,8 @@ def smoke(case: Case, folder: Path, options: argparse.Namespace, overrides: list
     run = train(scripts, case, [*(f"--config.{key}={value}" for key, value in settings.items()), *overrides])
     scripts.run("export", "convert.py", f"--model={run}", "--to=hf", f"--output={export}")
     serve(scripts, case, run, export)
+    if case.triton and platform == "gpu":
+        check(all("triton attention" in scripts.log(stage) for stage in ("resumed", "serve_run")), "Triton was used")
 
 
 def main(case: Case, description: str | None) -> None:

@@ -78,14 +78,14 @@ def _weight(name: str, shape: tuple[int, ...]) -> np.ndarray:
     return deviation * np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, np.float32)
 
 
-def write_tokenizer(folder: Path) -> None:
+def write_tokenizer(folder: Path, size: int = VOCAB_SIZE) -> None:
     """Byte-level BPE with ChatML, in which each word of the data is one token."""
     splitter = pre_tokenizers.ByteLevel(add_prefix_space=False)
     text = "\n".join(["user", "assistant", _OPENINGS[-1] + next(iter(FACTS)), *FACTS, *FACTS.values()])
     tokens = [*_SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     words = [word for word, _ in splitter.pre_tokenize_str(text) if len(word) > 1]
     tokens += dict.fromkeys(words)
-    tokens += [f"<unused{number}>" for number in range(len(tokens), VOCAB_SIZE)]  # whatever is sampled can be decoded
+    tokens += [f"<unused{number}>" for number in range(len(tokens), size)]  # whatever is sampled can be decoded
     vocabulary = {token: number for number, token in enumerate(tokens)}
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, [], ignore_merges=True))  # whole words, or else bytes
     backend.pre_tokenizer, backend.decoder = splitter, decoders.ByteLevel()

@@ -1,4 +1,4 @@
-"""Attention over a forest of prefix trees, and the choice of the kernel that computes it."""
+"""Attention over a forest of prefix trees, by any of the kernels."""
 
 import functools
 from typing import Any
@@ -7,33 +7,18 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from ..errors import UserError, suggest
-from . import blockwise, flash_tpu, reference
+from . import blockwise, cudnn, flash_tpu, reference
+from .choice import Needs, choose_attention
 from .mask import Mask, forest_mask
 from .options import AttentionOptions
 from .ring import Ring
 
 __all__ = ["AttentionOptions", "attention", "choose_kernel"]
 
-# Each has forward(q, k, v, mask, slopes, options) -> (out, lse) and backward(…, out, lse, d_out) -> (dq, dk, dv).
-_TILED_KERNELS = {"blockwise": blockwise, "flash": flash_tpu}
-KERNELS = ("reference", *_TILED_KERNELS)
-
 
 def choose_kernel(requested: str, platform: str, head_dim: int) -> str:
-    """The kernel that `model.attention` stands for on the platform being compiled for."""
-    if requested == "auto":
-        requested = "flash" if platform == "tpu" else "blockwise"
-    if requested not in KERNELS:
-        choices = ("auto", *KERNELS)
-        raise UserError(
-            f"model.attention is {requested!r}; use one of {', '.join(choices)}.{suggest(requested, choices)}"
-        )
-    if requested == "flash":
-        if platform not in ("tpu", "cpu"):
-            raise UserError(f"model.attention=flash is a TPU kernel and cannot run on {platform}; use blockwise.")
-        flash_tpu.check_head_dim(head_dim)
-    return requested
+    """`choose_attention`, for a job with no other needs."""
+    return choose_attention(requested, platform, Needs(head_dim))
 
 
 def attention(
@@ -60,12 +45,18 @@ def attention(
         raise ValueError(f"{q.shape[2]} query heads cannot be shared out among {k.shape[2]} key heads")
     k, v = k.astype(q.dtype), v.astype(q.dtype)
     slopes = None if slopes is None else jnp.asarray(slopes, jnp.float32)
-    kernel = reference.attention if options.kernel == "reference" else _tiled
+    kernel = {"reference": reference.attention, "cudnn": cudnn.attention}.get(options.kernel, _tiled)
     return kernel(q, k, v, forest_mask(position, reach, window, place), slopes, options)
 
 
 def _kernel(options: AttentionOptions) -> Any:
-    return Ring(_TILED_KERNELS[options.kernel]) if options.ring else _TILED_KERNELS[options.kernel]
+    """It has forward(q, k, v, mask, slopes, options) -> (out, lse), and backward(…, out, lse, d_out) -> (dq, dk, dv)."""
+    kernel: Any
+    if options.kernel == "triton":
+        from . import flash_triton as kernel  # Triton is optional
+    else:
+        kernel = {"blockwise": blockwise, "flash": flash_tpu}[options.kernel]
+    return Ring(kernel) if options.ring else kernel
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(5,))

@@ -14,6 +14,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
 
+from .gpu import Gpu
+
 _LANES = 128
 
 # (total, group, first row, [height, 1] which rows from there on count) -> total
@@ -24,32 +26,41 @@ def grouped_matmul(
     x: jax.Array,  # [M, K]
     weight: jax.Array,  # [E, N, K]
     sizes: jax.Array,  # [E]
-    platform: str,
+    platform: str | Gpu,
 ) -> jax.Array:  # [M, N]
     """out[m] = weight[e] @ x[m], in x's dtype, where the first sizes[0] rows have e = 0, the next sizes[1] e = 1, …
 
     The sizes add up to at most M. Rows past their sum give zeros and get zero gradients, whatever they hold.
-    `platform` is the one being compiled for.
+    `platform` is the one being compiled for; a `Gpu` asks for Triton's kernel.
     """
     if x.size == 0 or weight.size == 0:
         return jnp.zeros((len(x), weight.shape[1]), x.dtype)
-    megablox = platform == "tpu" and x.dtype in (jnp.bfloat16, jnp.float32)  # it takes no other type
-    return _grouped(x, weight.astype(x.dtype), sizes.astype(jnp.int32), megablox)
+    kernel = platform if isinstance(platform, Gpu) and platform.takes(x.dtype) else "tiled"
+    if platform == "tpu" and x.dtype in (jnp.bfloat16, jnp.float32):  # it takes no other type
+        kernel = "megablox"
+    return _grouped(x, weight.astype(x.dtype), sizes.astype(jnp.int32), kernel)
+
+
+def _product_and_outer(kernel: str | Gpu) -> tuple[Callable[..., jax.Array], ...]:
+    if not isinstance(kernel, Gpu):
+        return (_megablox_product, _megablox_outer) if kernel == "megablox" else (_tiled_product, _tiled_outer)
+    from . import grouped_triton  # Triton is optional
+
+    return functools.partial(grouped_triton.product, gpu=kernel), functools.partial(grouped_triton.outer, gpu=kernel)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _grouped(x: jax.Array, weight: jax.Array, sizes: jax.Array, megablox: bool) -> jax.Array:
+def _grouped(x: jax.Array, weight: jax.Array, sizes: jax.Array, kernel: str | Gpu) -> jax.Array:
     with _precision(x):
-        return (_megablox_product if megablox else _tiled_product)(x, weight, sizes, transpose=True)
+        return _product_and_outer(kernel)[0](x, weight, sizes, transpose=True)
 
 
-def _forward(x: jax.Array, weight: jax.Array, sizes: jax.Array, megablox: bool) -> tuple[jax.Array, tuple]:
-    return _grouped(x, weight, sizes, megablox), (x, weight, sizes)
+def _forward(x: jax.Array, weight: jax.Array, sizes: jax.Array, kernel: str | Gpu) -> tuple[jax.Array, tuple]:
+    return _grouped(x, weight, sizes, kernel), (x, weight, sizes)
 
 
-def _backward(megablox: bool, saved: tuple, d_out: jax.Array) -> tuple:
-    x, weight, sizes = saved
-    product, outer = (_megablox_product, _megablox_outer) if megablox else (_tiled_product, _tiled_outer)
+def _backward(kernel: str | Gpu, saved: tuple, d_out: jax.Array) -> tuple:
+    (x, weight, sizes), (product, outer) = saved, _product_and_outer(kernel)
     with _precision(x):
         return product(d_out, weight, sizes, transpose=False), outer(d_out, x, sizes), None
 

@@ -49,6 +49,7 @@ def plan(
     tokens: int,
     page_size: int,
     kernel: str,
+    heads: tuple[int, int, AttentionOptions] | None = None,  # for Triton: query heads a key head, their size, options
 ) -> Plan:
     """Works out once, for all layers, where a step's tokens go and what each reads.
 
@@ -69,6 +70,10 @@ def plan(
         reads = paged_blockwise.plan(starts, table, sequence, position)
     elif kernel == "flash":
         reads = paged_tpu.plan(starts, lengths, table)
+    elif kernel == "triton" and heads:
+        from . import paged_triton  # Triton is optional
+
+        reads = paged_triton.plan(starts, lengths, table, sequence, *heads)
     else:
         raise ValueError(f"there is no paged attention kernel called {kernel!r}")
     return Plan(page, position % page_size, reads)
@@ -117,8 +122,11 @@ def attend(
     if options.kernel == "reference":
         pages, position = plan.reads
         return _reference(q, read, pages, position, options, window, slopes), cache
-    if options.kernel == "flash":
-        return paged_tpu.attend(q, cache, cache_dtype, layer, kv_heads, plan.reads, options, window, slopes), cache
+    if options.kernel in ("flash", "triton"):
+        kernel: Any = paged_tpu
+        if options.kernel == "triton":
+            from . import paged_triton as kernel
+        return kernel.attend(q, cache, cache_dtype, layer, kv_heads, plan.reads, options, window, slopes), cache
     return paged_blockwise.attend(q, read, cache.shape[2], kv_heads, plan.reads, options, window, slopes), cache
 
 

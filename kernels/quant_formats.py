@@ -152,8 +152,11 @@ def unpack(planes: list[Any], run: Any, format: Format, exact: bool = True) -> A
         xp = jnp if isinstance(top, jax.Array) else np
         low = (even, odd)[run & 1] if isinstance(run, int) else xp.where(run & 1 == 1, odd, even)
         code = (low >> 2 * (run & 2)) & 15 | ((top >> 2 * run) & 3) << 4
+    if format.kind == "nf4" and not exact:
+        steps = (code - 7).astype(jnp.float32)
+        return fitted_nf4(steps * jnp.where(steps < 0, 1 / 7, 1 / 8))
     if format.kind == "nf4":
-        return _look_up(code, NF4) if exact else _fitted_nf4(code)
+        return _look_up(code, NF4)
     return (code - 2 ** (format.bits - 1)).astype(np.float32)
 
 
@@ -168,13 +171,11 @@ def _look_up(index: Any, table: tuple[float, ...]) -> Any:
     return level[0]
 
 
-def _fitted_nf4(code: jax.Array) -> jax.Array:
-    """NF4[code] within 2e-6, twice as fast on a CPU as `_look_up`.
+def fitted_nf4(u: "Any") -> Any:
+    """NF4[code] within 2e-6, twice as fast on a CPU as `_look_up`. Triton compiles it too, hence the quotes.
 
     Both halves of the code book are one odd function at u = -7/7 … 0 … 8/8. This is a least-squares u · P(u²) / Q(u²).
     """
-    steps = (code - 7).astype(jnp.float32)
-    u = steps * jnp.where(steps < 0, 1 / 7, 1 / 8)
     z = u * u
     return u * (((0.024582919 * z + 0.33374104) * z - 1.7051405) * z + 1.5865765) / ((z - 3.2613463) * z + 2.501106)
 

@@ -12,14 +12,16 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from . import quant_tpu
+from .gpu import Gpu
 from .quant_formats import Format, Parts, apart, block_scales, decode, encode_activations, in_planes, unpack
 
 _TILE = 2**19  # weights that a CPU expands for one product: they fit its cache, and can be shared by threads
 _TERMS = 16  # of one unrolled sum. With many more, XLA cuts the fusion apart and compiles slowly.
+MOST_GPU_ROWS = 256  # beyond that a GPU is bound by arithmetic, and expands the matrix once for its own matmul
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "format", "platform"))  # traced once for all layers of a shape
-def quantized_matmul(x: jax.Array, parts: Parts, dtype: DTypeLike, format: Format, platform: str) -> jax.Array:
+def quantized_matmul(x: jax.Array, parts: Parts, dtype: DTypeLike, format: Format, platform: str | Gpu) -> jax.Array:
     """x [..., blocks · block] times the matrix, as [..., out] in `dtype`. `platform` is the one being compiled for.
 
     The backward pass keeps only the parts, and expands them again. Rounded activations pass their gradient straight on.
@@ -32,11 +34,15 @@ def quantized_matmul(x: jax.Array, parts: Parts, dtype: DTypeLike, format: Forma
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4, 5))
-def _product(x: jax.Array, parts: Parts, format: Format, platform: str, x_dtype: Any, dtype: Any) -> jax.Array:
+def _product(x: jax.Array, parts: Parts, format: Format, platform: str | Gpu, x_dtype: Any, dtype: Any) -> jax.Array:
     if platform == "tpu" and quant_tpu.takes(format, x_dtype):
         return (quant_tpu.integer_product if format.int8_activations else quant_tpu.product)(x, parts, format, dtype)
     if format.int8_activations:
         return _integer_product(x, parts, format).astype(dtype)
+    if isinstance(platform, Gpu) and platform.takes(x_dtype) and len(x) <= MOST_GPU_ROWS:
+        from . import quant_triton  # Triton is optional
+
+        return quant_triton.product(x, parts, format, dtype, platform)
     if platform == "cpu":
         return (_vector_product if len(x) == 1 else _tiled_product)(x.astype(jnp.float32), parts, format).astype(dtype)
     return _dot(x, decode(parts, format), "ri,io->ro", dtype)
@@ -46,7 +52,7 @@ def _forward(x: jax.Array, parts: Parts, *how: Any) -> tuple[jax.Array, Parts]:
     return _product(x, parts, *how), parts
 
 
-def _backward(format: Format, platform: str, x_dtype: Any, _: Any, parts: Parts, dy: jax.Array) -> tuple:
+def _backward(format: Format, platform: str | Gpu, x_dtype: Any, _: Any, parts: Parts, dy: jax.Array) -> tuple:
     if platform == "tpu" and quant_tpu.takes(format, x_dtype):
         return quant_tpu.product(dy.astype(x_dtype), parts, format, x_dtype, backward=True), None
     parts, dy = lax.optimization_barrier((parts, dy))  # or the compiler keeps the forward pass's expanded matrix

@@ -10,7 +10,9 @@ import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from ..errors import UserError, check_choice
-from ..kernels.attention import AttentionOptions, choose_kernel
+from ..kernels.choice import Needs, choose_attention, choose_matmul
+from ..kernels.gpu import INTERPRETER, Gpu, read_tiles
+from ..kernels.options import AttentionOptions
 from ..sharding import Layout, divisors
 from .architecture import Architecture
 from .weight import Use
@@ -34,6 +36,7 @@ class Context:
     mlp_chunk: int = 0
     offload: bool = False
     pipeline_rows: int = 1  # that a device takes in one microbatch
+    matmuls: Gpu | None = None  # where experts and quantized weights go through Triton's kernels
 
     @property
     def remat_policy(self) -> Callable[..., Any] | None:
@@ -49,7 +52,7 @@ class Context:
         )
 
     def use(self, **fields: Any) -> Use:
-        return Use(self.dtype, self.layout.platform, self.layout)._replace(**fields)
+        return Use(self.dtype, self.matmuls or self.layout.platform, self.layout)._replace(**fields)
 
     def kv_heads(self, arch: Architecture) -> int:
         """Where there are fewer key-value heads than shards, each is repeated until the shards divide them."""
@@ -69,15 +72,19 @@ def make_context(model: ConfigDict, arch: Architecture, layout: Layout, pipeline
             raise UserError(
                 f"{layout.describe(axis)} does not divide the model's {count} {things}. Use {divisors(count)}."
             )
-    kernel = choose_kernel(model.attention, layout.platform, arch.head_dim)
-    blocks = model.block_q, model.block_k
+    dtype = jnp.dtype(model.dtype if model.dtype != "auto" else "float32" if on_cpu else "bfloat16")
+    gpu = Gpu(INTERPRETER if on_cpu else layout.architecture, read_tiles(model.tiles))
+    blocks, ring, runs = (model.block_q, model.block_k), layout.mesh_axes("length"), isinstance(layout.mesh, jax.sharding.Mesh)
+    needs = Needs(arch.head_dim, dtype, gpu, runs, blocks, arch.attention_cap is not None, bool(arch.alibi_slopes), bool(ring))
+    kernel = choose_attention(model.attention, layout.platform, needs)
     return Context(
         layout=layout,
-        dtype=jnp.dtype(model.dtype if model.dtype != "auto" else "float32" if on_cpu else "bfloat16"),
-        attention=AttentionOptions(kernel, arch.scale, arch.attention_cap, *blocks, on_cpu, layout.mesh_axes("length")),
+        dtype=dtype,
+        attention=AttentionOptions(kernel, arch.scale, arch.attention_cap, *blocks, on_cpu, ring, gpu),
         remat=model.remat if model.remat != "auto" else "minimal" if on_cpu else "full",
         head_chunk=model.head_chunk,
         mlp_chunk=model.mlp_chunk,
         offload=model.offload,
         pipeline_rows=(pipeline_rows or 2 * stages) if stages > 1 else 1,
+        matmuls=choose_matmul(model.matmul, layout.platform, needs),
     )

@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 
 from ..kernels import quant_tpu
 from ..kernels.quant_formats import Format
+from ..kernels.quant_matmul import MOST_GPU_ROWS
 from ..sharding import Layout
 from .context import Context
 from .decoder import Decoder
@@ -56,6 +57,8 @@ def describe_formats(formats: Mapping[str, Format], context: Context) -> str:
     format, platform = next(iter(formats.values())), context.layout.platform
     tiled = platform == "cpu" or (platform == "tpu" and quant_tpu.takes(format, context.dtype))
     how = "tile by tile" if tiled else "a matrix at a time"
+    if context.matmuls and not format.int8_activations:
+        how = f"by Triton's kernel, or beyond {MOST_GPU_ROWS} tokens a matrix at a time"
     return (
         f"{len(formats)} stacks of weights are held in {format.kind}, in blocks of {format.block}, and expanded {how}."
     )

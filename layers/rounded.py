@@ -96,18 +96,18 @@ def _value(rounded: tuple[jax.Array, jax.Array], like: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _product(kind: str, platform: str, x: jax.Array, weight: jax.Array, sizes: Any, seeds: Any) -> jax.Array:
+def _product(kind: str, platform: Any, x: jax.Array, weight: jax.Array, sizes: Any, seeds: Any) -> jax.Array:
     rows, columns = round_to(x, kind, -1), round_to(weight, kind, -1)
     if sizes is not None:  # the grouped kernels take floats only
         return grouped_matmul(_value(rows, x), _value(columns, x), sizes, platform).astype(jnp.float32)
     return _dot("...i,oi->...o", rows[0], columns[0]) * rows[1] * columns[1][:, 0]
 
 
-def _forward(kind: str, platform: str, *operands: Any) -> tuple[jax.Array, tuple]:
+def _forward(kind: str, platform: Any, *operands: Any) -> tuple[jax.Array, tuple]:
     return _product(kind, platform, *operands), operands
 
 
-def _backward(kind: str, platform: str, saved: tuple, dy: jax.Array) -> tuple:
+def _backward(kind: str, platform: Any, saved: tuple, dy: jax.Array) -> tuple:
     x, weight, sizes, seeds = saved
     tokens, dither = tuple(range(x.ndim - 1)), None if seeds is None else noise.uniform(seeds, dy.shape[-1])
     by_token, columns = round_to(dy, kind, -1, dither), round_to(weight, kind, -2)

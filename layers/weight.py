@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.typing import DTypeLike
 
+from ..kernels.gpu import Gpu
 from ..sharding import Axes, Layout
 
 
@@ -15,7 +16,7 @@ class Use(NamedTuple):
     """What a weight may need to know of a product, beside its other operand."""
 
     dtype: DTypeLike  # of the result
-    platform: str = "cpu"  # that the program is compiled for
+    platform: str | Gpu = "cpu"  # that the program is compiled for; a `Gpu` asks for Triton's matmuls
     layout: Layout | None = None  # None where the operands are already one device's
     axes: Axes = (None, None)  # the weight's: out, in
     tag: jax.Array | None = None  # uint32 per token: in training a seed for its noise, in serving its adapter

@@ -21,9 +21,9 @@ from ..runtime import compiler_options
 from .sampler import Drawn, Slots, sample
 from .scheduler import Limits
 
-# On a CPU a scan copies each layer's weights out of their stack, which costs more than decoding with them. There the
+# Off a TPU a scan copies each layer's weights out of their stack, which costs more than decoding with them. There the
 # layers are held apart, and one program of a few layers runs again and again, so that it compiles quickly.
-_CPU_GROUP = 6
+_GROUP = {"cpu": 6, "gpu": 16}
 _MOST_ROWS = 64  # of one `draw`: the sampler holds about eight arrays as large as their logits
 
 
@@ -43,8 +43,8 @@ class Programs:
 
         # Each group is one call of `layers`, and each range in it is one stack of weights.
         self.groups: list[list[range]] = [[run] for run in arch.runs]
-        if on_cpu:
-            sizes = [max(size for size in range(1, _CPU_GROUP + 1) if len(run) % size == 0) for run in arch.runs]
+        if most := _GROUP.get(layout.platform):
+            sizes = [max(size for size in range(1, most + 1) if len(run) % size == 0) for run in arch.runs]
             self.groups = [
                 [range(layer, layer + 1) for layer in range(first, first + size)]
                 for run, size in zip(arch.runs, sizes, strict=True)
@@ -90,7 +90,9 @@ class Programs:
         tokens = jnp.where(tokens < 0, history[slot, position], tokens)
         tag = adapter[None].astype(jnp.uint32)
         x, beside = self._ends(params).begin(tokens[None], position[None], rope_length[None], self.context, tag)
-        plan = paged.plan(starts, lengths, table, count, self.limits.page_size, self.context.attention.kernel)
+        arch, options = self.model.arch, self.context.attention
+        heads = arch.num_heads // self.context.kv_heads(arch), arch.head_dim, options
+        plan = paged.plan(starts, lengths, table, count, self.limits.page_size, options.kernel, heads)
         return x, Step(plan, beside)
 
     def _layers(

@@ -91,6 +91,8 @@ def held_as(
     config: ConfigDict, arch: Architecture, layout: Layout, formats: Mapping[str, Format] | None
 ) -> tuple[Context, Params, jnp.dtype]:
     """An engine's context; its weights' shapes, dtypes and shardings; and its cache's dtype."""
+    if config.model.attention == "cudnn":
+        raise UserError("model.attention=cudnn cannot read a paged cache, and so cannot generate. Use auto.")
     settings = ConfigDict({**config.model, "remat": "none", "offload": False, "mlp_chunk": 0})
     context = make_context(settings, arch, layout)
     stored = context.dtype if config.model.param_dtype == "auto" else jnp.dtype(config.model.param_dtype)

@@ -11,12 +11,12 @@ pytestmark = pytest.mark.slow
 
 
 def smoke(name, scratch, *arguments):
-    command = [sys.executable, "-m", f"end_to_end.smoke_{name}", f"--scratch={scratch}", "--timeout=300", *arguments]
+    command = [sys.executable, "-m", f"end_to_end.{name}", f"--scratch={scratch}", "--timeout=300", *arguments]
     environment = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}  # a toy spends its time compiling
     return subprocess.run(command, cwd=Path(__file__).parent.parent, env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("name", ["sft", "dpo", "pretrain", "moe"])
+@pytest.mark.parametrize("name", ["smoke_sft", "smoke_dpo", "smoke_pretrain", "smoke_moe", "gpu_smoke"])
 def test_a_model_goes_from_import_to_serving(name, tmp_path):
     result = smoke(name, tmp_path, "--cpu_devices=2")  # more only take longer to compile
     assert result.returncode == 0 and "Passed" in result.stdout, result.stdout + result.stderr
@@ -25,7 +25,7 @@ def test_a_model_goes_from_import_to_serving(name, tmp_path):
 
 def test_a_stage_that_fails_shows_its_log_and_keeps_its_files(tmp_path):
     (tmp_path / "empty").mkdir()
-    result = smoke("sft", tmp_path, f"--model={tmp_path / 'empty'}")  # on the devices that it finds itself
+    result = smoke("smoke_sft", tmp_path, f"--model={tmp_path / 'empty'}")  # on the devices that it finds itself
     assert result.returncode == 1 and "cpu device(s)" in result.stdout
     assert "config.json" in result.stderr and "In the stage import" in result.stderr
     assert "Traceback" not in result.stderr and list(tmp_path.glob("*/import.log"))

@@ -80,7 +80,7 @@ def rank(config: ConfigDict, topology: Topology, source: Source, reference: Sour
         mesh = {f"mesh.{axis}": size for axis, size in sizes.items()}
         least = _with(config, mesh | {"model.remat": "full", "train.microbatch_tokens": 1})
         try:
-            layout = abstract_layout(least.mesh, topology.device_count, topology.platform)
+            layout = abstract_layout(least.mesh, topology.device_count, topology.platform, topology.chip.architecture)
             program = build_program(least, layout, source, reference)
         except UserError as error:
             refusal = error

@@ -21,6 +21,7 @@ class Chip:
     dimensions: int = 1  # of a slice's grid
     cores: int = 1  # what one chip adds to the number in a slice's name
     devices: int = 1  # on one chip
+    architecture: str = ""  # of a GPU
 
 
 TPUS = {
@@ -31,15 +32,19 @@ TPUS = {
     "tpu7x": Chip("TPU7x", int(94.75 * GIB), 1155e12, 3.7e12, 50e9, 6e9, dimensions=3, cores=2, devices=2),
 }
 GPUS = {
-    "a100": Chip("NVIDIA A100.*80GB.*", 80 * GIB, 312e12, 2.039e12, 300e9, 25e9),
-    "a100-40gb": Chip("NVIDIA A100.*40GB.*", 40 * GIB, 312e12, 1.555e12, 300e9, 25e9),
-    "h100": Chip("NVIDIA H100 80GB HBM3", 80 * GIB, 989e12, 3.35e12, 450e9, 50e9),
-    "h200": Chip("NVIDIA H200", 140 * GIB, 989e12, 4.8e12, 450e9, 50e9),
-    "b200": Chip("NVIDIA B200", 179 * GIB, 2250e12, 8e12, 900e9, 50e9),  # 192 GB
-    "mi300x": Chip("AMD Instinct MI300X.*", 192 * GIB, 1307e12, 5.3e12, 448e9, 50e9),
+    "a100": Chip("NVIDIA A100.*80GB.*", 80 * GIB, 312e12, 2.039e12, 300e9, 25e9, architecture="sm_80"),
+    "a100-40gb": Chip("NVIDIA A100.*40GB.*", 40 * GIB, 312e12, 1.555e12, 300e9, 25e9, architecture="sm_80"),
+    "h100": Chip("NVIDIA H100 80GB HBM3", 80 * GIB, 989e12, 3.35e12, 450e9, 50e9, architecture="sm_90"),
+    "h200": Chip("NVIDIA H200", 140 * GIB, 989e12, 4.8e12, 450e9, 50e9, architecture="sm_90"),
+    "b200": Chip("NVIDIA B200", 179 * GIB, 2250e12, 8e12, 900e9, 50e9, architecture="sm_100"),  # 192 GB
+    "mi300x": Chip("AMD Instinct MI300X.*", 192 * GIB, 1307e12, 5.3e12, 448e9, 50e9, architecture="gfx942"),
 }
+
+
+def find_chip(device_kind: str) -> Chip | None:
+    return next((chip for chip in (TPUS | GPUS).values() if re.fullmatch(chip.kind, device_kind)), None)
 
 
 def peak_flops(device_kind: str) -> float | None:
     """One device's bfloat16 FLOP/s, or None for a device that is not in the tables."""
-    return next((chip.flops for chip in (TPUS | GPUS).values() if re.fullmatch(chip.kind, device_kind)), None)
+    return chip.flops if (chip := find_chip(device_kind)) else None

@@ -50,7 +50,7 @@ def size_rollouts(config: ConfigDict, program: Program) -> Size:
     else:
         local = math.gcd(*collections.Counter(device.process_index for device in mesh.devices.flat).values())
     tensor = math.gcd(local, model.arch.num_kv_heads)
-    layout = abstract_layout({"tensor": tensor}, tensor, program.layout.platform)
+    layout = abstract_layout({"tensor": tensor}, tensor, program.layout.platform, program.layout.architecture)
     context, weights, dtype = held_as(config, model.arch, layout, program.policy.forms.quantized)
     prompts = math.ceil(config.train.batch_size * local / mesh.size)
     sequences = serve.max_sequences or min(prompts * program.objective.group, _MOST_SEQUENCES)

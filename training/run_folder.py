@@ -30,7 +30,7 @@ from .objective import make_objective
 MAY_CHANGE = re.compile(
     r"run_dir|platform|(mesh|log|wandb|checkpoint|eval|serve|sampling)\..*|optimizer\.offload|quant\.kv_cache|prune\.format"
     r"|train\.(steps|epochs|microbatch_tokens|shapes|pipeline_rows|max_skipped|time_limit)"
-    r"|model\.(dtype|attention|block_q|block_k|remat|offload|head_chunk|mlp_chunk)"
+    r"|model\.(dtype|attention|matmul|tiles|block_q|block_k|remat|offload|head_chunk|mlp_chunk)"
     r"|data\.(train|eval)(_split)?|data\.(share_prefixes|stream_bytes|max_row_bytes|shuffle_tokens)"
 )
 _BEFORE_A_RUN = ("plan.json", storage.LOCK_FILE, ".config.json.partial")  # from a plan, or a job killed as it began

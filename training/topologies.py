@@ -54,7 +54,7 @@ class Topology:
         """On TPUs it can be compiled for. On GPUs it only gives the sizes of shards."""
         if self.platform == "tpu":
             return make_layout(sizes, self.devices())
-        return abstract_layout(sizes, self.device_count, self.platform)
+        return abstract_layout(sizes, self.device_count, self.platform, self.chip.architecture)
 
     def devices(self) -> list[jax.Device]:
         if importlib.util.find_spec("libtpu") is None:

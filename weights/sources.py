@@ -107,7 +107,8 @@ class Source:
         `layers` takes that part of each weight's leading axis.
         """
         if self.repository is None:
-            return initialize(self.specs, like, seed)
+            params = initialize(self.specs, like, seed)
+            return {name: each[layers.start : layers.stop] for name, each in params.items()} if layers else params
         if self.without_heads:
             return self._with_new_heads(self.without_heads.load, like, seed, layers)
         params = {}

@@ -1,0 +1,206 @@
+"""Each Triton kernel, through the function that training or serving calls, against plain JAX in float32.
+
+The tests run these in the interpreter, and `gpu_smoke` on a GPU. Each returns its largest error, as a share of the
+largest expected value.
+"""
+
+import dataclasses
+import functools
+import sys
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from meshlm.inputs.examples import Sequence
+from meshlm.inputs.packing import Packer, Rows, Shape
+from meshlm.kernels import paged
+from meshlm.kernels.attention import AttentionOptions, attention
+from meshlm.kernels.gpu import INTERPRETER, Gpu
+from meshlm.kernels.grouped import grouped_matmul
+from meshlm.kernels.quant_formats import Format, decode, encode
+from meshlm.kernels.quant_matmul import quantized_matmul
+from meshlm.runtime import pass_over_absent_tpus
+from meshlm.sharding import make_layout
+
+TOLERANCE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
+
+
+def random(dtype: Any, *shapes: tuple[int, ...]) -> list[jax.Array]:
+    rng = np.random.default_rng(0)
+    return [jnp.asarray(rng.standard_normal(shape, np.float32).astype(jnp.dtype(dtype))) for shape in shapes]
+
+
+def preference_rows(rows: int, length: int, prompt: int, answer: int) -> Rows:
+    """Pairs of up to these lengths, packed as DPO packs them, with some padding at the end."""
+    rng, packer, found = np.random.default_rng(0), Packer(1, length), []
+    for _ in range(rows):
+        pairs: list[Any] = []
+        room = length - 1
+        while room > 8:
+            sizes = [min(int(rng.integers(most // 3, most + 1)), room // 3) for most in (prompt, answer, answer)]
+            shared, *answers = (rng.integers(2**30, size=size, dtype=np.int32) for size in sizes)
+            wholes = [np.concatenate([shared, each, each[:1]]) for each in answers]
+            pairs.append(tuple(Sequence(each, np.arange(len(each)) >= len(shared)) for each in wholes))
+            room -= sum(sizes)
+        found.append(packer.pack(pairs)[0].padded(Shape(length, length, 2 * length)))
+    return jax.tree.map(lambda *each: np.concatenate(each), *found)
+
+
+def error(found: Any, expected: Any) -> float:
+    """NaN if either has one."""
+    pairs = zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True)
+    return float(np.max([np.abs(np.float32(a) - b).max() / np.abs(b).max() for a, b in pairs]))
+
+
+def seconds(function: Any, *arrays: Any) -> float:
+    """Of one compiled call, from calls that are queued one behind the other for a fifth of a second or more."""
+    compiled, repeats, arrays = jax.jit(function), 1, jax.device_put(arrays)
+    jax.block_until_ready(compiled(*arrays))
+    while True:
+        start = time.perf_counter()
+        for _ in range(repeats):
+            result = compiled(*arrays)
+        jax.block_until_ready(result)
+        if (spent := time.perf_counter() - start) > 0.2:
+            return spent / repeats
+        repeats *= 4
+
+
+def _compare(ours: Any, plain: Any, *arrays: jax.Array) -> float:
+    """Of values and gradients. The last array is the result's cotangent."""
+
+    def both(function: Any, *arrays: jax.Array) -> Any:
+        value, pull = jax.vjp(function, *arrays[:-1])
+        return value, pull(arrays[-1])
+
+    with jax.default_matmul_precision("highest"):
+        expected = jax.jit(functools.partial(both, plain))(*(each.astype(jnp.float32) for each in arrays))
+    return error(jax.jit(functools.partial(both, ours))(*arrays), expected)
+
+
+def _slopes(heads: int) -> np.ndarray:
+    return np.geomspace(0.25, 0.004, heads, dtype=np.float32)
+
+
+def flash(
+    gpu: Gpu,
+    dtype: str,
+    length: int,
+    heads: tuple[int, int] = (4, 2),
+    dim: int = 64,
+    causal: bool = False,
+    window: int | None = None,
+    alibi: bool = False,
+    cap: float | None = None,
+    kernel: str = "triton",
+) -> float:
+    rows = preference_rows(2, length, length // 2, length // 3)
+    if causal:
+        rows = rows._replace(place=None, position=np.tile(np.arange(length), (2, 1)), reach=np.full((2, length), length))
+    extras: dict[str, Any] = {"window": window, "slopes": _slopes(heads[0]) if alibi else None, "place": rows.place}
+    options = AttentionOptions(kernel, dim**-0.5, cap, interpret=gpu.architecture == INTERPRETER, gpu=gpu)
+    ours, plain = (
+        functools.partial(attention, position=rows.position, reach=rows.reach, options=each, **extras)
+        for each in (options, dataclasses.replace(options, kernel="reference"))
+    )
+    return _compare(ours, plain, *random(dtype, *((2, length, n, dim) for n in (*heads, *heads[::-1]))))
+
+
+def paged_attention(
+    gpu: Gpu,
+    dtype: str,
+    sequences: tuple[tuple[int, int], ...],  # each one's new tokens, and its length with them
+    heads: tuple[int, int] = (4, 2),
+    dim: int = 64,
+    cache_dtype: str = "",
+    window: int | None = None,
+    alibi: bool = False,
+    cap: float | None = None,
+    page_size: int = 16,
+) -> float:
+    """The pages are shuffled, and all that lies beyond a sequence's end is NaN. The step has a spare sequence and tokens."""
+    stored, width = jnp.dtype(cache_dtype or dtype), -(-max(length for _, length in sequences) // page_size)
+    table = 1 + np.random.default_rng(0).permutation((len(sequences) + 1) * width).reshape(-1, width)
+    like = paged.cache_like(2, table.size + 1, page_size, heads[1], dim, stored, jax.default_backend())
+    cache = jax.lax.bitcast_convert_type(jnp.full(like.shape, -1, f"int{8 * like.dtype.itemsize}"), like.dtype)
+    extras: dict[str, Any] = {"cache_dtype": stored, "window": window, "slopes": _slopes(heads[0]) if alibi else None}
+
+    def step(kernel: str, cache: jax.Array, counts: list[int], lengths: list[int], wide: bool = False) -> Any:
+        options, tokens = AttentionOptions(kernel, dim**-0.5, cap, gpu=gpu), sum(counts) + 3
+
+        def run(cache: jax.Array, *arrays: jax.Array) -> Any:
+            starts, shape = np.cumsum([0, *counts, 0]), (heads[0] // heads[1], dim, options)
+            plan = paged.plan(starts, np.array([*lengths, 0]), table, tokens, page_size, kernel, shape)  # type: ignore[arg-type]
+            return paged.attend(*arrays, cache, 1, plan, options, **extras)  # type: ignore[call-arg,arg-type]
+
+        arrays = random(dtype, *((tokens, n, dim) for n in (*heads, heads[1])))
+        with jax.default_matmul_precision("highest" if wide else "default"):
+            return jax.jit(run)(cache, *(each.astype(jnp.float32) if wide else each for each in arrays))
+
+    counts, lengths = map(list, zip(*sequences, strict=True))
+    before = [length - count for count, length in sequences]
+    _, cache = step("reference", cache, before, before)
+    return error(step("triton", cache, counts, lengths)[0], step("reference", cache, counts, lengths, True)[0])
+
+
+def grouped(gpu: Gpu, dtype: str, sizes: tuple[int, ...], inputs: int, outputs: int) -> float:
+    """Five more rows belong to no group."""
+    rows = sum(sizes) + 5
+    member = jax.nn.one_hot(np.repeat(np.arange(len(sizes) + 1), [*sizes, 5]), len(sizes))
+    return _compare(
+        lambda x, weight: grouped_matmul(x, weight, jnp.array(sizes), gpu),
+        lambda x, weight: jnp.einsum("me,mk,enk->mn", member, x, weight),
+        *random(dtype, (rows, inputs), (len(sizes), outputs, inputs), (rows, outputs)),
+    )
+
+
+def quantized(gpu: Gpu, dtype: str, format: Format, rows: int, inputs: int, outputs: int) -> float:
+    parts = encode(random("float32", (outputs, inputs))[0], format)
+    return _compare(
+        lambda x: quantized_matmul(x, parts, dtype, format, gpu),
+        lambda x: x @ decode(parts, format),
+        *random(dtype, (rows, inputs), (rows, outputs)),
+    )
+
+
+def own_gpu() -> Gpu:
+    """This machine's, or on a CPU the interpreter."""
+    pass_over_absent_tpus()
+    return Gpu(make_layout({}, jax.local_devices()[:1]).architecture or INTERPRETER)
+
+
+def main() -> None:
+    gpu = own_gpu()
+    toy = gpu.architecture == INTERPRETER
+    n, ragged = (3, ((1, 70), (20, 30))) if toy else (128, ((1, 5000), (700, 900), (1, 1), (3, 20), (200, 200)))
+    cases: dict[str, Any] = {
+        "flash, causal": functools.partial(flash, length=16 * n, dim=128, causal=True),
+        "paged": functools.partial(paged_attention, sequences=ragged, heads=(8, 2), dim=128),
+        "grouped": functools.partial(grouped, sizes=(5 * n, 0, 1, 3 * n + 7), inputs=8 * n, outputs=9 * n),
+        "int8": functools.partial(quantized, format=Format("int8"), rows=3, inputs=64 * n, outputs=8 * n),
+    }
+    if not toy:
+        cases |= {f"flash, heads of {dim}": functools.partial(flash, length=1000, dim=dim) for dim in (64, 80, 96, 256)}
+        cases["flash, window, ALiBi, cap"] = functools.partial(flash, length=1024, window=300, alibi=True, cap=5.0)
+        cases["paged, window, ALiBi, cap"] = functools.partial(cases["paged"], dim=80, window=300, alibi=True, cap=5.0)
+        for kind in ("int8", "float8_e4m3fn"):
+            cases[f"paged, {kind}"] = functools.partial(cases["paged"], cache_dtype=kind)
+        for kind in ("int6", "int4", "nf4", "fp8"):
+            cases[kind] = functools.partial(cases["int8"], format=Format(kind), rows=100)
+    if gpu.architecture.startswith("sm"):
+        for causal in (True, False):
+            cases[f"cuDNN, {causal=}"] = functools.partial(flash, length=1024, causal=causal, kernel="cudnn")
+    runs = [(name, "bfloat16") for name in cases] + [(name, "float16") for name in list(cases)[: 0 if toy else 4]]
+    failed = []
+    for name, dtype in runs:
+        found = cases[name](gpu, dtype)
+        print(f"{gpu.architecture}: {name}, in {dtype}: off by {found:.1e} of {TOLERANCE[dtype]:.0e}", flush=True)
+        failed += [] if found < TOLERANCE[dtype] else [f"{name} in {dtype}"]
+    sys.exit(f"Wrong: {'; '.join(failed)}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()
