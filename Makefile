@@ -9,7 +9,7 @@ demo: .venv/requirements.installed
 test: .venv/requirements-test.installed
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile
 
-test-slow: .venv/requirements-test.installed
+test-slow: .venv/cuda-plugin.installed
 	$(BIN)/python -m pytest -q -n 2 -m slow
 
 lint: .venv/requirements-test.installed
@@ -19,6 +19,11 @@ lint: .venv/requirements-test.installed
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+# jax-triton needs the plug-in's Python part to lower a step for CUDA, and none of the libraries that it depends on.
+.venv/cuda-plugin.installed: .venv/requirements-test.installed
+	$(BIN)/python -m pip install --quiet --no-deps $$($(BIN)/python -c "import jax; print(f'jax-cuda12-plugin=={jax.__version__}')")
+	touch $@
 
 .venv/%.installed: %.txt requirements.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -r $<

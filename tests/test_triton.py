@@ -4,19 +4,20 @@ import logging
 
 import numpy as np
 import pytest
-from end_to_end import gpu_checks as checks
 from family_cases import write_case
 from test_engine import PROMPTS, engine_for, greedy
 from tiny import column, run, script
 
 from meshlm.configs.loading import load_config
+from meshlm.end_to_end import gpu_checks as checks
 from meshlm.errors import UserError
-from meshlm.kernels import triton_interpreter
 from meshlm.kernels.gpu import INTERPRETER, Gpu, Tile, read_tiles
 from meshlm.kernels.quant_formats import Format
 from meshlm.layers.context import make_context
 from meshlm.sharding import abstract_layout
 from meshlm.weights.sources import open_preset
+
+triton_interpreter = pytest.importorskip("meshlm.kernels.triton_interpreter", reason="Triton is for Linux only")
 
 SMALL = {
     "flash": (32, 16, 1, 4, 2),
