@@ -16,7 +16,7 @@ from .configs.loading import load_config
 from .errors import UserError
 from .runtime import pass_over_absent_tpus
 
-flags.DEFINE_string("config", "", "A recipe: a Python file, or the name of one in configs/.")
+flags.DEFINE_string("config", "", "A recipe: a Python or JSON file, or the name of one in configs/.")
 flags.DEFINE_string("model", None, "Short for --config.model.source.")
 
 

@@ -20,7 +20,7 @@ from ml_collections import ConfigDict
 from meshlm import cli, storage
 from meshlm.configs.loading import DTYPES, FORMATS
 from meshlm.errors import UserError
-from meshlm.weights import verify
+from meshlm.weights import conversion, verify
 from meshlm.weights.checkpoints import saved_steps
 from meshlm.weights.converted import export_orbax
 from meshlm.weights.derived import rounded
@@ -31,7 +31,7 @@ from meshlm.weights.sources import open_source
 from meshlm.weights.tokenizer_files import optional_tokenizer
 
 TO = flags.DEFINE_enum(
-    "to", "hf", ["hf", "orbax", "peft"], "hf for transformers, orbax for meshlm, peft for an adapter."
+    "to", "hf", conversion.KINDS, "hf for transformers, orbax for meshlm, peft for an adapter."
 )
 REPORT = flags.DEFINE_bool("report", False, "Print the size and the error of the model in each quantized format.")
 OUTPUT = flags.DEFINE_string("output", "", "The folder to write, which must be new or empty.")
@@ -57,32 +57,18 @@ def main(config: ConfigDict) -> None:
         raise UserError(
             f"Give --model: {config.run_dir} for this recipe's run, or {config.model.source} for its start."
         )
-    source = pruned_source(config.prune, open_source(config.model.source))
-    formats = choose_formats(config.quant, source) if config.quant.weights != "none" or not source.adapter else {}
-    if TO.value == "peft" and (formats or source.edits or dtype != "auto" or VERIFY.value):
-        raise UserError(
-            "--to=peft writes the adapter as it is, so it takes no dtype, quant or prune setting, or --verify."
-        )
-    if config.prune.format != "none":
-        raise UserError(
-            "prune.format is how serve.py holds a pruned model. Files hold its zeros, so leave the key out."
-        )
+    if TO.value == "peft" and VERIFY.value:
+        raise UserError("--to=peft writes the adapter as it is, so it takes no --verify. Verify an export with --to=hf.")
+    stored, formats = conversion.open_for(config, TO.value, dtype)
+    source = conversion.as_quantized(config, stored, formats)
     if REPORT.value or config.quant.weights != "none":
-        print(report_formats(source, config.quant, FORMATS[1:] if REPORT.value else [config.quant.weights]))
-    if config.quant.weights != "none" and (TO.value == "hf" or VERIFY.value):  # the values that it will have
-        source = source.edited(functools.partial(rounded, specs=source.specs, formats=formats))
+        print(report_formats(stored, config.quant, FORMATS[1:] if REPORT.value else [config.quant.weights]))
     if VERIFY.value:
         verify.check_verifiable(source, exports_hf=bool(output) and TO.value == "hf")
     if output:
-        tokenizer = optional_tokenizer(config.tokenizer, source)
-        if TO.value == "hf":
-            export_hf(source, tokenizer, output, dtype, shard_bytes)
-        elif TO.value == "orbax":
-            export_orbax(source, tokenizer, output, dtype, formats)
-        else:
-            export_peft(source, tokenizer, output)
+        has_tokenizer = conversion.write(config, stored, formats, TO.value, output, dtype, shard_bytes)
         print(f"Wrote {OUTPUT.value} from {source.name}.")
-        if tokenizer is None:
+        if not has_tokenizer:
             print("It has no tokenizer: the source has no tokenizer.json or tokenizer.model. See tokenizer.source.")
     if VERIFY.value:
         if dtype == "auto" and source.adapter and source.formats and not source.edits:

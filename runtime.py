@@ -52,6 +52,13 @@ def pass_over_absent_tpus() -> None:
         jax.extend.backend.register_backend_factory("tpu", absent, fail_quietly=True)
 
 
+def start(platform: str) -> None:
+    """For a process that is about to compute."""
+    pass_over_absent_tpus()
+    cache_compilations()
+    choose_platform(platform)
+
+
 def choose_platform(name: str) -> None:
     if name:
         jax.config.update("jax_platforms", {"gpu": "cuda"}.get(name, name))
@@ -67,7 +74,7 @@ def devices() -> list[jax.Device]:
 
 def cache_compilations() -> None:
     """Keeps compiled programs in the user's cache folder, unless JAX_COMPILATION_CACHE_DIR names another."""
-    if not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
+    if not jax.config.values["jax_compilation_cache_dir"]:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "meshlm" / "xla"
         jax.config.update("jax_compilation_cache_dir", str(cache))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -40,8 +40,7 @@ def main(config: ConfigDict) -> None:
     if AUTOFIT.value:
         raise UserError("--autofit needs a slice to fit, such as --plan=v5e-16.")
 
-    runtime.cache_compilations()
-    runtime.choose_platform(config.platform)
+    runtime.start(config.platform)
     with hosts.together(hosts.find_cluster(COORDINATOR.value, PROCESS_COUNT.value, PROCESS_ID.value)):
         if config.log.all_hosts:
             logging.getLogger("meshlm").setLevel(logging.INFO)

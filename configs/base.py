@@ -30,13 +30,16 @@ def get_config() -> ConfigDict:
     tokenizer.train_vocab = 0  # train a SentencePiece tokenizer of this size on data.train, where there is no source
     tokenizer.chat_template = ""  # a Jinja file that replaces the tokenizer's chat template
 
-    data = config.data = ConfigDict()
+    data = config.data = ConfigDict(type_safe=False)  # so that it may hold rows and functions
     data.train = ""  # a file, folder, glob, URL, hub data set or tfds:NAME
     data.mixture = []  # in place of data.train: dicts of source, weight, limit, split, columns, filter and map
     data.eval = ""  # the same, for held-out rows; empty for none
     data.train_split = "train"  # the split of data.train, where it is a hub, TFDS or saved data set
     data.eval_split = "test"  # the split of data.eval, where it is a hub, TFDS or saved data set
     data.columns = {}  # our column name -> the data's, such as {"prompt": "question"}
+    data.format = ""  # a function from a row to a row in one of our forms
+    data.tokenize = ""  # a function from a row and the tokenizer to a row of token ids
+    data.edit = ""  # a function from a training step's examples, and the steps before it, to as many examples
     data.max_length = 1024  # tokens in one sequence
     data.shuffle = True  # a new order in every epoch
     data.separator = ""  # what divides a text file into documents, such as \n\n; empty reads it as one
@@ -48,8 +51,8 @@ def get_config() -> ConfigDict:
     data.train_on = "assistant"  # the tokens that SFT trains: assistant or all
     data.share_prefixes = True  # compute a common beginning once; changes speed, never the loss
 
-    objective = config.objective = ConfigDict()
-    objective.name = "sft"  # pretrain, sft, dpo, orpo, reward, distill, grpo or video
+    objective = config.objective = ConfigDict(type_safe=False)
+    objective.name = "sft"  # pretrain, sft, dpo, orpo, reward, distill, grpo, video; or a function that builds one
     objective.loss = "auto"  # dpo: sigmoid, ipo, hinge; distill: forward_kl, reverse_kl, jsd; grpo: dapo, grpo, dr_grpo
     objective.beta = 0.1  # how strongly DPO and GRPO hold to the reference; in ORPO, the odds ratio's weight
     objective.label_smoothing = 0.0  # of a target, spread over the vocabulary; in DPO, of pairs taken as flipped
@@ -163,7 +166,7 @@ def get_config() -> ConfigDict:
 
     log = config.log = ConfigDict()
     log.every = 1  # steps between lines of metrics
-    log.display = "auto"  # bar, json, text or none; auto is the bar on a terminal, and JSON lines in a pipe
+    log.display = "auto"  # bar, json, text or none; auto is bar on a terminal, text in a notebook, else json
     log.shown = ""  # the metrics in the bar or the text, such as loss,mfu; empty takes the objective's choice
     log.lean = False  # leave out accuracy, each layer's gradient norm, FLOPs and memory
     log.all_hosts = False  # every process logs, and not only the first

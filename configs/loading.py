@@ -4,6 +4,7 @@ import ast
 import functools
 import json
 import math
+import os
 import runpy
 import traceback
 from collections.abc import Mapping
@@ -22,6 +23,8 @@ FORMATS = ("none", "int8", "int6", "int4", "nf4", "fp8")
 PATTERNS = ("lora.targets", "lora.train", "quant.skip", "prune.targets", "optimizer.decayed")
 # Keys whose value is a dictionary with names of the user's choosing. On the command line, the last three take literals.
 MAPPINGS = ("data.columns", "mesh.rules", "serve.adapters", "model.fields", "model.tiles", "optimizer.arguments")
+# Keys that may hold a Python object, which the last three must if they are set.
+OBJECTS = ("optimizer.schedule", "objective.name", "data.train", "data.eval", "data.format", "data.tokenize", "data.edit")
 # Keys that select from a table of code (objectives, kernels, optimizers) are checked against that table.
 CHOICES = {
     "model.dtype": DTYPES,
@@ -67,18 +70,46 @@ def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[st
     return flat
 
 
+def make_config(start: Any = "", changes: Mapping[str, Any] | None = None, **sections: Any) -> ConfigDict:
+    """A new, checked config. `start` is a recipe's name or file, a JSON file or text, a dict or a config.
+
+    `changes` and then `sections` are merged in. Dicts may be nested, or have dotted keys.
+    """
+    if isinstance(start, str) and start.lstrip().startswith("{"):
+        start = _read_json(start, "The config")
+    given = isinstance(start, Mapping | ConfigDict)
+    overrides = (flatten(start) if given else {}) | flatten(changes or {}) | flatten(sections)
+    return load_config("" if given else os.fspath(start), overrides)
+
+
+def save_config(config: ConfigDict, file: str | os.PathLike) -> None:
+    """As JSON, which `make_config` and `--config` read."""
+    validate(config)
+    for key, value in flatten(config).items():
+        try:
+            json.dumps(value)
+        except TypeError:
+            raise UserError(f"{key} holds a function or rows, which JSON cannot. Write a recipe instead.") from None
+    Path(file).expanduser().write_text(json.dumps(plain(config), indent=2) + "\n")
+
+
 def load_config(recipe: str = "", overrides: Mapping[str, Any] | None = None) -> ConfigDict:
     """The config of `recipe` (a file, or a shipped recipe's name) with `overrides`, whose values may be text."""
-    config = _run_recipe(recipe) if recipe else base.get_config()
+    is_json = recipe.lower().endswith(".json")
+    config = _run_recipe(recipe) if recipe and not is_json else base.get_config()
     defaults = flatten(base.get_config())
-    for key, value in (overrides or {}).items():
+    for key, value in [*(_saved(recipe) if is_json else {}).items(), *(overrides or {}).items()]:
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        value = list(value) if isinstance(value, list) else value  # the caller's stays the caller's
         parent, _, name = key.rpartition(".")
         if parent in MAPPINGS:
             key, value = parent, {**flatten(config)[parent], name: _entry(parent, value)}
         _check_known(key, defaults)
         section, _, name = key.rpartition(".")
         holder = config[section] if section else config
-        holder[name] = _parse(key, value, defaults[key]) if isinstance(value, str) else value
+        value = _parse(key, value, defaults[key]) if isinstance(value, str) else value
+        _check_kind(key, ",".join(value) if key in PATTERNS and isinstance(value, list | tuple) else value, defaults[key])
+        holder[name] = value
     for section, name in (key.split(".") for key in PATTERNS):
         if isinstance(config[section][name], list | tuple):
             config[section][name] = ",".join(config[section][name])
@@ -92,8 +123,7 @@ def validate(config: ConfigDict) -> None:
     defaults = flatten(base.get_config())
     for key, value in flatten(config).items():
         _check_known(key, defaults)
-        if not _same_kind(value, defaults[key]) and not (key == "optimizer.schedule" and callable(value)):
-            raise UserError(f"{key} is {value!r}; it must be of the same kind as {defaults[key]!r}.")
+        _check_kind(key, value, defaults[key])
         if key in CHOICES:
             check_choice(key, value, CHOICES[key])
         if isinstance(value, int | float) and not key.startswith("mesh."):
@@ -116,12 +146,37 @@ def plain(value: Any) -> Any:
             for each in (*value.args, *value.keywords.values())
         ]
         return f"{plain(value.func)} with {given}"
-    return f"function {getattr(value, '__qualname__', type(value).__name__)}" if callable(value) else value
+    if callable(value):
+        return f"function {getattr(value, '__qualname__', type(value).__name__)}"
+    return value if isinstance(value, str | int | float | None) else str(value)
 
 
-def _same_kind(value: Any, default: Any) -> bool:
-    kinds: Any = {float: int | float, list: list | tuple, tuple: list | tuple}.get(type(default), type(default))
-    return isinstance(value, kinds)
+def _check_kind(key: str, value: Any, default: Any) -> None:
+    kinds: Any = {float: int | float, list: list | tuple, dict: dict | ConfigDict}.get(type(default), type(default))
+    if key in OBJECTS[-3:] and not (callable(value) or value == ""):
+        raise UserError(f"{key} is {value!r}; it must be a function, which only a recipe or the Python API can give.")
+    is_object = key in OBJECTS and (hasattr(value, "shards") if key in ("data.train", "data.eval") else callable(value))
+    if not (is_object or isinstance(value, kinds)):
+        hint = " For rows in memory, use meshlm.InMemory(rows)." if key in ("data.train", "data.eval") else ""
+        raise UserError(f"{key} is {repr(value)[:80]}; it must be of the same kind as {default!r}.{hint}")
+
+
+def _saved(file: str) -> dict[str, Any]:
+    try:
+        return flatten(_read_json(Path(file).expanduser().read_bytes(), file))
+    except OSError as error:
+        raise UserError(f"--config: {file} cannot be read: {error.strerror}.") from None
+
+
+def _read_json(text: str | bytes, place: str) -> dict[str, Any]:
+    try:
+        values = json.loads(text)
+    except ValueError as error:
+        raise UserError(f"{place} is not valid JSON: {error}.") from None
+    if not isinstance(values, dict):
+        raise UserError(f'{place} must hold a JSON object, such as {{"train": {{"steps": 100}}}}.')
+    # A run's config.json also records what the run found, which is no setting.
+    return {name: each for name, each in values.items() if "meshlm_format" not in values or name in base.get_config()}
 
 
 def _entry(key: str, value: Any) -> Any:
@@ -158,7 +213,7 @@ def _run_recipe(recipe: str) -> ConfigDict:
             f" The recipes are {', '.join(sorted(shipped))}."
         )
     if path.suffix != ".py":
-        raise UserError(f"--config: {path} is not a recipe, which is a Python file that defines get_config().")
+        raise UserError(f"--config: {path} is not a recipe, which is a Python file that defines get_config(), or JSON.")
     try:
         get_config = runpy.run_path(str(path)).get("get_config")
         config = get_config() if get_config else None

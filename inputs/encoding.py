@@ -6,6 +6,7 @@ import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -37,6 +38,7 @@ class EncodeOptions:
     # Above 0, rows end where an answer of this many tokens would begin, with one token that stands in for it.
     answer_tokens: int = 0
     encoder: Callable[[Record], Example] | None = None  # for rows that are not text
+    tokenize: Callable[[dict[str, Any], Tokenizer], Any] | None = None  # the user's, from a row to a row of ids
 
     def __post_init__(self) -> None:
         if self.train_on not in _TRAIN_ON:
@@ -136,6 +138,9 @@ def _batches(records: Iterable[tuple[Cursor, Record]]) -> Iterator[list[tuple[Cu
 
 
 def _encode_batch(batch: list[tuple[Cursor, Record]], tokenizer: Tokenizer, options: EncodeOptions) -> list[Tokenized]:
+    if options.tokenize:
+        batch = [(cursor, _with_own_ids(record, tokenizer, options.tokenize)) for cursor, record in batch]
+        options = dataclasses.replace(options, columns={})
     if encoder := options.encoder or (options.answer_tokens and functools.partial(_encode_prompt, tokenizer, options)):
         return [Tokenized(encoder(record), cursor) for cursor, record in batch]
     rendered = [_render(record, tokenizer, options) for _, record in batch]
@@ -150,6 +155,17 @@ def _encode_batch(batch: list[tuple[Cursor, Record]], tokenizer: Tokenizer, opti
             example = tuple(dataclasses.replace(each, origin=Origin(record.where, record.values)) for each in example)
         tokenized.append(Tokenized(example, cursor, record.piece))
     return tokenized
+
+
+def _with_own_ids(record: Record, tokenizer: Tokenizer, tokenize: Callable[..., Any]) -> Record:
+    try:
+        ids = tokenize(record.values, tokenizer)
+    except Exception as error:  # the user's own code
+        raise UserError(f"{record.where}: data.tokenize raised {type(error).__name__}: {error}") from error
+    if not isinstance(ids, Mapping) or not ids.keys() & {"input_ids", "prompt_ids", "chosen_ids"}:
+        wanted = "a dict with input_ids, or with prompt_ids, chosen_ids and rejected_ids"
+        raise UserError(f"{record.where}: data.tokenize must return {wanted}, not {str(ids)[:60]}.")
+    return Record(record.where, {**record.values, **ids})
 
 
 def _encode_prompt(tokenizer: Tokenizer, options: EncodeOptions, record: Record) -> Example:

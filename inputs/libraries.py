@@ -1,9 +1,9 @@
-"""Data sets that another library reads: the hub's, those that `datasets` saved, and TFDS's."""
+"""Data sets that are no files of rows: the hub's, those that `datasets` saved, TFDS's, and rows in memory."""
 
 import dataclasses
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +66,33 @@ class _Streamed:
                 yield Record(f"{self.name}, row {number}", row, number)
         except Exception as error:  # datasets passes on the errors of the hub client, the network and Arrow
             raise UserError(f"{self.name}: cannot be read: {error}") from error
+
+
+class InMemory:
+    """Rows for `data.train`, `data.eval` or a mixture: dicts or texts, a pandas table or a `datasets` object."""
+
+    def __init__(self, rows: Any):
+        if hasattr(rows, "iloc"):
+            rows = rows.to_dict("records") if hasattr(rows, "columns") else rows.tolist()
+        if isinstance(rows, str | bytes) or not hasattr(rows, "__iter__"):
+            raise UserError(f"Rows in memory must be a list or a data set, not {type(rows).__name__}.")
+        if not isinstance(rows, Mapping) and not hasattr(rows, "column_names"):
+            rows = [{"text": row} if isinstance(row, str) else row for row in rows]
+        self._rows = rows
+
+    def __str__(self) -> str:
+        return "the data in memory"
+
+    def shards(self, split: str, key: str) -> list[Shard]:
+        rows, name = self._rows, f"{key} (in memory)"
+        if isinstance(rows, Mapping):
+            if not hasattr(rows.get(split), "column_names"):
+                found = ", ".join(map(str, rows))
+                raise UserError(f"{key} is a dict of {found}, with no data set for the split {split!r}. Give its rows.")
+            rows = rows[split]
+        if hasattr(rows, "__len__"):
+            return [_Indexed(name, rows)]
+        return [_Streamed(f"{name}, shard {index + 1}", rows, index) for index in range(rows.num_shards)]
 
 
 def open_hub(source: str, split: str, key: str) -> list[Shard]:

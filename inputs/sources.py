@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 
 from ..errors import UserError, suggest
 from .ahead import check_stop
+from .libraries import InMemory
 from .records import Cursor, ReadOptions, Record, Shard, size_of, too_large
 from .rows import check_columns
 from .shards import is_empty, open_shards
@@ -37,7 +38,7 @@ class Shuffle:
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    source: str
+    source: str | InMemory
     key: str = "data.train"  # the config key that named it
     split: str = "train"
     weight: float = 1.0
@@ -49,6 +50,8 @@ class Source:
 
     @functools.cached_property
     def shards(self) -> list[Shard]:
+        if isinstance(self.source, InMemory):
+            return self.source.shards(self.split, self.key)
         options = dataclasses.replace(self.options, pieces=not (self.filter or self.map))
         return open_shards(self.source, self.split, self.key, options)
 
@@ -106,7 +109,7 @@ class Source:
         if not self.map:
             return record
         if not isinstance(values := self._call("map", record), Mapping):
-            raise UserError(f"{record.where}: {self.key}'s map must return a dict, not {str(values)[:60]}.")
+            raise UserError(f"{record.where}: {self.key}'s map or format must return a dict, not {str(values)[:60]}.")
         return dataclasses.replace(record, values=dict(values))
 
     def _call(self, name: str, record: Record) -> Any:
@@ -129,7 +132,7 @@ def find_sources(data: ConfigDict, part: str = "train") -> list[Source]:
     separator = data.separator.replace("\\n", "\n").replace("\\t", "\t")  # as a shell passes them
     key, options = f"data.{part}", ReadOptions(data.max_row_bytes, separator)
     check_columns(data.columns)
-    plain = Source(data[part], key, data[f"{part}_split"], columns=dict(data.columns), options=options)
+    plain = Source(data[part], key, data[f"{part}_split"], columns=dict(data.columns), map=data.format or None, options=options)
     if part == "train" and data.mixture:
         if data.train:
             raise UserError("data.train and data.mixture are both set. Clear one, as with --config.data.train=''.")
@@ -161,4 +164,4 @@ def _is_valid(name: str, value: Any) -> bool:
         return isinstance(value, int) and value >= 0
     if name == "columns":
         return isinstance(value, Mapping | ConfigDict) and all(isinstance(each, str) for each in value.values())
-    return callable(value) if name in ("filter", "map") else isinstance(value, str)
+    return callable(value) if name in ("filter", "map") else isinstance(value, str | InMemory if name == "source" else str)

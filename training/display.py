@@ -22,7 +22,8 @@ class Display:
     def __init__(self, config: ConfigDict, start: int, steps: int | None, shown: Sequence[str]):
         self._steps, self._chosen = steps, [name.strip() for name in config.shown.split(",") if name.strip()]
         self._shown = self._chosen or ["loss", *shown, "tokens_per_second"]
-        self._kind = config.display if config.display != "auto" else "bar" if sys.stdout.isatty() else "json"
+        suited = "bar" if sys.stdout.isatty() else "text" if "ipykernel" in sys.modules else "json"
+        self._kind = suited if config.display == "auto" else config.display
         if not hosts.is_first() and not config.all_hosts:
             self._kind = "none"
         self._seconds: deque[float] = deque(maxlen=20)

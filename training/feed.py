@@ -1,11 +1,12 @@
 """Examples on their way to the device: ordered, packed, padded and sharded."""
 
 import contextlib
+import copy
 import dataclasses
 import itertools
 import logging
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -64,6 +65,7 @@ class Feed:
         self.examples: Sequence[Example] = ()
         self.order: Order | None = None
         self.reference: np.ndarray | None = None  # [examples, sequences], where it is computed beforehand
+        self.edit: Callable[[list[Example], int], Any] | None = None  # the user's, for `data.edit`
         ends = [extent.steps] if extent.steps else []
         first = mixture.members[0]
         if len(mixture.members) == 1 and isinstance(first, Loaded):
@@ -126,6 +128,29 @@ class Feed:
         work = Work(chosen.numbers, [], 0, 0, [], chosen.position, chosen.last, (0, 0), chosen.examples)
         return work if self._program.objective.group else self.pack(work, chosen.examples, step)
 
+    def _edited(self, examples: list[Example], step: int) -> list[Example]:
+        assert self.edit is not None
+        try:
+            edited = [
+                tuple(
+                    dataclasses.replace(each, tokens=np.asarray(each.tokens, np.int32), trained=np.asarray(each.trained, bool))
+                    for each in example
+                )
+                for example in self.edit(copy.deepcopy(examples), step)
+            ]
+        except Exception as error:  # the user's own code, or what it returned
+            raise UserError(f"data.edit failed at step {step + 1}: {type(error).__name__}: {error}") from error
+        sequences, most = [each for example in edited for each in example], self._program.max_length
+        if [*map(len, edited)] != [*map(len, examples)] or not all(
+            len(each.trained) == len(each.tokens) <= most and each.tokens.min(initial=0) >= 0 for each in sequences
+        ):
+            raise UserError(
+                f"data.edit, at step {step + 1}, must return {len(examples)} examples of {len(examples[0])} sequence(s),"
+                f" each with at most data.max_length={most} token ids, and as many entries in `trained`."
+            )
+        _check_ids("data.edit's result", edited, self._program)
+        return edited
+
     def _imagined(self, step: int, examples: list[Example]) -> list[Example]:
         """Prompts with made-up completions, whose length varies from step to step, to fit the shapes to."""
         if not (group := self._program.objective.group):
@@ -140,6 +165,7 @@ class Feed:
 
     def pack(self, work: Work, examples: list[Example], step: int) -> Work:
         """`work`, with these examples as its microbatches."""
+        examples = self._edited(examples, step) if self.edit else examples
         numbers, (examples, given) = work.numbers, self._program.objective.prepare(examples)
         size = self._extent.batch_size * self._group
         given = {name: np.broadcast_to(np.float32(each), len(examples)) for name, each in given.items()}
@@ -190,6 +216,9 @@ def make_feeds(config: ConfigDict, tokenizer: Tokenizer, program: Program) -> tu
             )
         extent = _Extent(train.batch_size, math.inf if train.steps else train.epochs, train.steps)
         feeds["data.train"] = Feed("data.train", mixture, extent, program, train.shapes, config.seed)
+        feeds["data.train"].edit = config.data.edit or None
+        if config.data.edit and program.precomputes:
+            raise UserError("data.edit changes the examples, which objective.precompute_reference scores only once.")
     if config.data.eval:
         extent = _Extent(config.eval.batch_size or train.batch_size, 1, config.eval.steps)
         feeds["data.eval"] = Feed("data.eval", open_mixture(config, "eval", tokenizer, program), extent, program, 1)
@@ -207,6 +236,7 @@ def open_mixture(config: ConfigDict, part: str, tokenizer: Tokenizer, program: P
         options = EncodeOptions(
             objective.sequences == 2, data.max_length, data.train_on, data.chat_template, source.columns,
             objective.joins_documents, data.keep, objective.origins, answer_tokens, encoder,
+            data.tokenize or None,
         )  # fmt: skip
         seed = (config.seed, index) if data.shuffle and part == "train" else None
         records = source.load(data.stream_bytes)

@@ -10,6 +10,7 @@ import jax
 from ml_collections import ConfigDict
 
 from .. import runtime
+from ..configs.loading import plain
 from ..configs.presets import PRESETS
 from ..errors import UserError, check_choice
 from ..inputs.sampling import sample_texts
@@ -149,7 +150,7 @@ def _announce(config: ConfigDict, source: Source, program: Program, steps: int |
     axes = "".join(f" {axis}={size}" for axis, size in mesh.shape.items() if size > 1)
     log.info(
         "%s on %s: %s on %d %s device(s)%s, in %s, with %s attention and remat=%s.",
-        *(config.objective.name, source.name, length, mesh.size, program.layout.platform, axes),
+        *(plain(config.objective.name), source.name, length, mesh.size, program.layout.platform, axes),
         *(context.dtype, context.attention.kernel, context.remat),
     )
     if forms.lora:

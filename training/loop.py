@@ -39,14 +39,16 @@ class Stopped(Exception):
 def train(job: Job) -> Metrics:
     """Trains from the folder's latest whole checkpoint, or from the start, to the last step."""
     with contextlib.ExitStack() as cleanup:
-        cleanup.callback(job.folder.release)
-        loop = _Loop(job, cleanup)
+        loop = Loop(job, cleanup)
         loop.run()
         return loop.metrics
 
 
-class _Loop:
+class Loop:
+    """Making one claims the run folder, loads the weights, and evaluates those of a new run."""
+
     def __init__(self, job: Job, cleanup: contextlib.ExitStack):
+        cleanup.callback(job.folder.release)
         self.job, self.config, self.cleanup = job, job.config, cleanup
         self.unread: deque[tuple[int, Means]] = deque()  # steps that have not been checked for being finite
         self.save_due = False
@@ -64,29 +66,24 @@ class _Loop:
             contextlib.closing(Metrics(job.folder.path if writes else None, kept, job.config))
         )
         cleanup.callback(self._flush)
-
-    def run(self) -> None:
-        job, now, only_evaluates = self.job, self.now, self.config.eval.only
-        if not only_evaluates and job.steps is not None and now.step >= job.steps:
-            return log.info(_DONE, now.step)
-        self.display = Display(self.config.log, now.step, job.steps, job.program.objective.shown)
-        self.cleanup.callback(self.display.close)
-        self.cleanup.callback(self.profiler.close)
+        self.display = Display(self.config.log, self.now.step, job.steps, job.program.objective.shown)
+        cleanup.callback(self.display.close)
+        cleanup.callback(self.profiler.close)
         if not job.folder.step:
             self._prune(first=True)
-        if only_evaluates or not job.folder.step:
-            self._evaluate()
-        if only_evaluates:
-            return
+        if not job.folder.step and not self.config.eval.only:
+            self.evaluate()
 
+    def run(self) -> None:
+        now, start = self.now, self.now.step
+        if self.config.eval.only:
+            self.evaluate()
+            return
         asked_to_stop = self.cleanup.enter_context(hosts.stop_requests())
-        self.speed = Speedometer(job.program, self.config.log.lean)
-        start = now.step
-        for work in self.speed.timed(self.cleanup.enter_context(contextlib.closing(self._works()))):
-            means, rate = self._step(work)
-            last = now.step == job.steps or work.last
+        for work in self.works():
+            means, rate, last = self._update(work)
             signalled, late = asked_to_stop() and not last, self._out_of_time() and not last
-            self._after_step(means, rate, last, signalled or late or (last and self.config.checkpoint.last), signalled)
+            self._after_step(means, rate, last, signalled or late, hurried=signalled)
             if signalled or late:
                 self.saver.wait()
                 saved = f"Step {now.step} is saved; run the same command to go on."
@@ -94,9 +91,30 @@ class _Loop:
                     raise Stopped(f"Stopped by SIGTERM. {saved}")
                 log.info("Stopped by train.time_limit. %s", saved)
                 return
-        if now.step == start:  # a stream that had ended
+        if now.step == start:
             log.info(_DONE, start)
         self.saver.wait()  # while SIGTERM is still caught
+
+    def works(self) -> Iterator[Work]:
+        """Those of the steps that are left."""
+        if self.config.eval.only:
+            raise UserError("With eval.only there is nothing to train on.")
+        self.speed = Speedometer(self.job.program, self.config.log.lean)
+        return self.speed.timed(self.cleanup.enter_context(contextlib.closing(self._works())))
+
+    def step(self, work: Work) -> Line:
+        """For a caller's own loop: a step, and what is due after it. It waits for the step's figures."""
+        return self._after_step(*self._update(work), must_save=False, must_log=True)
+
+    def save(self) -> None:
+        """Unless this step is saved already."""
+        if self.now.step not in (self.saver.latest, self.job.folder.step):
+            if not _all_finite(self.now.state.params):
+                raise _diverged(f"Step {self.now.step} leaves weights that are not finite")
+            self._count_skipped(leave=0)
+            self._flush()
+            self.saver.save(self.now, {})
+        self.saver.wait()
 
     @contextlib.contextmanager
     def _saving_on(self, kind: type[UserError], start: int) -> Iterator[None]:
@@ -106,11 +124,7 @@ class _Loop:
         except kind as error:
             if self.now.step == start or not _all_finite(self.now.state.params):
                 raise
-            if self.saver.latest != self.now.step:
-                self._count_skipped(leave=0)
-                self._flush()
-                self.saver.save(self.now, {})
-            self.saver.wait()
+            self.save()
             advice = (
                 "Mend the row without changing the file's size, and the same command goes on; or start a new run_dir"
                 f" from --model={self.job.folder.path}."
@@ -134,7 +148,8 @@ class _Loop:
         self.rollout = self.job.rollouts([prompt for (prompt,) in work.prompts], params, number)
         return feed.pack(work, self.rollout.examples, number[1])
 
-    def _step(self, work: Work) -> tuple[Means, float]:
+    def _update(self, work: Work) -> tuple[Means, float, bool]:
+        """The step's figures, its learning rate, and whether it is the last."""
         now, rate = self.now, self.job.schedule(self.now.step)
         self.profiler.before(now.step + 1, now.state)
         now.state, means = self.job.program.train_step(now.state, now.fixed, work.microbatches, rate)
@@ -142,16 +157,17 @@ class _Loop:
         self._prune()
         self.unread.append((now.step, means))
         self._count_skipped(leave=1)  # the devices have this step to work on meanwhile
-        return means | (self.rollout.means if self.rollout else {}), rate
+        return means | (self.rollout.means if self.rollout else {}), rate, now.step == self.job.steps or work.last
 
-    def _after_step(self, means: Means, rate: float, last: bool, must_save: bool, hurried: bool) -> None:
+    def _after_step(self, means: Means, rate: float, last: bool, must_save: bool, hurried: bool = False, must_log: bool = False) -> Line:
         """Logs, evaluates and saves, as each is due. Otherwise the host does not wait for the devices."""
         config, now = self.config, self.now
+        must_save = must_save or (last and config.checkpoint.last)
         evaluates = last or _due(now.step, config.eval.every)
         watches = bool(self.job.watched) and (last or _due(now.step, config.log.histogram_every))
         self.save_due = self.save_due or _due(now.step, config.checkpoint.every)
-        if not (evaluates or watches or must_save or self.save_due or _due(now.step, config.log.every)):
-            return
+        if not (evaluates or watches or must_save or self.save_due or must_log or _due(now.step, config.log.every)):
+            return {}
         self._count_skipped(leave=0)
         # Weights that have just failed may be ruined, and their checkpoint would push out a good one.
         saves = must_save or (self.save_due and not now.counters.skipped_in_a_row)
@@ -169,12 +185,13 @@ class _Loop:
             self.metrics.write_histograms(now.step, histograms(watched, self.job.program.layout))
         if evaluates or (saves and not hurried and "eval_" in config.checkpoint.best):
             with self._saving_on(RewardFailed, self.job.folder.step):
-                line = line | self._evaluate()
+                line = line | self.evaluate()
         self.speed.restart()
         if saves:
             self._flush()
             self.saver.save(now, {} if hurried else line)
             self.save_due = False
+        return line
 
     def _out_of_time(self) -> bool:
         return self.job.deadline is not None and any(hosts.gather(time.monotonic() >= self.job.deadline))
@@ -202,7 +219,7 @@ class _Loop:
                 raise _diverged(f"{what}. That makes {counters.skipped_in_a_row} in a row (train.max_skipped)")
             log.warning("%s, and is skipped.", what)
 
-    def _evaluate(self) -> Line:
+    def evaluate(self) -> Line:
         if not (feed := self.job.feeds.get("data.eval")):
             return {}
         evaluate = functools.partial(self.job.program.evaluate, self.now.state.params, self.now.fixed)

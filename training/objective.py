@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from ..configs import base
-from ..errors import check_choice
+from ..errors import UserError, check_choice
 from ..inputs.examples import Example
 from ..inputs.packing import Rows
 from ..inputs.records import Record
@@ -130,6 +130,10 @@ class Objective:
 
 def make_objective(config: ConfigDict) -> Objective:
     """Every file in `objectives/` defines `build(config)`, and its name is the objective's."""
+    if callable(config.objective.name):
+        if not isinstance(objective := config.objective.name(config), Objective):
+            raise UserError(f"objective.name: the function must return an Objective, not {str(objective)[:60]}.")
+        return objective
     names = sorted(file.stem for file in (Path(__file__).parent / "objectives").glob("*.py"))
     check_choice("objective.name", config.objective.name, names)
     return importlib.import_module(f".objectives.{config.objective.name}", __package__).build(config)
@@ -138,7 +142,7 @@ def make_objective(config: ConfigDict) -> Objective:
 def warn_of_unused_keys(objective: Objective, config: ConfigDict) -> None:
     given, defaults = config.objective, base.get_config().objective
     changed = [key for key in defaults if key not in ("name", *objective.keys) and given[key] != defaults[key]]
-    if changed:
+    if changed and not callable(given.name):  # which may read any
         keys = ", ".join(f"objective.{key}" for key in changed)
         logging.getLogger(__name__).warning("objective.name=%s does not use %s here.", given.name, keys)
 

@@ -58,7 +58,7 @@ class Speedometer:
 
     def read(self) -> Line:
         seconds = time.perf_counter() - self._since
-        line = {"step_seconds": seconds / self._steps, "data_wait": self._waited / seconds}
+        line = {"step_seconds": seconds / max(self._steps, 1), "data_wait": self._waited / seconds}
         line |= {f"{name}_per_second": count / seconds for name, count in self._counts.items()}
         if self._flops is None:
             del line["tflops_per_second"]
