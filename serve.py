@@ -17,7 +17,8 @@ from ml_collections import ConfigDict
 
 from meshlm import cli, runtime
 from meshlm.errors import UserError, check_choice
-from meshlm.serving.request import Backend, Sampling
+from meshlm.serving.backends import load_backend
+from meshlm.serving.request import Sampling
 
 INPUT = flags.DEFINE_string("input", "", "batch: the requests, as JSON Lines. video: a clip or its codes, to continue.")
 OUTPUT = flags.DEFINE_string("output", "", "batch, eval, video: the file for the results.")
@@ -41,20 +42,8 @@ TOP_K = flags.DEFINE_integer("top_k", 0, "video: draw among this many likeliest 
 
 
 def start_jax(config: ConfigDict) -> None:
-    runtime.cache_compilations()
-    runtime.choose_platform(config.platform)
+    runtime.start(config.platform)
     runtime.devices()
-
-
-def load_backend(config: ConfigDict) -> Backend:
-    if config.serve.backend == "torch":
-        from meshlm.serving.torch_backend import load_torch_backend
-
-        return load_torch_backend(config)
-    from meshlm.serving.engine import load_engine
-
-    start_jax(config)
-    return load_engine(config)
 
 
 def batch(config: ConfigDict) -> None:

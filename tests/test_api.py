@@ -1,0 +1,158 @@
+"""The Python API, against the scripts' own code and transformers."""
+
+import dataclasses
+import json
+import logging
+
+import datasets
+import jax
+import numpy as np
+import pandas
+import pytest
+from test_engine import PROMPTS, SMALL, their_greedy
+from tiny import column, random_tokens, run, script, their_logits
+
+import meshlm
+from meshlm.configs.loading import flatten
+from meshlm.training.job import prepare
+
+ONE = {"devices": jax.devices()[:1]}
+
+
+@pytest.fixture(autouse=True)
+def own_logging():
+    """As in a program that has set it up, so that the API leaves the logger as other tests expect it."""
+    logging.getLogger("meshlm").addHandler(handler := logging.NullHandler())
+    yield
+    logging.getLogger("meshlm").removeHandler(handler)
+
+
+@pytest.fixture
+def rows(pairs):
+    return [json.loads(line) for line in pairs.read_text().splitlines()]
+
+
+def test_the_import_loads_nothing_and_every_name_is_there():
+    code = "import sys; before = set(sys.modules); import meshlm; print(set(sys.modules) - before - {'importlib'})"
+    assert script("-c", code).strip() == "{'meshlm'}"
+    assert all(getattr(meshlm, name).__name__ == name for name in meshlm.__all__)
+
+
+def test_configs_are_merged_checked_saved_and_read_again(tmp_path):
+    first = meshlm.make_config("smol_grpo", {"train.steps": 3, "lora": {"targets": ["q", "v"]}}, train={"steps": 5})
+    second = meshlm.make_config(first, seed=7, run_dir=tmp_path, data={"columns": {"prompt": "q"}})
+    assert (first.seed, second.seed, second.train.steps, second.lora.targets) == (0, 7, 5, "q,v")
+    meshlm.save_config(second, tmp_path / "saved.json")
+    for start in (tmp_path / "saved.json", (tmp_path / "saved.json").read_text()):
+        assert flatten(meshlm.make_config(start)) == flatten(second)
+    for start, message in [
+        ({"train": {"stepz": 1}}, "Did you mean train.steps"),
+        ({"train.steps": 1.5}, "train.steps is 1.5"),
+        ({"data.format": "print"}, "must be a function"),
+        ({"data.train": [{"text": "a"}]}, "InMemory"),
+        ("{'a'}", "not valid JSON"),
+        (tmp_path / "absent.json", "cannot be read"),
+    ]:
+        with pytest.raises(meshlm.UserError, match=message):
+            meshlm.make_config(start)
+    with pytest.raises(meshlm.UserError, match=r"data\.format holds a function"):
+        meshlm.save_config(meshlm.make_config(data={"format": print}), tmp_path / "code.json")
+
+
+def test_rows_in_memory_and_the_users_functions_give_the_files_examples(settings, rows):
+    def examples(**arguments):
+        feed = meshlm.Trainer(settings, **arguments, **ONE).job.feeds["data.train"]
+        return [(each.tokens.tolist(), each.trained.tolist()) for example in feed.examples for each in example]
+
+    def tokenize(row, tokenizer):
+        prompt = tokenizer.render(row["prompt"], add_generation_prompt=True)
+        texts = {name: tokenizer.render(row["prompt"] + row[name])[len(prompt) :] for name in ("chosen", "rejected")}
+        return {f"{name}_ids": tokenizer.encode(text, False) for name, text in {"prompt": prompt, **texts}.items()}
+
+    expected, table = examples(), datasets.Dataset.from_list(rows)
+    for data in (rows, iter(rows), table, table.to_iterable_dataset(2), datasets.DatasetDict(train=table), pandas.DataFrame(rows)):
+        assert examples(data=data) == expected
+    assert examples(data=[{"all": row} for row in rows], format=lambda row: row["all"]) == expected
+    assert examples(data=rows, tokenize=tokenize) == expected
+    for arguments, message in [
+        (dict(data=[rows[0], {"prompt": "a"}]), r"in memory\), row 2: a preference objective needs"),
+        (dict(data=[rows[0], 5]), "row 2: expected an object"),
+        (dict(data={"prompt": ["a"]}), "Give its rows"),
+        (dict(tokenize=lambda row, tokenizer: [1]), r"line 1: data\.tokenize must return"),
+    ]:
+        with pytest.raises(meshlm.UserError, match=message):
+            examples(**arguments)
+
+
+def test_an_own_loop_and_then_fit_are_the_scripts_run_and_free_the_devices(settings, rows, tmp_path):
+    expected = run(settings | {"run_dir": str(tmp_path / "script")})
+    trainer = meshlm.Trainer(settings, data=rows, eval_data=rows[:4], **ONE)
+    losses = [trainer.step(batch)["loss"] for _, batch in zip(range(2), trainer.batches(), strict=False)]
+    assert trainer.evaluate()["eval_loss"] < np.log(2)
+    trainer.save()
+    weight = trainer.params["blocks.0.mlp.up.weight"]
+    shape, held = weight.shape, sum(each.shape == weight.shape for each in jax.live_arrays())
+    del weight
+    trainer.close()
+    assert sum(each.shape == shape for each in jax.live_arrays()) <= held - 2 * 5  # gate and up, five times over
+    np.testing.assert_array_equal(column(trainer.fit()), column(expected))
+    assert losses == column(expected)[:2].tolist()
+    saved = meshlm.make_config(tmp_path / "script" / "config.json")
+    assert prepare(saved, **ONE).config.objective.name == "dpo"
+
+
+def test_an_own_objective_sees_the_edited_batch(settings, rows):
+    def compute(scores):
+        loss = meshlm.Mean(-scores.log_prob.sum(), scores.length.sum())
+        return {"loss": loss, "tokens": meshlm.Mean(scores.length.sum(), scores.present.sum())}
+
+    def last_few(examples, step):
+        return [(dataclasses.replace(each, trained=np.arange(len(each.tokens))[::-1] <= step),) for (each,) in examples]
+
+    arguments = dict(objective=meshlm.Objective(compute), train={"steps": 2}, **ONE)
+    assert column(meshlm.Trainer(settings, edit_batch=last_few, **arguments).fit(), "tokens").tolist() == [1, 2]
+    arguments["run_dir"] = settings["run_dir"] + "2"
+    with pytest.raises(meshlm.UserError, match="must return 4 examples"):
+        meshlm.Trainer(settings, edit_batch=lambda examples, step: examples[1:], **arguments).fit()
+
+
+def test_a_model_generates_streams_exports_and_lets_go(llama, tmp_path):
+    model, greedy = meshlm.load(llama, mesh={"tensor": 2}, **SMALL), dict(temperature=0, max_tokens=8, ignore_eos=True)
+    expected = [tokens[:8] for tokens in their_greedy(llama, PROMPTS[:2])]
+    assert [each.token_ids for each in model.complete(PROMPTS[:2], **greedy)] == expected
+    asked = [{"role": "user", "content": "What is blue"}]
+    text = model.generate(asked, **greedy)
+    assert text == model.chat("What is blue", **greedy) == "".join(model.stream(asked, **greedy)) != ""
+    assert model.generate([asked, "The sky"], **greedy) == [text, model.generate("The sky", **greedy)]
+    stream = model.stream(asked, **greedy)
+    next(stream)
+    with pytest.raises(meshlm.UserError, match="still open"):
+        model.generate("The")
+    stream.close()
+    with pytest.raises(meshlm.UserError, match="Did you mean max_tokens"):
+        model.generate("The", max_new_tokens=1)
+    held = sum(each.nbytes for each in jax.live_arrays())
+    model.close()
+    assert sum(each.nbytes for each in jax.live_arrays()) < held - (llama / "model.safetensors").stat().st_size
+
+    tokens = random_tokens()
+    np.testing.assert_array_equal(their_logits(model.export(tmp_path / "hf"), tokens), their_logits(llama, tokens))
+    rounded = their_logits(meshlm.load(llama, quantize="int8").export(tmp_path / "int8"), tokens)
+    assert 0 < np.abs(rounded - their_logits(llama, tokens)).max() < 0.2
+
+
+@pytest.mark.slow
+def test_a_tuned_reward_model_scores_and_judges_rollouts_and_the_result_is_evaluated(settings, rows, tmp_path):
+    trainer = meshlm.Trainer(settings, objective="reward", eval_data=rows[:1], train={"steps": 1}, **ONE)
+    chosen = trainer.step(next(trainer.batches()))["eval_reward_chosen"]
+    judge = trainer.model(mesh={"data": -1, "fsdp": 1})
+    assert judge.score(rows[0]["prompt"], [rows[0]["chosen"][0]["content"]]) == pytest.approx([chosen], abs=1e-4)
+
+    grpo = dict(objective={"name": "grpo", "group_size": 2}, sampling={"max_tokens": 4}, serve={"step_tokens": 16})
+    trainer = meshlm.Trainer(settings, rewards=[judge], run_dir=tmp_path / "grpo", **grpo, **ONE)
+    assert trainer.step(next(trainer.batches()))["reward_std"] > 0
+    (tmp_path / "quiz.jsonl").write_text(json.dumps({"q": "The sky is", "choices": ["blue", "blue"], "answer": 0}))
+    task = dict(task="quiz", dataset_path="json", dataset_kwargs={"data_files": {"test": str(tmp_path / "quiz.jsonl")}})
+    task |= dict(test_split="test", output_type="loglikelihood", doc_to_text="q", doc_to_target="blue")
+    (tmp_path / "quiz.yaml").write_text(json.dumps(task))
+    assert trainer.model(**SMALL).evaluate("quiz", task_dir=tmp_path)["quiz"]["perplexity,none"] > 1

@@ -1,0 +1,103 @@
+"""The manual's commands and snippets, and the notebook. They run in a folder where the hub's name is a tiny model."""
+
+import importlib.util
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+from tiny import ROOT, SMOL
+
+from meshlm import cli
+from meshlm.configs import base, loading
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, *languages):
+    found = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    return [text for language, text in found if language in languages]
+
+
+def commands(page):
+    text = "".join(blocks(page, "", "bash", "sh")).replace("\\\n", " ")
+    inline = re.findall(r"`(python [^`]+)`", page.read_text())
+    return [shlex.split(line, comments=True) for line in [*re.findall(r"^\s*(python .*)", text, re.MULTILINE), *inline]]
+
+
+@pytest.fixture
+def home(llama, tmp_path):
+    shutil.copytree(llama, tmp_path / SMOL)
+    return tmp_path
+
+
+def run_in(folder, *command):
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    result = subprocess.run(command, cwd=folder, env=environment, input="Hello\n", capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_commands_have_their_flags_and_recipes(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        text = (page.parent / (target or page.name)).read_text()
+        headings = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in re.findall(r"(?m)^#+ (.*)", text)]
+        assert not anchor or anchor in headings, (target, anchor)
+    for _, script, *arguments in commands(page):
+        if script == "-m":
+            assert importlib.util.find_spec("meshlm." + arguments[0].removeprefix("meshlm.")), arguments
+            continue
+        rest, overrides = cli.split_overrides(arguments)
+        given = dict(each[2:].partition("=")[::2] for each in rest if each.startswith("--"))
+        known = re.findall(r'DEFINE_\w+\(\s*"(\w+)"', (ROOT / script).read_text() + (ROOT / "cli.py").read_text())
+        assert given.keys() <= set(known), (script, given)
+        if "video" not in given.get("config", ""):  # which draws its clips
+            loading.load_config(given.get("config", ""), overrides)
+
+
+@pytest.mark.parametrize("name", ["data", "grpo", "scaling"])
+def test_the_snippets_for_recipes_make_valid_configs(name):
+    for snippet in blocks(ROOT / "docs" / f"{name}.md", "python"):
+        exec(snippet, {"config": (config := base.get_config())})
+        loading.validate(config)
+        assert config.to_dict() != base.get_config().to_dict()
+
+
+@pytest.mark.slow
+def test_the_readmes_commands_run(home):
+    (home / "my_rows.csv").write_text('Question,Answer\nWhat is blue,The sky\n"Green, or blue",Green\n')
+    shutil.copy(ROOT / "configs" / "data" / "stories.txt", home / "my_book.txt")
+    (home / "configs").symlink_to(ROOT / "configs")
+    for _, script, *arguments in commands(ROOT / "README.md"):
+        if not any("--plan" in each for each in arguments):  # test_scripts.py compiles that one
+            short = ["--config.train.steps=4", "--config.train.shapes=1"] if script == "train.py" else []
+            run_in(home, sys.executable, ROOT / script, *arguments, *short, "--config.sampling.max_tokens=4")
+    assert {each.name for each in home.glob("*s/*") if each.is_dir()} >= {"smol_dpo", "mine", "tiny_pretrain"}
+
+
+@pytest.mark.slow
+def test_the_python_in_the_manual_runs(home):
+    snippets = [*blocks(ROOT / "docs" / "api.md", "python"), blocks(ROOT / "docs" / "forking.md", "python")[0]]
+    assert blocks(ROOT / "README.md", "python") == snippets[:1] and snippets[0].count("\n") < 10
+    run_in(home, sys.executable, "-c", "\n".join(snippets))
+    assert len((home / "runs" / "simpo" / "metrics.jsonl").read_text().splitlines()) == 2
+
+
+@pytest.mark.slow
+def test_the_notebook_runs_on_a_readers_file(home):
+    (home / "mine.csv").write_text("question,answer\n" + "".join(f"What is {n},blue\n" for n in range(8)))
+    notebook = json.loads((ROOT / "notebooks" / "lora.ipynb").read_text())
+    notebook["cells"][1]["source"].append('\nDATA, STEPS, MAX_TOKENS = "mine.csv", 20, 6')
+    (home / "lora.ipynb").write_text(json.dumps(notebook))
+    run_in(home, sys.executable, "-c", "from nbclient.cli import main; main()", "--inplace", "lora.ipynb")
+    outputs = [each for cell in json.loads((home / "lora.ipynb").read_text())["cells"] for each in cell.get("outputs", [])]
+    assert any("image/png" in each.get("data", {}) for each in outputs)
+    text = "".join("".join(each.get("text", "")) for each in outputs)
+    before, after = (re.findall(rf"  {when}: +(.*)", text) for when in ("before", "after"))
+    assert "step 20/20" in text and len(after) == 2 and before != after

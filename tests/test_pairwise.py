@@ -1,0 +1,74 @@
+"""Features in combination: each pair of values is in some job, which trains or is refused at the start with its reason.
+
+Four families that differ in structure stand for the rest. ALL_FAMILIES=1 takes every one.
+"""
+
+import itertools
+import json
+import os
+import random
+
+import jax
+import numpy as np
+import pytest
+from family_cases import CASES, write_case
+from tiny import column
+
+from meshlm.configs.loading import load_config
+from meshlm.errors import UserError
+from meshlm.training.job import prepare
+from meshlm.training.loop import train
+
+FACTORS = {
+    "family": list(CASES) if os.environ.get("ALL_FAMILIES") else ["gemma3", "qwen2-moe", "falcon-rw", "gpt2"],
+    "objective": ["pretrain", "sft", "dpo", "orpo", "reward", "distill", "grpo", "video"],
+    "lora": [0, 2],
+    "quant": ["none", "weights=nf4", "train_bits=int8"],
+    "mesh": ["fsdp", "tensor", "context", "stage"],
+}
+OBJECTIVES = {
+    "grpo": {"objective.group_size": 2, "objective.rewards": [lambda completion_ids: [ids[0] for ids in completion_ids]]},
+    "video": {"video.codes": 8, "video.frame_codes": 2},
+}
+
+
+def refusal(job):
+    return "holds weights that cannot train" if job["quant"] == "weights=nf4" and not job["lora"] else None
+
+
+def covering():
+    """Greedily, from a seeded order. A refused job shows nothing of its other pairs, so it covers only its own."""
+    every = [dict(zip(FACTORS, values, strict=True)) for values in itertools.product(*FACTORS.values())]
+    random.Random(0).shuffle(every)
+    pairs = [
+        {(("lora", 0), ("quant", job["quant"]))} if refusal(job) else set(itertools.combinations(job.items(), 2))
+        for job in every
+    ]
+    left = set().union(*pairs)
+    while left:
+        best = max(range(len(every)), key=lambda number: len(pairs[number] & left))
+        left -= pairs[best]
+        yield every[best]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", list(covering()), ids=lambda job: "-".join(map(str, job.values())))
+def test_a_combination_trains_or_is_refused(job, settings, llama, tmp_path):
+    jax.config.update("jax_disable_most_optimizations", True)
+    settings |= {"model.source": str(write_case(tmp_path / "model", job["family"])), "lora.rank": job["lora"]}
+    settings |= {"objective.name": job["objective"], f"mesh.{job['mesh']}": 2, **OBJECTIVES.get(job["objective"], {})}
+    settings |= {"train.steps": 2, "train.batch_size": 2, "data.max_length": 64, "quant.block": 8}
+    settings |= {"sampling.max_tokens": 3, "serve.step_tokens": 4, "serve.max_sequences": 4}
+    settings |= dict([f"quant.{job['quant']}".split("=")] if job["quant"] != "none" else [])
+    if job["objective"] == "distill":
+        settings["objective.teacher"] = str(llama)
+    if job["objective"] == "video":
+        rows = [{"caption": "blue", "codes": [[n, 1], [2, n]]} for n in range(4)]
+        (tmp_path / "clips.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        settings["data.train"] = str(tmp_path / "clips.jsonl")
+    if reason := refusal(job):
+        with pytest.raises(UserError, match=reason):
+            prepare(load_config(overrides=settings), jax.devices()[:2])
+        return
+    lines = train(prepare(load_config(overrides=settings), jax.devices()[:2])).lines
+    assert np.isfinite(column(lines)).all() and (column(lines, "gradient_norm") > 0).all() and len(lines) == 2
