@@ -27,7 +27,8 @@ from meshlm.configs.loading import load_config
 from meshlm.errors import UserError
 from meshlm.inputs.tokenizer import Tokenizer
 from meshlm.weights import checkpoints, verify
-from meshlm.weights.checkpoints import Checkpoints, CheckpointWeights, CheckpointWriter
+from meshlm.weights.checkpoint_parts import CheckpointWeights, CheckpointWriter
+from meshlm.weights.checkpoints import Checkpoints
 from meshlm.weights.export import export_hf
 from meshlm.weights.mapping import MappedWeights
 from meshlm.weights.sources import open_source

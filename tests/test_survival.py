@@ -16,7 +16,8 @@ from meshlm import hosts, storage
 from meshlm.errors import UserError
 from meshlm.training import loop
 from meshlm.training.program import Program
-from meshlm.weights.checkpoints import Checkpoints, CheckpointWeights, read_record, saved_steps
+from meshlm.weights.checkpoint_parts import CheckpointWeights
+from meshlm.weights.checkpoints import Checkpoints, read_record, saved_steps
 
 
 @pytest.fixture

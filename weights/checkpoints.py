@@ -29,7 +29,6 @@ from .mapping import Index
 
 FORMAT = 2  # 1 had no record
 CHUNK_BYTES = 32 << 20  # a read of one layer or one shard touches little else
-CHUNKS_AT_ONCE = 4
 SAVE_SECONDS = 3600  # Orbax gives up on a save after this long
 _COMMITTED = "commit_success.txt"
 
@@ -98,7 +97,7 @@ class Checkpoints:
 
         def chunks(array: Any) -> Any:
             # Without `shard_axes` Orbax cuts the longest axes, and every chunk holds a sliver of every layer.
-            return self._ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES, shard_axes=_stacked_axes(np.ndim(array)))
+            return self._ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES, shard_axes=stacked_axes(np.ndim(array)))
 
         self.wait()
         hosts.on_first(self._sweep)
@@ -226,107 +225,9 @@ class Checkpoints:
             path.rename(place)
 
 
-class CheckpointWeights:
-    """The `Weights` of one checkpoint. Orbax reads whole arrays, so this opens its store directly to read parts."""
-
-    def __init__(self, folder: Path, step: int):
-        read_record(folder, step)  # refuses a newer format
-        self._folder = storage.absolute(folder) / "checkpoints" / str(step)
-        self._context = tensorstore.Context()
-        self._arrays: dict[str, tensorstore.TensorStore] = {}
-
-    def dtype(self, name: str) -> np.dtype:
-        return self._open(name).dtype.numpy_dtype
-
-    def read(self, name: str, index: Index, dtype: np.dtype) -> np.ndarray:
-        part = self._open(name)[index]
-        result = np.empty(part.shape, dtype)
-
-        def copy(chunk: tensorstore.TensorStore, place: Index) -> None:
-            result[place] = chunk.read().result()
-
-        try:
-            _by_chunk(part, copy)
-        except ValueError as error:
-            raise Damaged(self._folder, error) from error
-        return result
-
-    def _open(self, name: str) -> tensorstore.TensorStore:
-        if name not in self._arrays:
-            spec = _spec(self._folder / "params", name) | {"fill_missing_data_reads": False}  # else they read as zeros
-            try:
-                self._arrays[name] = tensorstore.open(spec, read=True, context=self._context).result()
-            except ValueError as error:
-                raise Damaged(self._folder, error) from error
-        return self._arrays[name]
-
-
-class CheckpointWriter:
-    """Writes `checkpoints/0/params` a matrix at a time, where Orbax would need each array whole."""
-
-    def __init__(self, folder: Path, names: Iterable[str]):
-        def describe() -> None:
-            with contextlib.closing(Checkpoints(folder)) as checkpoints:
-                checkpoints.save(0, params={name: np.zeros(1) for name in names})
-
-        # Orbax's own files name the arrays and leave shapes and dtypes to the store. So it saves stand-ins, and their
-        # store is replaced. A signal does not interrupt a thread, so no write outlives the caller's clean-up.
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(describe).result()
-        self._folder = folder.resolve() / "checkpoints" / "0" / "params"
-        (self._folder / "manifest.ocdbt").unlink()
-        for path in filter(Path.is_dir, list(self._folder.iterdir())):
-            shutil.rmtree(path)
-        self._context = tensorstore.Context()
-
-    def write(self, name: str, shape: tuple[int, ...], dtype: np.dtype, read: Callable[[Index], np.ndarray]) -> None:
-        """`read` is asked for one index of the stacked axes at a time."""
-        stacked = _stacked_axes(len(shape))
-        chunk = [1] * len(stacked) + list(shape[len(stacked) :])
-        while math.prod(chunk) * dtype.itemsize > CHUNK_BYTES:
-            chunk[chunk.index(max(chunk))] = math.ceil(max(chunk) / 2)
-        spec: dict[str, Any] = _spec(self._folder, name) | {
-            "metadata": {"chunks": chunk, "compressor": None},  # weights hardly compress
-            "store_data_equal_to_fill_value": True,  # readers take an absent chunk for damage
-        }
-        spec["kvstore"]["config"] = {"max_decoded_node_bytes": 1 << 16}  # every write copies a node of the index
-        create = functools.partial(tensorstore.open, spec, create=True, shape=shape, dtype=dtype, context=self._context)
-
-        def store(part: tensorstore.TensorStore, values: np.ndarray) -> None:
-            _by_chunk(part, lambda chunk, place: chunk.write(values[place]).result())
-
-        try:
-            with ThreadPoolExecutor(1) as pool:
-                array = pool.submit(lambda: create().result()).result()
-            for at in np.ndindex(shape[: len(stacked)]):
-                index = tuple(slice(each, each + 1) for each in at)
-                store(array[index], read(index))
-        except ValueError as error:
-            if "os_error_code" not in str(error):  # tensorstore reports a full disk as a ValueError
-                raise
-            raise OSError(f"{name} cannot be written: {str(error).partition(' [source')[0]}") from error
-
-
-def _stacked_axes(rank: int) -> tuple[int, ...]:
+def stacked_axes(rank: int) -> tuple[int, ...]:
     """Layers, then experts. A stack of vectors is small enough to count as one matrix."""
     return tuple(range(rank - 2))
-
-
-def _spec(folder: Path, name: str) -> dict[str, Any]:
-    store = {"driver": "ocdbt", "base": storage.kvstore(folder), "path": name}
-    return {"driver": "zarr", "kvstore": store}
-
-
-def _by_chunk(part: tensorstore.TensorStore, act: Callable[[tensorstore.TensorStore, Index], object]) -> None:
-    """Calls `act` with each chunk's share of `part`, and its place there. Left alone, the store buffers all at once."""
-    steps = cast(tuple[int, ...], part.chunk_layout.read_chunk.shape)  # a zarr array always has them
-    cuts = []
-    for start, size, step in zip(part.origin, part.shape, steps, strict=True):
-        edges = [0, *range(step - start % step, size, step), size]
-        cuts.append([slice(*pair) for pair in itertools.pairwise(edges)])
-    part = part.translate_to[0]
-    with ThreadPoolExecutor(CHUNKS_AT_ONCE) as pool:
-        list(pool.map(lambda place: act(part[place], place), itertools.product(*cuts)))
 
 
 def _is_whole(path: Path) -> bool:

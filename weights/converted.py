@@ -11,7 +11,7 @@ from ..inputs.tokenizer import Tokenizer
 from ..kernels.quant_formats import Format
 from ..layers.parameters import Params
 from ..layers.quantized import Quantized, quantize, quantize_on_host
-from .checkpoints import CheckpointWriter
+from .checkpoint_parts import CheckpointWriter
 from .derived import matrix_of
 from .export import whole_or_nothing
 from .mapping import Index

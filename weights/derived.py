@@ -11,7 +11,7 @@ from ..kernels.quant_formats import Format
 from ..layers.lora import Lora
 from ..layers.parameters import Spec
 from ..layers.quantized import dequantize_on_host, quantize_on_host
-from .mapping import Index, Weights
+from .mapping import Index, Weights, read_stack
 
 FLOAT32 = np.dtype("float32")
 
@@ -31,13 +31,11 @@ class Derived:
     def read(self, name: str, index: Index, dtype: np.dtype) -> np.ndarray:
         if name not in self.changed:
             return self.base.read(name, index, dtype)
-        shape = self.changed[name].shape
-        index = (*index, *[slice(None)] * (len(shape) - len(index)))
-        ranges = [range(size)[part] for size, part in zip(shape, index, strict=True)]
-        result = np.empty([len(each) for each in ranges], dtype)
-        for place, at in zip(np.ndindex(result.shape[:-2]), itertools.product(*ranges[:-2]), strict=True):
-            result[place] = self.matrix(name, tuple(slice(each, each + 1) for each in at))[index[-2:]]
-        return result
+
+        def piece(at: tuple[int, ...]) -> np.ndarray:
+            return self.matrix(name, tuple(slice(each, each + 1) for each in at))
+
+        return read_stack(shape := self.changed[name].shape, len(shape) - 2, piece, index, dtype)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
 import numpy as np
@@ -107,15 +107,23 @@ class MappedWeights:
         return dtypes.pop() if len(dtypes) == 1 else np.dtype("float32")
 
     def read(self, name: str, index: Index, dtype: np.dtype) -> np.ndarray:
-        shape = self._shapes[name]
-        index = (*index, *[slice(None)] * (len(shape) - len(index)))
-        ranges = [range(size)[part] for size, part in zip(shape, index, strict=True)]
-        result = np.empty([len(each) for each in ranges], dtype)
-        depth = len(next(iter(self._links[name])))
-        for place, at in zip(np.ndindex(result.shape[:depth]), itertools.product(*ranges[:depth]), strict=True):
+        def piece(at: tuple[int, ...]) -> np.ndarray:
             link = self._links[name][at]
-            result[place] = link.split(self._tensors[link.tensor].read(), name)[index[depth:]]
-        return result
+            return link.split(self._tensors[link.tensor].read(), name)
+
+        return read_stack(self._shapes[name], len(next(iter(self._links[name]))), piece, index, dtype)
+
+
+def read_stack(
+    shape: tuple[int, ...], depth: int, piece: Callable[[tuple[int, ...]], np.ndarray], index: Index, dtype: np.dtype
+) -> np.ndarray:
+    """A part of an array that exists only as pieces, one for each index along its first `depth` axes."""
+    index = (*index, *[slice(None)] * (len(shape) - len(index)))
+    ranges = [range(size)[part] for size, part in zip(shape, index, strict=True)]
+    result = np.empty([len(each) for each in ranges], dtype)
+    for place, at in zip(np.ndindex(result.shape[:depth]), itertools.product(*ranges[:depth]), strict=True):
+        result[place] = piece(at)[index[depth:]]
+    return result
 
 
 def export_tensors(weights: Weights, family: Family, arch: Architecture, dtype: str) -> dict[str, LazyTensor]:

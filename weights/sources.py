@@ -22,7 +22,8 @@ from ..layers.lora import Lora
 from ..layers.parameters import Params, Spec, initialize, specs
 from ..layers.quantized import Quantized, load_quantized
 from . import derived, peft
-from .checkpoints import CheckpointWeights, ranked_steps, read_record, saved_steps
+from .checkpoint_parts import CheckpointWeights
+from .checkpoints import ranked_steps, read_record, saved_steps
 from .family import Family, Fields, read_architecture
 from .hub import Repository, locate, mark, read_json, write_json
 from .mapping import MappedWeights, Weights, links
