@@ -21,8 +21,10 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # jax-triton needs the plug-in's Python part to lower a step for CUDA, and none of the libraries that it depends on.
+# It is kept apart, because without a GPU it prints a notice at every import of JAX.
 .venv/cuda-plugin.installed: .venv/requirements-test.installed
-	$(BIN)/python -m pip install --quiet --no-deps $$($(BIN)/python -c "import jax; print(f'jax-cuda12-plugin=={jax.__version__}')")
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/cuda-plugin \
+		$$($(BIN)/python -c "import jax; print(f'jax-cuda12-plugin=={jax.__version__}')")
 	touch $@
 
 .venv/%.installed: %.txt requirements.txt | $(BIN)/python

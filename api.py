@@ -35,7 +35,11 @@ Prompt = str | list[int] | list[dict[str, Any]]  # text as it is, token ids, or 
 
 
 def load(
-    source: str | os.PathLike, dtype: str = "auto", mesh: Mapping[str, int] | None = None, quantize: str = "none", **sections: Any
+    source: str | os.PathLike,
+    dtype: str = "auto",
+    mesh: Mapping[str, int] | None = None,
+    quantize: str = "none",
+    **sections: Any,
 ) -> "Model":
     """A model from a hub id or any folder that `--model` takes. `sections` are more of the config, such as `serve`."""
     own = {"model.source": source, "model.dtype": dtype, "mesh": mesh or {}, "quant.weights": quantize}
@@ -97,7 +101,9 @@ class Model:
         """As convert.py does: `to` is hf, orbax or peft."""
         check_choice("to", to, conversion.KINDS)
         config = make_config(self.config, model={"param_dtype": dtype})
-        conversion.write(config, *conversion.open_for(config, to, dtype), to, output := Path(folder).expanduser(), dtype)
+        conversion.write(
+            config, *conversion.open_for(config, to, dtype), to, output := Path(folder).expanduser(), dtype
+        )
         return output
 
     def close(self) -> None:
@@ -129,7 +135,9 @@ class Model:
 
     def _sampling(self, fields: Mapping[str, Any]) -> Sampling:
         for name in fields.keys() - set(FIELDS):
-            raise UserError(f"There is no sampling option {name}.{suggest(name, FIELDS)} There are {', '.join(FIELDS)}.")
+            raise UserError(
+                f"There is no sampling option {name}.{suggest(name, FIELDS)} There are {', '.join(FIELDS)}."
+            )
         return self._idle_backend().defaults.updated(fields)
 
 

@@ -7,7 +7,6 @@ python convert.py --model=SOURCE --verify
 python convert.py --model=SOURCE --report
 """
 
-import functools
 import re
 import signal
 import sys
@@ -22,17 +21,9 @@ from meshlm.configs.loading import DTYPES, FORMATS
 from meshlm.errors import UserError
 from meshlm.weights import conversion, verify
 from meshlm.weights.checkpoints import saved_steps
-from meshlm.weights.converted import export_orbax
-from meshlm.weights.derived import rounded
-from meshlm.weights.export import export_hf, export_peft
 from meshlm.weights.report import report_formats
-from meshlm.weights.selection import choose_formats, pruned_source
-from meshlm.weights.sources import open_source
-from meshlm.weights.tokenizer_files import optional_tokenizer
 
-TO = flags.DEFINE_enum(
-    "to", "hf", conversion.KINDS, "hf for transformers, orbax for meshlm, peft for an adapter."
-)
+TO = flags.DEFINE_enum("to", "hf", conversion.KINDS, "hf for transformers, orbax for meshlm, peft for an adapter.")
 REPORT = flags.DEFINE_bool("report", False, "Print the size and the error of the model in each quantized format.")
 OUTPUT = flags.DEFINE_string("output", "", "The folder to write, which must be new or empty.")
 DTYPE = flags.DEFINE_enum("dtype", None, DTYPES, "Short for --config.model.param_dtype; auto keeps the stored dtype.")
@@ -58,7 +49,9 @@ def main(config: ConfigDict) -> None:
             f"Give --model: {config.run_dir} for this recipe's run, or {config.model.source} for its start."
         )
     if TO.value == "peft" and VERIFY.value:
-        raise UserError("--to=peft writes the adapter as it is, so it takes no --verify. Verify an export with --to=hf.")
+        raise UserError(
+            "--to=peft writes the adapter as it is, so it takes no --verify. Verify an export with --to=hf."
+        )
     stored, formats = conversion.open_for(config, TO.value, dtype)
     source = conversion.as_quantized(config, stored, formats)
     if REPORT.value or config.quant.weights != "none":

@@ -24,7 +24,15 @@ PATTERNS = ("lora.targets", "lora.train", "quant.skip", "prune.targets", "optimi
 # Keys whose value is a dictionary with names of the user's choosing. On the command line, the last three take literals.
 MAPPINGS = ("data.columns", "mesh.rules", "serve.adapters", "model.fields", "model.tiles", "optimizer.arguments")
 # Keys that may hold a Python object, which the last three must if they are set.
-OBJECTS = ("optimizer.schedule", "objective.name", "data.train", "data.eval", "data.format", "data.tokenize", "data.edit")
+OBJECTS = (
+    "optimizer.schedule",
+    "objective.name",
+    "data.train",
+    "data.eval",
+    "data.format",
+    "data.tokenize",
+    "data.edit",
+)
 # Keys that select from a table of code (objectives, kernels, optimizers) are checked against that table.
 CHOICES = {
     "model.dtype": DTYPES,
@@ -108,7 +116,9 @@ def load_config(recipe: str = "", overrides: Mapping[str, Any] | None = None) ->
         section, _, name = key.rpartition(".")
         holder = config[section] if section else config
         value = _parse(key, value, defaults[key]) if isinstance(value, str) else value
-        _check_kind(key, ",".join(value) if key in PATTERNS and isinstance(value, list | tuple) else value, defaults[key])
+        _check_kind(
+            key, ",".join(value) if key in PATTERNS and isinstance(value, list | tuple) else value, defaults[key]
+        )
         holder[name] = value
     for section, name in (key.split(".") for key in PATTERNS):
         if isinstance(config[section][name], list | tuple):

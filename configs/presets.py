@@ -23,7 +23,7 @@ _LLAMA_3_1: dict[str, Any] = dict(
         rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=8192
     ),
 )
-_LLAMA_3_2_ROPE = _LLAMA_3_1["rope_scaling"] | {"factor": 32.0}
+_LLAMA_3_2 = _LLAMA_3_1 | {"tie_word_embeddings": True, "rope_scaling": _LLAMA_3_1["rope_scaling"] | {"factor": 32.0}}
 _SMOLLM2 = dict(model_type="llama", rms_norm_eps=1e-5, rope_theta=100000.0, tie_word_embeddings=True)
 
 _GEMMA = dict(head_dim=256, query_pre_attn_scalar=256)
@@ -35,7 +35,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "smollm2-135m": dict(_SMOLLM2, **_sizes(49152, 576, 1536, 30, 9, 3, 8192)),
     "llama2-7b": dict(model_type="llama", rms_norm_eps=1e-5, **_sizes(32000, 4096, 11008, 32, 32, 32, 4096)),
     "llama3.2-1b": dict(
-        _LLAMA_3_1, tie_word_embeddings=True, rope_scaling=_LLAMA_3_2_ROPE, **_sizes(128256, 2048, 8192, 16, 32, 8, 131072)
+        _LLAMA_3_2, **_sizes(128256, 2048, 8192, 16, 32, 8, 131072)
     ),
     "llama3.1-8b": dict(_LLAMA_3_1, **_sizes(128256, 4096, 14336, 32, 32, 8, 131072)),
     "llama3.1-70b": dict(_LLAMA_3_1, **_sizes(128256, 8192, 28672, 80, 64, 8, 131072)),

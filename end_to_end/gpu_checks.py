@@ -99,7 +99,9 @@ def flash(
 ) -> float:
     rows = preference_rows(2, length, length // 2, length // 3)
     if causal:
-        rows = rows._replace(place=None, position=np.tile(np.arange(length), (2, 1)), reach=np.full((2, length), length))
+        rows = rows._replace(
+            place=None, position=np.tile(np.arange(length), (2, 1)), reach=np.full((2, length), length)
+        )
     extras: dict[str, Any] = {"window": window, "slopes": _slopes(heads[0]) if alibi else None, "place": rows.place}
     options = AttentionOptions(kernel, dim**-0.5, cap, interpret=gpu.architecture == INTERPRETER, gpu=gpu)
     ours, plain = (
@@ -121,7 +123,7 @@ def paged_attention(
     cap: float | None = None,
     page_size: int = 16,
 ) -> float:
-    """The pages are shuffled, and all that lies beyond a sequence's end is NaN. The step has a spare sequence and tokens."""
+    """The pages are shuffled, all beyond a sequence's end is NaN, and the step has a spare sequence and tokens."""
     stored, width = jnp.dtype(cache_dtype or dtype), -(-max(length for _, length in sequences) // page_size)
     table = 1 + np.random.default_rng(0).permutation((len(sequences) + 1) * width).reshape(-1, width)
     like = paged.cache_like(2, table.size + 1, page_size, heads[1], dim, stored, jax.default_backend())

@@ -69,7 +69,9 @@ def _flash(gpu: Gpu, dim: int = 128, length: int = 8192, dtype: str = "bfloat16"
     more: dict[str, Any] = {"window": 4096, "slopes": jnp.ones(32)} if extras else {}
     rows = jnp.zeros((1, length), jnp.int32)
     attend = functools.partial(attention, position=rows, reach=rows, options=options, **more)
-    jax.eval_shape(functools.partial(_with_gradients, attend), *(_like(1, length, n, dim, dtype=dtype) for n in (32, 8, 8)))
+    jax.eval_shape(
+        functools.partial(_with_gradients, attend), *(_like(1, length, n, dim, dtype=dtype) for n in (32, 8, 8))
+    )
 
 
 def _paged(gpu: Gpu, cache_dtype: str = "bfloat16", dim: int = 128) -> None:
@@ -124,10 +126,14 @@ def compile_case(case: Callable[[Gpu], None], gpu: Gpu) -> Iterator[Compiled]:
     kind, _, number = gpu.architecture.partition("_")
     target = GPUTarget("cuda", int(number), 32) if kind == "sm" else GPUTarget("hip", gpu.architecture, 64)
     for launch, dtypes in launches.items():
-        signature = dict(zip(launch.kernel.arg_names, [*(f"*{_TYPES[each]}" for each in dtypes), "constexpr"], strict=True))
+        signature = dict(
+            zip(launch.kernel.arg_names, [*(f"*{_TYPES[each]}" for each in dtypes), "constexpr"], strict=True)
+        )
         aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(dtypes))}  # as jax-triton promises
         source = ASTSource(launch.kernel, signature, {"C": launch.constants}, aligned)
-        built = triton.compile(source, target, {"num_warps": launch.tile.warps, "num_stages": launch.tile.stages, "enable_fp_fusion": True})
+        built = triton.compile(
+            source, target, {"num_warps": launch.tile.warps, "num_stages": launch.tile.stages, "enable_fp_fusion": True}
+        )
         text = built.asm["ptx" if kind == "sm" else "amdgcn"]
         instruction = re.search(TARGETS[gpu.architecture][1], text)
         usage = _usage(built.asm["cubin"]) if kind == "sm" else text

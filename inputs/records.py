@@ -53,7 +53,9 @@ class Shard(Protocol):
 
 def make_record(where: str, row: Any, after: Cursor = None) -> Record:
     if row is not None and not isinstance(row, dict):
-        raise UserError(f'{where}: expected an object such as {{"text": …}}, found {json.dumps(row, default=str)[:60]}.')
+        raise UserError(
+            f'{where}: expected an object such as {{"text": …}}, found {json.dumps(row, default=str)[:60]}.'
+        )
     return Record(where, row or {}, after)
 
 

@@ -132,7 +132,9 @@ def find_sources(data: ConfigDict, part: str = "train") -> list[Source]:
     separator = data.separator.replace("\\n", "\n").replace("\\t", "\t")  # as a shell passes them
     key, options = f"data.{part}", ReadOptions(data.max_row_bytes, separator)
     check_columns(data.columns)
-    plain = Source(data[part], key, data[f"{part}_split"], columns=dict(data.columns), map=data.format or None, options=options)
+    plain = Source(
+        data[part], key, data[f"{part}_split"], columns=dict(data.columns), map=data.format or None, options=options
+    )
     if part == "train" and data.mixture:
         if data.train:
             raise UserError("data.train and data.mixture are both set. Clear one, as with --config.data.train=''.")
@@ -164,4 +166,6 @@ def _is_valid(name: str, value: Any) -> bool:
         return isinstance(value, int) and value >= 0
     if name == "columns":
         return isinstance(value, Mapping | ConfigDict) and all(isinstance(each, str) for each in value.values())
-    return callable(value) if name in ("filter", "map") else isinstance(value, str | InMemory if name == "source" else str)
+    return (
+        callable(value) if name in ("filter", "map") else isinstance(value, str | InMemory if name == "source" else str)
+    )

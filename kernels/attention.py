@@ -50,7 +50,7 @@ def attention(
 
 
 def _kernel(options: AttentionOptions) -> Any:
-    """It has forward(q, k, v, mask, slopes, options) -> (out, lse), and backward(…, out, lse, d_out) -> (dq, dk, dv)."""
+    """It has forward(q, k, v, mask, slopes, options) -> (out, lse) and backward(…, out, lse, d_out) -> (dq, dk, dv)."""
     kernel: Any
     if options.kernel == "triton":
         from . import flash_triton as kernel  # Triton is optional

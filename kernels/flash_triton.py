@@ -68,7 +68,9 @@ def backward(
 ) -> tuple[jax.Array, ...]:
     """The cotangents of q, k and v."""
     inputs = (mask, slopes, options, q, k, v, d_out, *softmax.backward_statistics(out, lse, d_out))
-    return *_launch("flash_dq", _backward_queries, (q,), *inputs), *_launch("flash_dkv", _backward_keys, (k, v), *inputs)
+    return *_launch("flash_dq", _backward_queries, (q,), *inputs), *_launch(
+        "flash_dkv", _backward_keys, (k, v), *inputs
+    )
 
 
 def _launch(
@@ -81,7 +83,11 @@ def _launch(
     block_k = min(options.block_k or tile.n, power_of_two(k_length))
     queries, keys = masks.split_into_blocks(mask, block_q, block_k)
     q_bounds, k_bounds = masks.block_bounds(queries, keys)
-    pairs = jax.tree.map(lambda x: x[:, :, None], q_bounds), jax.tree.map(lambda x: x[:, None, :], k_bounds), mask.window
+    pairs = (
+        jax.tree.map(lambda x: x[:, :, None], q_bounds),
+        jax.tree.map(lambda x: x[:, None, :], k_bounds),
+        mask.window,
+    )
     kind = jnp.where(masks.all_visible(*pairs), 0, jnp.where(masks.any_visible(*pairs), 1, 2))
     kind = kind.mT if by_keys else kind
     edges = [jnp.sum(kind < each, -1, keepdims=True) for each in range(3)]
@@ -102,7 +108,9 @@ def _launch(
 
 
 @triton.jit
-def _block(array: tl.tensor, head: tl.tensor, rows: tl.tensor, LENGTH: tl.constexpr, HEADS: tl.constexpr, C: tl.constexpr) -> Any:
+def _block(
+    array: tl.tensor, head: tl.tensor, rows: tl.tensor, LENGTH: tl.constexpr, HEADS: tl.constexpr, C: tl.constexpr
+) -> Any:
     """Pointers to [rows, width] of this program's [LENGTH, HEADS, dim], and which of them lie inside it."""
     columns = tl.arange(0, C.width)[None, :]
     first = array + (tl.program_id(2).to(tl.int64) * LENGTH * HEADS + head) * C.dim
@@ -110,7 +118,9 @@ def _block(array: tl.tensor, head: tl.tensor, rows: tl.tensor, LENGTH: tl.conste
 
 
 @triton.jit
-def _load(array: tl.tensor, head: tl.tensor, rows: tl.tensor, LENGTH: tl.constexpr, HEADS: tl.constexpr, C: tl.constexpr) -> Any:
+def _load(
+    array: tl.tensor, head: tl.tensor, rows: tl.tensor, LENGTH: tl.constexpr, HEADS: tl.constexpr, C: tl.constexpr
+) -> Any:
     pointers, inside = _block(array, head, rows, LENGTH, HEADS, C)
     if C.aligned:
         return tl.load(pointers)
@@ -120,7 +130,13 @@ def _load(array: tl.tensor, head: tl.tensor, rows: tl.tensor, LENGTH: tl.constex
 
 @triton.jit
 def _store(
-    array: tl.tensor, head: tl.tensor, rows: tl.tensor, block: tl.tensor, LENGTH: tl.constexpr, HEADS: tl.constexpr, C: tl.constexpr
+    array: tl.tensor,
+    head: tl.tensor,
+    rows: tl.tensor,
+    block: tl.tensor,
+    LENGTH: tl.constexpr,
+    HEADS: tl.constexpr,
+    C: tl.constexpr,
 ) -> Any:
     pointers, inside = _block(array, head, rows, LENGTH, HEADS, C)
     tl.store(pointers, block.to(array.dtype.element_ty), inside)
@@ -132,7 +148,15 @@ def _statistic(array: tl.tensor, head: tl.tensor, i: tl.tensor, C: tl.constexpr)
 
 
 @triton.jit
-def _logits(dots: tl.tensor, i: tl.tensor, j: tl.tensor, head: tl.tensor, described: tl.tuple, MASKED: tl.constexpr, C: tl.constexpr) -> Any:
+def _logits(
+    dots: tl.tensor,
+    i: tl.tensor,
+    j: tl.tensor,
+    head: tl.tensor,
+    described: tl.tuple,
+    MASKED: tl.constexpr,
+    C: tl.constexpr,
+) -> Any:
     """The indices of the queries, i, and of the keys, j, broadcast to the shape of `dots`."""
     queries, keys, window, slopes = described
     q_size: tl.constexpr = C.q_blocks * C.block_q
@@ -164,7 +188,16 @@ def _dots_gradient(dots: tl.tensor, weights: tl.tensor, d_weights: tl.tensor, de
 
 @triton.jit
 def _forward(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, routes: tl.tensor, queries: tl.tensor, keys: tl.tensor, window: tl.tensor, slopes: tl.tensor, out: tl.tensor, lse: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    routes: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    window: tl.tensor,
+    slopes: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
     C: tl.constexpr,
 ) -> None:
     block, head = C.q_blocks - 1 - tl.program_id(0), tl.program_id(1)  # the longest routes start first
@@ -186,8 +219,19 @@ def _forward(
 
 @triton.jit
 def _backward_queries(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, d_out: tl.tensor, lse: tl.tensor, delta: tl.tensor, routes: tl.tensor, queries: tl.tensor, keys: tl.tensor, window: tl.tensor,
-    slopes: tl.tensor, dq: tl.tensor, C: tl.constexpr,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    d_out: tl.tensor,
+    lse: tl.tensor,
+    delta: tl.tensor,
+    routes: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    window: tl.tensor,
+    slopes: tl.tensor,
+    dq: tl.tensor,
+    C: tl.constexpr,
 ) -> None:
     block, head = C.q_blocks - 1 - tl.program_id(0), tl.program_id(1)
     route = routes + (tl.program_id(2) * C.q_blocks + block) * (3 + C.k_blocks)
@@ -210,8 +254,20 @@ def _backward_queries(
 
 @triton.jit
 def _backward_keys(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, d_out: tl.tensor, lse: tl.tensor, delta: tl.tensor, routes: tl.tensor, queries: tl.tensor, keys: tl.tensor, window: tl.tensor,
-    slopes: tl.tensor, dk: tl.tensor, dv: tl.tensor, C: tl.constexpr,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    d_out: tl.tensor,
+    lse: tl.tensor,
+    delta: tl.tensor,
+    routes: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    window: tl.tensor,
+    slopes: tl.tensor,
+    dk: tl.tensor,
+    dv: tl.tensor,
+    C: tl.constexpr,
 ) -> None:
     """Its tiles are [keys, queries]. It visits each block once for every query head that shares its key head."""
     block, kv_head = tl.program_id(0), tl.program_id(1)
@@ -223,7 +279,10 @@ def _backward_keys(
         for step in range(tl.load(route + masked) * C.group, tl.load(route + masked + 1) * C.group):
             head = kv_head * C.group + step % C.group
             i = tl.load(route + 3 + step // C.group) * C.block_q + tl.arange(0, C.block_q)
-            q_block, d_out_block = _load(q, head, i, C.queries, C.heads, C), _load(d_out, head, i, C.queries, C.heads, C)
+            q_block, d_out_block = (
+                _load(q, head, i, C.queries, C.heads, C),
+                _load(d_out, head, i, C.queries, C.heads, C),
+            )
             normalizer = tl.load(_statistic(lse, head, i, C), i < C.queries, float("inf"))[None, :] * LOG2_E
             mean = tl.load(_statistic(delta, head, i, C), i < C.queries, 0.0)[None, :]
             dots = tl.dot(k_block, tl.trans(q_block))

@@ -70,7 +70,7 @@ class Gpu:
         return self.architecture == INTERPRETER or jnp.dtype(dtype).itemsize == 2
 
     def obstacle(self, dtype: DTypeLike, runs: bool = True) -> str:
-        """Why the kernels cannot serve a job in `dtype`; empty if they can. A plan runs nothing, and needs no Triton."""
+        """Why the kernels cannot serve a job in `dtype`; empty if they can. A plan needs no Triton."""
         kind, _, number = self.architecture.partition("_")
         if kind == "sm" and int(number) < 80:
             return f"they need compute capability 8.0 or more, and this GPU is {self.architecture}"
@@ -87,7 +87,11 @@ def read_tiles(tiles: Mapping[str, Any]) -> tuple[tuple[str, Tile], ...]:
     for name, sizes in tiles.items():
         check_choice("A key of model.tiles", name, _AMPERE)
         whole = isinstance(sizes, list | tuple) and len(sizes) == 5 and all(type(n) is int and n > 0 for n in sizes)
-        if not whole or any(n & (n - 1) for n in sizes[:4]) or min(sizes[: 2 if "flash" in name or "paged" in name else 3]) < 16:
+        if (
+            not whole
+            or any(n & (n - 1) for n in sizes[:4])
+            or min(sizes[: 2 if "flash" in name or "paged" in name else 3]) < 16
+        ):
             raise UserError(
                 f"model.tiles.{name} is {sizes!r}; it must be (m, n, k, warps, stages), such as {tuple(_AMPERE[name])}."
                 " The first four are powers of two, and a block has at least 16."

@@ -1,7 +1,6 @@
-"""The grouped matmul of `grouped.py` for GPUs. The grid has room for any sizes; programs find their group themselves."""
+"""The grouped matmul of `grouped.py` for GPUs. The grid has room for any sizes; programs find their own group."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,9 @@ import triton.language as tl
 from .gpu import Gpu, power_of_two
 from .triton_call import Launch, call
 
-_BAND = tl.constexpr(8)  # tiles of rows that go through the columns together, so that both operands stay in the L2 cache
+_BAND = tl.constexpr(
+    8
+)  # tiles of rows that go through the columns together, so that both operands stay in the L2 cache
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +37,9 @@ def product(x: jax.Array, weight: jax.Array, sizes: jax.Array, transpose: bool, 
     sizes = jnp.pad(jnp.append(sizes, rows - sizes.sum()), (0, slots - groups - 1))  # the last group gets zeros
     constants = _Constants(n, k, block_m, block_n, block_k, groups, slots, row_tiles, transpose)
     out = jax.ShapeDtypeStruct((rows, n), x.dtype)
-    return call(gpu, Launch(_product, (row_tiles * triton.cdiv(n, block_n),), tile, constants, (out,)), x, weight, sizes)[0]
+    return call(
+        gpu, Launch(_product, (row_tiles * triton.cdiv(n, block_n),), tile, constants, (out,)), x, weight, sizes
+    )[0]
 
 
 def outer(a: jax.Array, b: jax.Array, sizes: jax.Array, gpu: Gpu) -> jax.Array:
@@ -86,4 +89,6 @@ def _outer(a: tl.tensor, b: tl.tensor, edges: tl.tensor, out: tl.tensor, C: tl.c
         left = tl.load(a + rows.to(tl.int64)[None, :] * C.n + n, (rows[None, :] < end) & (n < C.n), 0.0)
         right = tl.load(b + rows.to(tl.int64)[:, None] * C.k + k, (rows[:, None] < end) & (k < C.k), 0.0)
         total = tl.dot(left, right, total)
-    tl.store(out + group.to(tl.int64) * C.n * C.k + (n * C.k + k), total.to(out.dtype.element_ty), (n < C.n) & (k < C.k))
+    tl.store(
+        out + group.to(tl.int64) * C.n * C.k + (n * C.k + k), total.to(out.dtype.element_ty), (n < C.n) & (k < C.k)
+    )

@@ -143,7 +143,15 @@ def _vectors(pointers: tl.tensor, present: tl.tensor, dtype: tl.constexpr, C: tl
 
 @triton.jit
 def _attend(
-    q: tl.tensor, cache: tl.tensor, table: tl.tensor, tiles: tl.tensor, scalars: tl.tensor, slopes: tl.tensor, out: tl.tensor, lse: tl.tensor, C: tl.constexpr
+    q: tl.tensor,
+    cache: tl.tensor,
+    table: tl.tensor,
+    tiles: tl.tensor,
+    scalars: tl.tensor,
+    slopes: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    C: tl.constexpr,
 ) -> None:
     tile, kv_head, part = tiles + 5 * tl.program_id(0), tl.program_id(1), tl.program_id(2)
     count = tl.load(tile + 3)

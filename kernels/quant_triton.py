@@ -65,7 +65,7 @@ _fitted_nf4 = triton.jit(fitted_nf4)
 
 @triton.jit
 def _values(pointers: tl.tensor, inside: tl.tensor, RUN: tl.constexpr, C: tl.constexpr) -> Any:
-    """As `quant_formats.unpack`. The pointers are into the first plane; the compiler loads each byte once for all runs."""
+    """As `quant_formats.unpack`. The pointers are into the first plane; all runs' loads of a byte become one."""
     plane: tl.constexpr = C.run * C.outputs
     if C.bits == 8:
         codes = tl.load(pointers, inside, 0)

@@ -1,4 +1,4 @@
-"""The arithmetic of `softmax.py` for Triton's kernels. Logits are kept in base 2, which a GPU exponentiates directly."""
+"""The arithmetic of `softmax.py` for Triton's kernels. Logits are kept in base 2, which a GPU raises directly."""
 
 from typing import Any
 

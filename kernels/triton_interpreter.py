@@ -1,6 +1,6 @@
 """Runs a kernel in Triton's interpreter on NumPy arrays, and checks every address that it touches.
 
-TRITON_INTERPRET=1 would do so for the whole process, which could then compile nothing, and it expects PyTorch's tensors.
+TRITON_INTERPRET=1 would do so for the whole process, which could then compile nothing, and needs PyTorch's tensors.
 """
 
 import contextlib

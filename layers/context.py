@@ -74,8 +74,14 @@ def make_context(model: ConfigDict, arch: Architecture, layout: Layout, pipeline
             )
     dtype = jnp.dtype(model.dtype if model.dtype != "auto" else "float32" if on_cpu else "bfloat16")
     gpu = Gpu(INTERPRETER if on_cpu else layout.architecture, read_tiles(model.tiles))
-    blocks, ring, runs = (model.block_q, model.block_k), layout.mesh_axes("length"), isinstance(layout.mesh, jax.sharding.Mesh)
-    needs = Needs(arch.head_dim, dtype, gpu, runs, blocks, arch.attention_cap is not None, bool(arch.alibi_slopes), bool(ring))
+    blocks, ring, runs = (
+        (model.block_q, model.block_k),
+        layout.mesh_axes("length"),
+        isinstance(layout.mesh, jax.sharding.Mesh),
+    )
+    needs = Needs(
+        arch.head_dim, dtype, gpu, runs, blocks, arch.attention_cap is not None, bool(arch.alibi_slopes), bool(ring)
+    )
     kernel = choose_attention(model.attention, layout.platform, needs)
     return Context(
         layout=layout,

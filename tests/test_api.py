@@ -70,7 +70,14 @@ def test_rows_in_memory_and_the_users_functions_give_the_files_examples(settings
         return {f"{name}_ids": tokenizer.encode(text, False) for name, text in {"prompt": prompt, **texts}.items()}
 
     expected, table = examples(), datasets.Dataset.from_list(rows)
-    for data in (rows, iter(rows), table, table.to_iterable_dataset(2), datasets.DatasetDict(train=table), pandas.DataFrame(rows)):
+    for data in (
+        rows,
+        iter(rows),
+        table,
+        table.to_iterable_dataset(2),
+        datasets.DatasetDict(train=table),
+        pandas.DataFrame(rows),
+    ):
         assert examples(data=data) == expected
     assert examples(data=[{"all": row} for row in rows], format=lambda row: row["all"]) == expected
     assert examples(data=rows, tokenize=tokenize) == expected

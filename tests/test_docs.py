@@ -47,7 +47,9 @@ def test_links_lead_somewhere_and_commands_have_their_flags_and_recipes(page, mo
     monkeypatch.chdir(ROOT)
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         text = (page.parent / (target or page.name)).read_text()
-        headings = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in re.findall(r"(?m)^#+ (.*)", text)]
+        headings = [
+            re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in re.findall(r"(?m)^#+ (.*)", text)
+        ]
         assert not anchor or anchor in headings, (target, anchor)
     for _, script, *arguments in commands(page):
         if script == "-m":
@@ -96,7 +98,9 @@ def test_the_notebook_runs_on_a_readers_file(home):
     notebook["cells"][1]["source"].append('\nDATA, STEPS, MAX_TOKENS = "mine.csv", 20, 6')
     (home / "lora.ipynb").write_text(json.dumps(notebook))
     run_in(home, sys.executable, "-c", "from nbclient.cli import main; main()", "--inplace", "lora.ipynb")
-    outputs = [each for cell in json.loads((home / "lora.ipynb").read_text())["cells"] for each in cell.get("outputs", [])]
+    outputs = [
+        each for cell in json.loads((home / "lora.ipynb").read_text())["cells"] for each in cell.get("outputs", [])
+    ]
     assert any("image/png" in each.get("data", {}) for each in outputs)
     text = "".join("".join(each.get("text", "")) for each in outputs)
     before, after = (re.findall(rf"  {when}: +(.*)", text) for when in ("before", "after"))

@@ -1,4 +1,4 @@
-"""A wheel and a git install, from a folder outside the checkout, where PyTorch, transformers and TensorFlow are absent."""
+"""A wheel and a git install, outside the checkout, where PyTorch, transformers and TensorFlow are absent."""
 
 import json
 import os
@@ -57,4 +57,6 @@ def test_an_install_runs_the_demo_serves_it_and_exports_it(repository, llama, tm
     call(bin / "meshlm-serve", "batch", "--model=runs/smol_dpo", "--input=in.jsonl", "--output=out.jsonl", cwd=tmp_path)
     assert len(json.loads((tmp_path / "out.jsonl").read_text())["token_ids"]) == 3
     call(bin / "meshlm-convert", "--model=runs/smol_dpo", "--to=hf", "--output=export", cwd=tmp_path)
-    assert str(packages) in call(bin / "python", "-c", "import meshlm; meshlm.load('export'); print(meshlm)", cwd=tmp_path)
+    assert str(packages) in call(
+        bin / "python", "-c", "import meshlm; meshlm.load('export'); print(meshlm)", cwd=tmp_path
+    )

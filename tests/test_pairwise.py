@@ -27,7 +27,10 @@ FACTORS = {
     "mesh": ["fsdp", "tensor", "context", "stage"],
 }
 OBJECTIVES = {
-    "grpo": {"objective.group_size": 2, "objective.rewards": [lambda completion_ids: [ids[0] for ids in completion_ids]]},
+    "grpo": {
+        "objective.group_size": 2,
+        "objective.rewards": [lambda completion_ids: [ids[0] for ids in completion_ids]],
+    },
     "video": {"video.codes": 8, "video.frame_codes": 2},
 }
 

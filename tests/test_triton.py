@@ -1,6 +1,7 @@
-"""The Triton kernels in the interpreter, through the functions that training and serving call; and their compilation."""
+"""The Triton kernels in the interpreter, through the functions training and serving call; and their compilation."""
 
 import logging
+import sys
 
 import numpy as np
 import pytest
@@ -85,7 +86,9 @@ def test_triton_grouped_matmul_values_and_gradients(dtype, sizes):
 
 
 @pytest.mark.parametrize(
-    "format", [Format("int8"), Format("int4", 24), Format("nf4", nested=True), Format("int6"), Format("fp8", 8)], ids=str
+    "format",
+    [Format("int8"), Format("int4", 24), Format("nf4", nested=True), Format("int6"), Format("fp8", 8)],
+    ids=str,
 )
 def test_triton_dequantizing_matmul(format):
     assert checks.quantized(GPU, "float32", format, 19, 192, 40) < checks.TOLERANCE["float32"]
@@ -93,7 +96,9 @@ def test_triton_dequantizing_matmul(format):
 
 def test_triton_interpreter_refuses_an_address_outside_the_arrays(monkeypatch):
     interpret = triton_interpreter.interpret
-    monkeypatch.setattr(triton_interpreter, "interpret", lambda launch, x, *rest: interpret(launch, x[:3].copy(), *rest))
+    monkeypatch.setattr(
+        triton_interpreter, "interpret", lambda launch, x, *rest: interpret(launch, x[:3].copy(), *rest)
+    )
     with pytest.raises(Exception, match="outside its arrays"):
         checks.quantized(GPU, "float32", Format("int8"), 16, 64, 16)
 
@@ -117,7 +122,9 @@ def launched(monkeypatch):
         pytest.param("mixtral", {"mesh.stage": 2}, {"flash_triton", "grouped_triton"}, marks=pytest.mark.slow),
     ],
 )
-def test_triton_trains_as_plain_jax_does_in_a_ring_and_in_a_pipeline(settings, tmp_path, launched, family, changes, kernels):
+def test_triton_trains_as_plain_jax_does_in_a_ring_and_in_a_pipeline(
+    settings, tmp_path, launched, family, changes, kernels
+):
     settings |= {"model.source": str(write_case(tmp_path / "model", family)), "train.steps": 2, "train.batch_size": 2}
     plain = run(settings | {"run_dir": str(tmp_path / "plain")})
     lines = run(settings | changes | {"model.attention": "triton", "model.matmul": "triton"}, devices=2)
@@ -177,7 +184,9 @@ def test_a_triton_or_cudnn_kernel_that_cannot_serve_the_job_says_why(job, reason
 
 @pytest.mark.slow
 def test_triton_kernels_compile_for_four_gpus_and_the_8b_steps_lower_for_cuda():
-    output = script("-m", "end_to_end.gpu_compile", "--steps")
+    output = script(
+        "-m", "end_to_end.gpu_compile", "--steps", PYTHONPATH=f"{sys.prefix}/cuda-plugin"
+    )  # see the Makefile
     print(output)
     assert output.count("| _") == 4 * 12 and "wgmma" in output and "tcgen05" in output
 

@@ -133,7 +133,9 @@ class Feed:
         try:
             edited = [
                 tuple(
-                    dataclasses.replace(each, tokens=np.asarray(each.tokens, np.int32), trained=np.asarray(each.trained, bool))
+                    dataclasses.replace(
+                        each, tokens=np.asarray(each.tokens, np.int32), trained=np.asarray(each.trained, bool)
+                    )
                     for each in example
                 )
                 for example in self.edit(copy.deepcopy(examples), step)
@@ -145,8 +147,8 @@ class Feed:
             len(each.trained) == len(each.tokens) <= most and each.tokens.min(initial=0) >= 0 for each in sequences
         ):
             raise UserError(
-                f"data.edit, at step {step + 1}, must return {len(examples)} examples of {len(examples[0])} sequence(s),"
-                f" each with at most data.max_length={most} token ids, and as many entries in `trained`."
+                f"data.edit, at step {step + 1}, must return {len(examples)} examples of {len(examples[0])}"
+                f" sequence(s), each with at most data.max_length={most} token ids and as many entries in `trained`."
             )
         _check_ids("data.edit's result", edited, self._program)
         return edited

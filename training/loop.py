@@ -159,7 +159,9 @@ class Loop:
         self._count_skipped(leave=1)  # the devices have this step to work on meanwhile
         return means | (self.rollout.means if self.rollout else {}), rate, now.step == self.job.steps or work.last
 
-    def _after_step(self, means: Means, rate: float, last: bool, must_save: bool, hurried: bool = False, must_log: bool = False) -> Line:
+    def _after_step(
+        self, means: Means, rate: float, last: bool, must_save: bool, hurried: bool = False, must_log: bool = False
+    ) -> Line:
         """Logs, evaluates and saves, as each is due. Otherwise the host does not wait for the devices."""
         config, now = self.config, self.now
         must_save = must_save or (last and config.checkpoint.last)

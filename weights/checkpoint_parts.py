@@ -1,29 +1,21 @@
 """Reads and writes a checkpoint's arrays in parts, through the store beneath Orbax."""
 
 import contextlib
-import errno
 import functools
 import itertools
-import logging
 import math
-import os
-import re
 import shutil
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, cast
 
-import jax
 import numpy as np
 import tensorstore
-from etils import epath
 
-from .. import hosts, storage
-from ..errors import UserError
+from .. import storage
 from . import checkpoints
 from .checkpoints import Checkpoints, Damaged, read_record, stacked_axes
-from .hub import read_json
 from .mapping import Index
 
 CHUNKS_AT_ONCE = 4

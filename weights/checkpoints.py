@@ -11,21 +11,18 @@ import logging
 import math
 import os
 import re
-import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import jax
 import numpy as np
-import tensorstore
 from etils import epath
 
 from .. import hosts, storage
 from ..errors import UserError
 from .hub import read_json
-from .mapping import Index
 
 FORMAT = 2  # 1 had no record
 CHUNK_BYTES = 32 << 20  # a read of one layer or one shard touches little else

@@ -26,7 +26,9 @@ def open_for(config: ConfigDict, to: str, dtype: str) -> tuple[Source, Mapping[s
     if to == "peft" and (formats or source.edits or dtype != "auto"):
         raise UserError("--to=peft writes the adapter as it is, so it takes no dtype, quant or prune setting.")
     if config.prune.format != "none":
-        raise UserError("prune.format is how serve.py holds a pruned model. Files hold its zeros, so leave the key out.")
+        raise UserError(
+            "prune.format is how serve.py holds a pruned model. Files hold its zeros, so leave the key out."
+        )
     return source, formats
 
 

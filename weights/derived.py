@@ -1,7 +1,6 @@
 """Weights that are computed from stored ones, a matrix at a time: merged, rounded, dequantized or pruned."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 

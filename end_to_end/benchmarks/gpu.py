@@ -39,7 +39,7 @@ class Sizes:
     decoded: int = 128  # after a prompt of as many
 
     def rows(self, objective: str) -> list[dict[str, list[int]]]:
-        """One step's, which repeat: four documents, or eight pairs with prompts of up to 768 and answers of up to 512."""
+        """One step's, which repeat: four documents, or eight pairs of up to 768 + 512 tokens."""
         rng, vocabulary = np.random.default_rng(0), open_preset(self.preset).arch.vocab_size
 
         def ids(least: int, most: int) -> list[int]:
@@ -48,7 +48,9 @@ class Sizes:
         if objective == "pretrain":
             return [{"input_ids": ids(self.tokens // 2, self.tokens // 2)} for _ in range(4)]
         prompt, answer = (self.tokens // 32, 3 * self.tokens // 32), (self.tokens // 64, self.tokens // 16)
-        return [{"prompt_ids": ids(*prompt), "chosen_ids": ids(*answer), "rejected_ids": ids(*answer)} for _ in range(8)]
+        return [
+            {"prompt_ids": ids(*prompt), "chosen_ids": ids(*answer), "rejected_ids": ids(*answer)} for _ in range(8)
+        ]
 
     def masks(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """Position and reach of a causal row, and of one that is packed with such pairs."""
@@ -130,7 +132,9 @@ def decode(sizes: Sizes, scratch: Path) -> Figures:
     from meshlm.training.chips import find_chip
 
     source, device, count = open_preset(sizes.preset), jax.local_devices()[0], sizes.decoded
-    config = load_config(overrides={"serve.max_length": 2 * count, "serve.max_sequences": 16, "serve.step_tokens": 16 * count})
+    config = load_config(
+        overrides={"serve.max_length": 2 * count, "serve.max_sequences": 16, "serve.step_tokens": 16 * count}
+    )
     engine, arch = Engine(config, source, Tokenizer.load(scratch / "tokenizer"), [device]), source.arch
     width = 4 if sizes is TOY else 2
     weights = width * sum(np.prod(spec.shape) for spec in source.specs.values())
@@ -192,16 +196,32 @@ def main() -> None:
 
     def run(part: str, who: str) -> Figures:
         nonlocal failed
-        command = [sys.executable, "-m", __spec__.name, "--parts", part, "--side", who, scratch, *["--toy"] * options.toy]
+        command = [
+            sys.executable,
+            "-m",
+            __spec__.name,
+            "--parts",
+            part,
+            "--side",
+            who,
+            scratch,
+            *["--toy"] * options.toy,
+        ]
         # A peer that uses our packer must leave the GPU to PyTorch.
-        environment = {"JAX_PLATFORMS": "cpu"} if options.toy or who == "peer" else {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.9"}
+        environment = (
+            {"JAX_PLATFORMS": "cpu"} if options.toy or who == "peer" else {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.9"}
+        )
         try:
             output = subprocess.run(
                 command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, check=True,
                 timeout=max(deadline - time.monotonic(), 0.01),
             ).stdout.splitlines()  # fmt: skip
         except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
-            cause = "ran out of time" if isinstance(error, subprocess.TimeoutExpired) else f"failed:\n{error.stderr[-1500:]}"
+            cause = (
+                "ran out of time"
+                if isinstance(error, subprocess.TimeoutExpired)
+                else f"failed:\n{error.stderr[-1500:]}"
+            )
             print(f"{part}, {who}: {cause}")
             failed = True
             return {}

@@ -44,7 +44,9 @@ def attention(sizes: Any) -> dict[str, float]:
 
     def packed() -> Any:
         keys, values = (each.repeat_interleave(heads // kv_heads, 1) for each in (k, v))
-        return torch.autograd.grad(functional.scaled_dot_product_attention(q, keys, values, seen), (q, k, v), q.detach())
+        return torch.autograd.grad(
+            functional.scaled_dot_product_attention(q, keys, values, seen), (q, k, v), q.detach()
+        )
 
     return {"causal": _seconds(causal, sizes.steps, device), "packed": _seconds(packed, sizes.steps, device)}
 
@@ -70,7 +72,9 @@ def training(objective: str, sizes: Any) -> dict[str, float]:
 
     def log_probs(network: Any, ids: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         logits, labels = network(ids[:, :-1]).logits, labels[:, 1:]
-        return -functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels).sum(1)
+        return (
+            -functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels).sum(1)
+        )
 
     microbatches = [microbatch(rows[: len(rows) // 2]), microbatch(rows[len(rows) // 2 :])]
 
