@@ -10,7 +10,7 @@ import numpy as np
 import pandas
 import pytest
 from test_engine import PROMPTS, SMALL, their_greedy
-from tiny import column, random_tokens, run, script, their_logits
+from tiny import column, random_tokens, run, script, their_logits, their_model
 
 import meshlm
 from meshlm.configs.loading import flatten
@@ -33,7 +33,7 @@ def rows(pairs):
 
 
 def test_the_import_loads_nothing_and_every_name_is_there():
-    code = "import sys; before = set(sys.modules); import meshlm; print(set(sys.modules) - before - {'importlib'})"
+    code = "import importlib, sys; before = set(sys.modules); import meshlm; print(set(sys.modules) - before)"
     assert script("-c", code).strip() == "{'meshlm'}"
     assert all(getattr(meshlm, name).__name__ == name for name in meshlm.__all__)
 
@@ -144,8 +144,9 @@ def test_a_model_generates_streams_exports_and_lets_go(llama, tmp_path):
 
     tokens = random_tokens()
     np.testing.assert_array_equal(their_logits(model.export(tmp_path / "hf"), tokens), their_logits(llama, tokens))
-    rounded = their_logits(meshlm.load(llama, quantize="int8").export(tmp_path / "int8"), tokens)
-    assert 0 < np.abs(rounded - their_logits(llama, tokens)).max() < 0.2
+    folders = llama, meshlm.load(llama, quantize="int8").export(tmp_path / "int8")
+    exact, rounded = (their_model(each).model.layers[0].mlp.up_proj.weight for each in folders)
+    assert 0 < (rounded - exact).abs().max() <= exact.abs().max() / 254  # half a step
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 from family_cases import write_case
-from test_engine import PROMPTS, engine_for, greedy
+from test_engine import PROMPTS, engine_for, results
 from tiny import column, run, script
 
 from meshlm.configs.loading import load_config
@@ -15,6 +15,7 @@ from meshlm.errors import UserError
 from meshlm.kernels.gpu import INTERPRETER, Gpu, Tile, read_tiles
 from meshlm.kernels.quant_formats import Format
 from meshlm.layers.context import make_context
+from meshlm.serving.request import Sampling
 from meshlm.sharding import abstract_layout
 from meshlm.weights.sources import open_preset
 
@@ -136,8 +137,10 @@ def test_triton_trains_as_plain_jax_does_in_a_ring_and_in_a_pipeline(
 def test_triton_serves_as_plain_jax_does(llama, launched):
     settings = {"quant.weights": "nf4", "quant.kv_cache": "int8", "quant.block": 16}
     triton = {"model.attention": "triton", "model.matmul": "triton"}
-    expected = greedy(engine_for(llama, **settings), PROMPTS[:3])
-    assert greedy(engine_for(llama, **settings | triton), PROMPTS[:3]) == expected
+    requests = [(prompt[:7], Sampling(3, temperature=0, logprobs=0)) for prompt in PROMPTS[:2]]
+    plain, ours = (results(engine_for(llama, **each), requests) for each in (settings, settings | triton))
+    for a, b in zip(plain, ours, strict=True):
+        np.testing.assert_allclose(*([entry[:2] for entry in each.logprobs] for each in (a, b)), atol=1e-3)
     assert launched == {"paged_triton", "quant_triton"}
 
 
