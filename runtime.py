@@ -1,6 +1,7 @@
 """Settings of the process, which the scripts make before JAX's first computation."""
 
 import os
+import pkgutil
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -61,7 +62,8 @@ def start(platform: str) -> None:
 
 def choose_platform(name: str) -> None:
     if name:
-        jax.config.update("jax_platforms", {"gpu": "cuda"}.get(name, name))
+        on_amd = name == "gpu" and any(each.name.startswith("jax_rocm") for each in pkgutil.iter_modules())
+        jax.config.update("jax_platforms", {"gpu": "rocm" if on_amd else "cuda"}.get(name, name))
 
 
 def devices() -> list[jax.Device]:

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import sys
 import time
+import traceback
 from typing import Any
 
 import jax
@@ -198,7 +199,11 @@ def main() -> None:
     runs = [(name, "bfloat16") for name in cases] + [(name, "float16") for name in list(cases)[: 0 if toy else 4]]
     failed = []
     for name, dtype in runs:
-        found = cases[name](gpu, dtype)
+        try:
+            found = cases[name](gpu, dtype)
+        except Exception:  # a compiler's or a driver's, which says nothing of the other kernels
+            traceback.print_exc()
+            found = np.nan
         print(f"{gpu.architecture}: {name}, in {dtype}: off by {found:.1e} of {TOLERANCE[dtype]:.0e}", flush=True)
         failed += [] if found < TOLERANCE[dtype] else [f"{name} in {dtype}"]
     sys.exit(f"Wrong: {'; '.join(failed)}" if failed else 0)

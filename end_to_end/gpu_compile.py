@@ -115,6 +115,7 @@ MORE_CASES: dict[str, Callable[[Gpu], None]] = {
 
 def compile_case(case: Callable[[Gpu], None], gpu: Gpu) -> Iterator[Compiled]:
     """The kernels that `case` launches, with the very constants that it gives them."""
+    triton_call.choose_assembler()
     launches = {}
 
     def record(_: Gpu, launch: triton_call.Launch, *inputs: Any) -> Any:
@@ -156,7 +157,7 @@ def lower_steps(architecture: str = "sm_90") -> dict[str, int]:
         return dataclasses.replace(make_layout(mesh, jax.devices()[:8]), platform="gpu", architecture=architecture)
 
     def lower(function: Any, *arguments: Any) -> Any:
-        return function.trace(*arguments).lower(lowering_platforms=("cuda",))
+        return function.trace(*arguments).lower(lowering_platforms=("cuda" if "sm" in architecture else "rocm",))
 
     config, source = load_config("llama8b_dpo"), open_preset("llama3.1-8b")
     program = build_program(config, layout(config.mesh), source, source)
@@ -181,6 +182,26 @@ def lower_steps(architecture: str = "sm_90") -> dict[str, int]:
     return {name: len(re.findall(r"custom_call @\w*triton", each.as_text())) for name, each in lowered.items()}
 
 
+def lower_for_both_makers() -> bool:
+    """Whether the steps call the kernels, in PTX that CUDA 12.9 can assemble. AMD's driver is stood in for."""
+    from jax_triton import triton_lib
+    from triton.backends.nvidia.compiler import CUDABackend
+
+    versions, make_ptx = set(), CUDABackend.make_ptx
+
+    def noting(*arguments: Any) -> str:
+        versions.add(float(re.findall(r"\.version (\S+)", ptx := make_ptx(*arguments))[0]))
+        return ptx
+
+    driver = {"get_arch_details": lambda _: "gfx942:sramecc+", "get_compute_capability": lambda _: 94}
+    with mock.patch.object(CUDABackend, "make_ptx", noting):
+        calls = {"CUDA": lower_steps("sm_90")}
+    with mock.patch.multiple(triton_lib.triton_kernel_call_lib, create=True, **driver):
+        calls["ROCm"] = lower_steps("gfx942")
+    print(f"Lowered on JAX {jax.__version__}, in PTX {max(versions)}. Calls of Triton kernels: {calls}")
+    return max(versions) <= 8.8 and all(each["accumulate"] and each["layers"] for each in calls.values())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--targets", nargs="*", choices=TARGETS, default=["sm_80", "sm_90", "sm_100", "gfx942"])
@@ -199,9 +220,7 @@ def main() -> None:
                 print(f"| {target} | {name} | {each.kernel} | {cells} | {each.spilled} |", flush=True)
                 failed |= each.shared > limit or not each.instruction
     if options.steps:
-        calls = lower_steps()
-        print(f"Lowered for CUDA on JAX {jax.__version__}. Calls of Triton kernels: {calls}")
-        failed |= not (calls["accumulate"] and calls["layers"])
+        failed |= not lower_for_both_makers()
     sys.exit(int(failed))
 
 

@@ -239,7 +239,7 @@ def _backward_queries(
     q_block, d_out_block = _load(q, head, i, C.queries, C.heads, C), _load(d_out, head, i, C.queries, C.heads, C)
     normalizer = tl.load(_statistic(lse, head, i, C), i < C.queries, float("inf"))[:, None] * LOG2_E
     mean = tl.load(_statistic(delta, head, i, C), i < C.queries, 0.0)[:, None]
-    total = tl.zeros((C.block_q, C.width), tl.float32)
+    total = tl.full((C.block_q, C.width), 0, tl.float32)
     for masked in tl.static_range(2):
         for step in range(tl.load(route + masked), tl.load(route + masked + 1)):
             j = tl.load(route + 3 + step) * C.block_k + tl.arange(0, C.block_k)
@@ -274,7 +274,7 @@ def _backward_keys(
     route = routes + (tl.program_id(2) * C.k_blocks + block) * (3 + C.q_blocks)
     j = block * C.block_k + tl.arange(0, C.block_k)
     k_block, v_block = _load(k, kv_head, j, C.keys, C.kv_heads, C), _load(v, kv_head, j, C.keys, C.kv_heads, C)
-    k_total, v_total = tl.zeros((C.block_k, C.width), tl.float32), tl.zeros((C.block_k, C.width), tl.float32)
+    k_total, v_total = tl.full((C.block_k, C.width), 0, tl.float32), tl.full((C.block_k, C.width), 0, tl.float32)
     for masked in tl.static_range(2):
         for step in range(tl.load(route + masked) * C.group, tl.load(route + masked + 1) * C.group):
             head = kv_head * C.group + step % C.group

@@ -90,11 +90,12 @@ def read_tiles(tiles: Mapping[str, Any]) -> tuple[tuple[str, Tile], ...]:
         if (
             not whole
             or any(n & (n - 1) for n in sizes[:4])
+            or sizes[3] > 16
             or min(sizes[: 2 if "flash" in name or "paged" in name else 3]) < 16
         ):
             raise UserError(
                 f"model.tiles.{name} is {sizes!r}; it must be (m, n, k, warps, stages), such as {tuple(_AMPERE[name])}."
-                " The first four are powers of two, and a block has at least 16."
+                " The first four are powers of two; a block has at least 16, and there are at most 16 warps."
             )
     return tuple((name, Tile(*sizes)) for name, sizes in sorted(tiles.items()))
 

@@ -69,7 +69,7 @@ def _product(x: tl.tensor, weight: tl.tensor, sizes: tl.tensor, out: tl.tensor, 
     own = rows < tl.sum(tl.where(slot <= group, size, 0), 0)
 
     x, matrix = x + rows.to(tl.int64) * C.k, weight + group.to(tl.int64) * C.n * C.k
-    total = tl.zeros((C.block_m, C.block_n), tl.float32)
+    total = tl.full((C.block_m, C.block_n), 0, tl.float32)
     for step in range(tl.where(group < C.groups, (C.k + C.block_k - 1) // C.block_k, 0)):
         k = step * C.block_k + tl.arange(0, C.block_k)
         at = k[:, None] + n[None, :] * C.k if C.transpose else k[:, None] * C.n + n[None, :]
@@ -83,7 +83,7 @@ def _outer(a: tl.tensor, b: tl.tensor, edges: tl.tensor, out: tl.tensor, C: tl.c
     k = (tl.program_id(0) * C.block_k + tl.arange(0, C.block_k))[None, :]
     n = (tl.program_id(1) * C.block_n + tl.arange(0, C.block_n))[:, None]
     group = tl.program_id(2)
-    end, total = tl.load(edges + group + 1), tl.zeros((C.block_n, C.block_k), tl.float32)
+    end, total = tl.load(edges + group + 1), tl.full((C.block_n, C.block_k), 0, tl.float32)
     for first in range(tl.load(edges + group), end, C.block_m):
         rows = first + tl.arange(0, C.block_m)
         left = tl.load(a + rows.to(tl.int64)[None, :] * C.n + n, (rows[None, :] < end) & (n < C.n), 0.0)

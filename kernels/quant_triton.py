@@ -88,7 +88,7 @@ def _product(x: tl.tensor, codes: tl.tensor, scales: tl.tensor, sums: tl.tensor,
     m = (tl.program_id(0) * C.block_m + tl.arange(0, C.block_m))[:, None]
     n = (tl.program_id(1) * C.block_n + tl.arange(0, C.block_n))[None, :]
     length: tl.constexpr = C.inputs // C.runs
-    total = tl.zeros((C.block_m, C.block_n), tl.float32)
+    total = tl.full((C.block_m, C.block_n), 0, tl.float32)
     for step in range(C.share // C.step):
         first = tl.program_id(2) * C.share + step * C.step
         at = first + tl.arange(0, C.step)  # along all blocks' first runs

@@ -28,7 +28,7 @@ def scaled(dots: tl.tensor, C: tl.constexpr) -> Any:
 @triton.jit
 def start(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> Any:
     """The weighted sum of values, the running maximum and the sum of exponentials."""
-    return tl.zeros((ROWS, WIDTH), tl.float32), tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
+    return tl.full((ROWS, WIDTH), 0, tl.float32), tl.full((ROWS,), LOWEST, tl.float32), tl.full((ROWS,), 0, tl.float32)
 
 
 @triton.jit

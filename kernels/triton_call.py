@@ -7,6 +7,7 @@ time. There are no scalar arguments, since jax-triton's versions give them diffe
 import dataclasses
 import functools
 import inspect
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,6 +52,13 @@ def _compiled(gpu: Gpu, launch: Launch, *inputs: jax.Array) -> Sequence[jax.Arra
     )
 
 
+def choose_assembler() -> None:
+    """Triton writes the newest PTX that its assembler knows, but JAX's own assembles it, and may be CUDA 12.9's."""
+    import triton
+
+    os.environ.setdefault("TRITON_PTXAS_BLACKWELL_PATH", triton.knobs.nvidia.ptxas.path)
+
+
 @functools.cache
 def _jax_triton() -> tuple[Any, str]:
     """Its `triton_call`, and that function's name for the outputs."""
@@ -59,5 +67,14 @@ def _jax_triton() -> tuple[Any, str]:
 
     # Version 0.4.1's rule fails under jit on JAX 0.12. Our kernels have no side effects, so the default one is right.
     partial_eval.dce_rules.pop(triton_lib.triton_kernel_call_p, None)
+    choose_assembler()
+    if amd := getattr(triton_lib.hb, "HIPBackend", None):  # it reads a field that jax-triton does not fill
+        make_llir = amd.make_llir
+
+        def with_field(source: Any, metadata: dict[str, Any], options: Any) -> Any:
+            metadata.setdefault("num_ctas", options.num_ctas)
+            return make_llir(source, metadata, options)
+
+        amd.make_llir = staticmethod(with_field)
     parameters = inspect.signature(triton_lib.triton_call).parameters
     return triton_lib.triton_call, "out_type" if "out_type" in parameters else "out_shape"

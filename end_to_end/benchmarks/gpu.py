@@ -26,7 +26,7 @@ from meshlm.weights.sources import open_preset
 from .. import toy
 from .measure import ROOT
 
-LIMIT_SECONDS = 470
+LIMIT_SECONDS, RESERVED_SECONDS = 470, 50
 Figures = dict[str, float]
 
 
@@ -60,6 +60,11 @@ class Sizes:
         causal = np.arange(self.tokens)[None], np.full((1, self.tokens), self.tokens)
         return {"causal": causal, "packed": (packed.position, packed.reach)}
 
+    def packed_mask(self) -> np.ndarray:
+        """The whole of it, for the peers. Padding sees itself, since they give NaN for an empty row."""
+        index, reach = np.arange(self.tokens), self.masks()["packed"][1][0]
+        return (index <= index[:, None]) & (index[:, None] < reach) | (index == index[:, None])
+
 
 TOY = Sizes("tiny", 128, (2, 1, 16), 2, 4)
 
@@ -74,20 +79,24 @@ def attention(sizes: Sizes, _: Path) -> Figures:
     gpu, (heads, kv_heads, dim), figures = own_gpu(), sizes.heads, {}
     arrays = random("bfloat16", *((1, sizes.tokens, n, dim) for n in (heads, heads, kv_heads, kv_heads)))
 
-    def both_ways(kernel: str, position: Any, reach: Any, d_out: Any, *qkv: Any) -> Any:
-        options = AttentionOptions(kernel, dim**-0.5, interpret=sizes is TOY, gpu=gpu)
-        attend: Any = functools.partial(attention, position=position, reach=reach, options=options)
-        if kernel == "plain cudnn":  # without our choice between two masks
-            how = "xla" if sizes is TOY else "cudnn"
-            attend = functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation=how)  # type: ignore[arg-type]
-        out, pull = jax.vjp(attend, *qkv)
+    def ours(mask: Any, *qkv: Any) -> Any:
+        return attention(*qkv, *mask, AttentionOptions("triton", dim**-0.5, gpu=gpu))  # type: ignore[call-arg,arg-type]
+
+    def cudnn(seen: Any, *qkv: Any) -> Any:
+        how: Any = "xla" if sizes is TOY else "cudnn"
+        return jax.nn.dot_product_attention(*qkv, mask=seen, is_causal=True, implementation=how)
+
+    def both_ways(attend: Any, mask: Any, d_out: Any, *qkv: Any) -> Any:
+        out, pull = jax.vjp(functools.partial(attend, mask), *qkv)
         return out, pull(d_out)
 
     for name, mask in sizes.masks().items():
-        figures[name] = seconds(functools.partial(both_ways, "triton"), *mask, *arrays)
-        if not gpu.architecture.startswith("gfx"):
-            kernel = "plain cudnn" if name == "causal" else "cudnn"
-            figures[f"{name} cudnn"] = seconds(functools.partial(both_ways, kernel), *mask, *arrays)
+        figures[name] = seconds(functools.partial(both_ways, ours), mask, *arrays)
+        seen = sizes.packed_mask()[None, None] if name == "packed" else None
+        try:
+            figures[f"{name} cudnn"] = seconds(functools.partial(both_ways, cudnn), seen, *arrays)
+        except Exception as error:  # as on AMD
+            print(f"cuDNN failed on the {name} row: {' '.join(str(error).split())[:200]}")
     return figures
 
 
@@ -179,7 +188,7 @@ def side(part: str, peer: bool, sizes: Sizes, scratch: Path) -> Figures:
 
     if sizes is not TOY and jax.default_backend() != "gpu":
         sys.exit("JAX finds no GPU. Install the gpu extra, or try the script with --toy.")
-    print("On", jax.local_devices()[0].device_kind)
+    print(f"On {jax.local_devices()[0].device_kind} with JAX {jax.__version__}")
     return {"attention": attention, "decode": decode}.get(part, functools.partial(training, part))(sizes, scratch)  # type: ignore[operator]
 
 
@@ -188,6 +197,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--toy", action="store_true")
+    parser.add_argument("--peer_python", default=sys.executable, help="where PyTorch's CUDA libraries clash with JAX's")
     parser.add_argument("--side", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     sizes, deadline, failed = TOY if options.toy else Sizes(), time.monotonic() + LIMIT_SECONDS, False
@@ -195,9 +205,11 @@ def main() -> None:
         return print(json.dumps(side(options.parts[0], options.side[0] == "peer", sizes, Path(options.side[1]))))
 
     def run(part: str, who: str) -> Figures:
+        """No process may take the time that those after it need to start."""
         nonlocal failed
+        began, later = time.monotonic(), 2 * len(options.parts[options.parts.index(part) + 1 :]) + (who != "peer") - 1
         command = [
-            sys.executable,
+            options.peer_python if who == "peer" else sys.executable,
             "-m",
             __spec__.name,
             "--parts",
@@ -214,7 +226,7 @@ def main() -> None:
         try:
             output = subprocess.run(
                 command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, check=True,
-                timeout=max(deadline - time.monotonic(), 0.01),
+                timeout=max(deadline - began - RESERVED_SECONDS * max(later, 0), 0.01),
             ).stdout.splitlines()  # fmt: skip
         except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
             cause = (
@@ -225,8 +237,8 @@ def main() -> None:
             print(f"{part}, {who}: {cause}")
             failed = True
             return {}
-        if (part, who) == (options.parts[0], "meshlm"):
-            print(output[0])
+        for line in output[:-1]:
+            print(f"{line} ({part}, {time.monotonic() - began:.0f} s)")
         return json.loads(output[-1])
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -35,8 +35,7 @@ def attention(sizes: Any) -> dict[str, float]:
         torch.randn(1, n, sizes.tokens, dim, dtype=torch.bfloat16, device=device, requires_grad=True)
         for n in (heads, kv_heads, kv_heads)
     )
-    index, reach = torch.arange(sizes.tokens, device=device), torch.tensor(sizes.masks()["packed"][1][0], device=device)
-    seen = (index <= index[:, None]) & (index[:, None] < reach) | (index == index[:, None])
+    seen = torch.tensor(sizes.packed_mask(), device=device)
 
     def causal() -> Any:
         out = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)

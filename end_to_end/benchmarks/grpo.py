@@ -3,7 +3,7 @@
 python -m end_to_end.benchmarks.grpo --data=gsm8k_train.jsonl
 
 Both sides take the same prompts in order. They get a copy of the model whose EOS is a token that it never writes, so
-every completion has `--tokens` tokens. They make two passes, and the steady time is the second's, when nothing compiles.
+every completion has `--tokens` tokens. They make two passes; the second, in which nothing compiles, is timed.
 """
 
 import argparse
