@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+NEWEST := .venv/newest/bin
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow test-newest lint
 
 demo: .venv/requirements.installed
 	$(BIN)/python train.py --config=configs/smol_dpo.py
@@ -11,6 +12,18 @@ test: .venv/requirements-test.installed
 
 test-slow: .venv/cuda-plugin.installed
 	$(BIN)/python -m pytest -q -n 2 -m slow
+
+# The quick tests and the GPU lowering again, with Python 3.12 and the newest JAX. conda-forge has PyTorch without CUDA.
+test-newest: .venv/newest.installed
+	$(NEWEST)/python -m pytest -q -n 2 --dist loadfile
+	PYTHONPATH=$(NEWEST)/../cuda-plugin $(NEWEST)/python -m end_to_end.gpu_compile --steps --targets
+
+.venv/newest.installed: requirements-test.txt requirements.txt | $(BIN)/python
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/newest -c conda-forge python=3.12 pytorch-cpu=2.13 pip uv
+	$(NEWEST)/uv pip install --quiet --python $(NEWEST)/python -r requirements-test.txt
+	$(NEWEST)/uv pip install --quiet --python $(NEWEST)/python --no-deps --target $(NEWEST)/../cuda-plugin \
+		$$($(NEWEST)/python -c "import jax; print(f'jax-cuda13-plugin=={jax.__version__}')")
+	touch $@
 
 lint: .venv/requirements-test.installed
 	$(BIN)/ruff check .

@@ -184,7 +184,8 @@ class Trainer:
         self.config = make_config(config, {key: value for key, value in own.items() if value is not None}, **sections)
         _start(self.config)
         self.job, self.metrics, self._devices = prepare(self.config, devices), list[Line](), devices
-        self._cleanup, self._loop, self._used = contextlib.ExitStack(), None, False
+        self._cleanup, self._used = contextlib.ExitStack(), False
+        self._loop: Loop | None = None
 
     def fit(self) -> list[Line]:
         """Trains to the last step, frees the devices, and returns the lines of metrics.jsonl."""

@@ -8,6 +8,7 @@ It fails if a kernel needs more shared memory than the chip has, or does without
 import argparse
 import dataclasses
 import functools
+import inspect
 import re
 import subprocess
 import sys
@@ -75,10 +76,10 @@ def _flash(gpu: Gpu, dim: int = 128, length: int = 8192, dtype: str = "bfloat16"
 
 
 def _paged(gpu: Gpu, cache_dtype: str = "bfloat16", dim: int = 128) -> None:
-    def step(cache: Any, table: Any, *arrays: Any) -> Any:
+    def step(cache: Any, table: Any, q: Any, k: Any, v: Any) -> Any:
         options = AttentionOptions("triton", dim**-0.5, gpu=gpu)
         plan = paged.plan(jnp.zeros(257, int), table[:, 0], table, 2048, 16, "triton", (4, dim, options))
-        return paged.attend(*arrays, cache, 0, plan, options, cache_dtype=cache_dtype)  # type: ignore[call-arg,arg-type]
+        return paged.attend(q, k, v, cache, 0, plan, options, cache_dtype=cache_dtype)
 
     cache = paged.cache_like(32, 20_000, 16, 8, dim, cache_dtype, "gpu")
     jax.eval_shape(step, cache, _like(256, 8192, dtype=jnp.int32), *(_like(2048, n, dim) for n in (32, 8, 8)))
@@ -92,7 +93,7 @@ def _grouped(gpu: Gpu, rows: int = 16384) -> None:
 def _quantized(gpu: Gpu, kind: str, rows: int = 16) -> None:
     format = Format(kind)
     jax.eval_shape(
-        lambda x, weight: quantized_matmul.__wrapped__(x, encode(weight, format), x.dtype, format, gpu),
+        lambda x, weight: inspect.unwrap(quantized_matmul)(x, encode(weight, format), x.dtype, format, gpu),
         *(_like(rows, 4096), _like(14336, 4096)),
     )
 
@@ -193,7 +194,7 @@ def lower_for_both_makers() -> bool:
         versions.add(float(re.findall(r"\.version (\S+)", ptx := make_ptx(*arguments))[0]))
         return ptx
 
-    driver = {"get_arch_details": lambda _: "gfx942:sramecc+", "get_compute_capability": lambda _: 94}
+    driver: dict[str, Any] = {"get_arch_details": lambda _: "gfx942:sramecc+", "get_compute_capability": lambda _: 94}
     with mock.patch.object(CUDABackend, "make_ptx", noting):
         calls = {"CUDA": lower_steps("sm_90")}
     with mock.patch.multiple(triton_lib.triton_kernel_call_lib, create=True, **driver):

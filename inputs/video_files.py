@@ -27,9 +27,12 @@ def read_video(file: Path, size: int, fps: float, most: int | None = None) -> np
     av = need_av()
     if not file.is_file():
         raise UserError(f"there is no file {file}.")
+    lenient = (
+        {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+    )  # later, it has no choice
     try:
         # FFmpeg takes a name with a colon for a URL, and a playlist may hold more of them.
-        with av.open(str(file.absolute()), options={"protocol_whitelist": "file"}, metadata_errors="replace") as video:
+        with av.open(str(file.absolute()), options={"protocol_whitelist": "file"}, **lenient) as video:
             if not video.streams.video:
                 raise UserError(f"{file} has no picture.")
             stream = video.streams.video[0]

@@ -116,7 +116,8 @@ def attend(
         constants = _Constants(
             *(heads, kv_heads, group, dim, power_of_two(dim), row_size // (2 * kv_heads)),
             *(pages, page_size, reads.table.shape[1], height, options.block_k or tile.n),
-            *(format.scale_bits if format else 0, jnp.dtype(cache_dtype) == jnp.float8_e4m3fn),
+            format.scale_bits if format else 0,
+            bool(jnp.dtype(cache_dtype) == jnp.float8_e4m3fn),
             *(float(options.scale), float(options.soft_cap or 0), window is not None, slopes is not None),
         )
         shape = (parts, kv_heads, count * height)

@@ -303,8 +303,11 @@ def test_blockwise_memory_is_linear_in_length():
     assert temporary_bytes(16 * 3072) < 16.5 * temporary_bytes(3072)
 
 
-def test_auto_is_flash_on_a_tpu_and_blockwise_elsewhere():
-    assert [choose_kernel("auto", platform, 64) for platform in ("tpu", "cpu", "gpu")] == ["flash", *["blockwise"] * 2]
+def test_auto_goes_by_the_platform():
+    assert [choose_kernel("auto", platform, 64) for platform in ("tpu", "cpu", "other")] == [
+        "flash",
+        *["blockwise"] * 2,
+    ]
     assert choose_kernel("flash", "cpu", 64) == "flash"
     assert choose_kernel("reference", "tpu", 512) == "reference"
 

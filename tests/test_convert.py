@@ -348,8 +348,10 @@ def test_verify_passes(llama, converted, tmp_path, to, dtype, capsys):
 @pytest.mark.parametrize(("to", "dtype", "factor"), [("hf", "bfloat16", 1.1), ("orbax", "auto", 1.01)])
 def test_verify_catches_a_wrong_conversion(llama, model, tmp_path, to, dtype, factor, monkeypatch):
     store(model, tensors(model) | {UP: tensors(model)[UP] * factor})
-    export = getattr(convert_script, f"export_{to}")
-    monkeypatch.setattr(convert_script, f"export_{to}", lambda _, *rest: export(open_source(str(model)), *rest))
+    export = getattr(convert_script.conversion, f"export_{to}")
+    monkeypatch.setattr(
+        convert_script.conversion, f"export_{to}", lambda _, *rest: export(open_source(str(model)), *rest)
+    )
     with pytest.raises(UserError, match="--verify failed"):
         convert(llama, tmp_path / "output", "--verify", to=to, dtype=dtype)
 
@@ -364,7 +366,7 @@ def test_verify_says_before_converting_that_it_cannot(model, converted, monkeypa
         convert(converted, None, "--verify")
     source = open_source(str(model))
     classless = dataclasses.replace(source, family=dataclasses.replace(source.family, model_class="NoSuchForCausalLM"))
-    monkeypatch.setattr(convert_script, "open_source", lambda _: classless)
+    monkeypatch.setattr(convert_script.conversion, "open_source", lambda _: classless)
     refused(model, "has no class for the family", "--verify")
     monkeypatch.setitem(sys.modules, "transformers", None)
     refused(model, "pip install torch transformers", "--verify")

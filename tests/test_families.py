@@ -153,6 +153,7 @@ def test_grok_equals_its_definition(tmp_path):
 BILLIONS = {
     "tiny": 0.000984,
     "smollm2-135m": 0.135, "llama2-7b": 6.74, "llama3.1-8b": 8.03, "llama3.1-70b": 70.6, "llama3.1-405b": 406,
+    "llama3.2-1b": 1.24,
     "mistral-7b": 7.24, "mixtral-8x7b": 46.7, "qwen2-7b": 7.62, "qwen1.5-moe-a2.7b": 14.3, "qwen3-8b": 8.19,
     "qwen3-30b-a3b": 30.5, "falcon-7b": 6.92, "falcon-40b": 41.3, "falcon-rw-1b": 1.31, "phi-2": 2.78,
     "phi-3-mini": 3.82, "command-r-35b": 35.0, "dbrx-132b": 132, "mpt-7b": 6.65, "grok-1": 316, "gemma2-9b": 9.24,

@@ -167,6 +167,7 @@ def test_no_prefix_is_reused_after_an_update(settings):
     assert cached == [16, 16]
 
 
+@pytest.mark.slow
 def test_a_resumed_run_on_another_mesh_is_the_run_that_would_have_been(settings, tmp_path):
     settings |= {"objective.beta": 0.1, "data.eval": settings["data.train"], "eval.steps": 1, "log.completions": 3}
     settings |= {"optimizer.learning_rate": 3e-3, "checkpoint.last": True, "data.shuffle": True}

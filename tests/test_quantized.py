@@ -105,7 +105,9 @@ def test_zeros_and_sizes(name):
 def test_nf4_is_the_code_book_of_qlora():
     format = Format("nf4", block=16)
     np.testing.assert_array_equal(dequantize_on_host(quantize_on_host(BOOK[None], format), format, 16)[0], BOOK)
-    np.testing.assert_allclose(jax.jit(quant_formats._fitted_nf4)(np.arange(16)), BOOK, atol=2e-6)
+    np.testing.assert_allclose(
+        jax.jit(quant_formats.fitted_nf4)(np.r_[np.arange(-7, 0) / 7, np.arange(9) / 8]), BOOK, atol=2e-6
+    )
 
 
 def test_the_stored_layout_that_checkpoints_rely_on():

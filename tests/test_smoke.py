@@ -16,8 +16,9 @@ def smoke(name, scratch, *arguments):
     return subprocess.run(command, cwd=Path(__file__).parent.parent, env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("name", ["smoke_sft", "smoke_dpo", "smoke_pretrain", "smoke_moe", "gpu_smoke"])
+@pytest.mark.parametrize("name", ["smoke_sft", "smoke_dpo", "smoke_pretrain", "gpu_smoke"])
 def test_a_model_goes_from_import_to_serving(name, tmp_path):
+    """The GPU's runs what smoke_moe does."""
     result = smoke(name, tmp_path, "--cpu_devices=2")  # more only take longer to compile
     assert result.returncode == 0 and "Passed" in result.stdout, result.stdout + result.stderr
     assert not list(tmp_path.iterdir())

@@ -33,6 +33,7 @@ from meshlm.inputs.sampling import sample_texts
 from meshlm.inputs.streams import Stream
 from meshlm.inputs.tokenizer import Tokenizer
 from meshlm.training.feed import open_mixture
+from meshlm.training.objective import Objective
 
 RNG = random.Random(0)
 WORDS = ["the", "sky", "is", "blue", "and", "é空", '"to",', "ma\nna", " po", "1"]
@@ -135,7 +136,7 @@ def mix(tmp_path, folder, monkeypatch):
     def mix(source="", joined=False, paired=False, tokenizer=default, **data):
         data = {"train": str(source), "max_length": 32, "shuffle": False} | data
         config = load_config(overrides={f"data.{key}": value for key, value in data.items()})
-        objective = types.SimpleNamespace(sequences=1 + paired, joins_documents=joined)
+        objective = Objective(None, sequences=1 + paired, joins_documents=joined)
         program = types.SimpleNamespace(objective=objective, precomputes=False, policy=None, reference=None)
         return open_mixture(config, "train", tokenizer, program)
 

@@ -10,7 +10,9 @@ from ..errors import UserError
 __all__ = ["exact_answer", "format", "length"]
 
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+|/[1-9]\d*)?")
-_MARKED = re.compile(r"####([^\n]+)\s*\Z|\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}|<answer>(.*?)</answer>", re.DOTALL)
+_MARKED = re.compile(
+    r"####([^\n]+(?=\s*\Z)|[-$\d.,/ ]+(?=\n))|\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}|<answer>(.*?)</answer>", re.DOTALL
+)
 _FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 _LONGEST_NUMBER = 400  # characters; Python refuses to read some thousands
 
@@ -18,7 +20,7 @@ _LONGEST_NUMBER = 400  # characters; Python refuses to read some thousands
 def exact_answer(completions: Sequence[str], column: str = "answer", **columns: Any) -> list[float | None]:
     """1 where the final answer equals that in `column`; None for a row without one.
 
-    A final answer is the last one in \\boxed{}, in <answer> tags or after #### on the last line. Numbers are compared
+    A final answer is the last one in \\boxed{}, in <answer> tags or after #### (unless it is a heading). Numbers are compared
     by value, and other answers without regard to case and spaces. A text with no such mark stands for its last number.
     """
     answers = next((each for name, each in columns.items() if name.strip().lower() == column.lower()), None)

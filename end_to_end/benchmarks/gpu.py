@@ -79,12 +79,12 @@ def attention(sizes: Sizes, _: Path) -> Figures:
     gpu, (heads, kv_heads, dim), figures = own_gpu(), sizes.heads, {}
     arrays = random("bfloat16", *((1, sizes.tokens, n, dim) for n in (heads, heads, kv_heads, kv_heads)))
 
-    def ours(mask: Any, *qkv: Any) -> Any:
-        return attention(*qkv, *mask, AttentionOptions("triton", dim**-0.5, gpu=gpu))  # type: ignore[call-arg,arg-type]
+    def ours(mask: Any, q: Any, k: Any, v: Any) -> Any:
+        return attention(q, k, v, mask[0], mask[1], AttentionOptions("triton", dim**-0.5, gpu=gpu))
 
-    def cudnn(seen: Any, *qkv: Any) -> Any:
+    def cudnn(seen: Any, q: Any, k: Any, v: Any) -> Any:
         how: Any = "xla" if sizes is TOY else "cudnn"
-        return jax.nn.dot_product_attention(*qkv, mask=seen, is_causal=True, implementation=how)
+        return jax.nn.dot_product_attention(q, k, v, mask=seen, is_causal=True, implementation=how)
 
     def both_ways(attend: Any, mask: Any, d_out: Any, *qkv: Any) -> Any:
         out, pull = jax.vjp(functools.partial(attend, mask), *qkv)
