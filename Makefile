@@ -11,7 +11,7 @@ test: .venv/requirements-test.installed
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile
 
 test-slow: .venv/cuda-plugin.installed
-	$(BIN)/python -m pytest -q -n 2 -m slow
+	$(BIN)/python -m pytest -q -n 2 --maxschedchunk=1 -m slow --durations=30
 
 # The quick tests and the GPU lowering again, with Python 3.12 and the newest JAX. conda-forge has PyTorch without CUDA.
 test-newest: .venv/newest.installed

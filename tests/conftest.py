@@ -49,6 +49,13 @@ def settings(llama, pairs, tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def quick_compilation(request):
-    """Tiny models spend their time compiling. Slow tests, and the scripts, compile as they do for a user."""
-    jax.config.update("jax_disable_most_optimizations", request.node.get_closest_marker("slow") is None)
+def quick_compilation(request, monkeypatch):
+    """Tiny models spend their time compiling, here and in the scripts that a test starts."""
+    quick = request.node.get_closest_marker("optimized") is None
+    jax.config.update("jax_disable_most_optimizations", quick)
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(int(quick)))
+
+
+def pytest_collection_modifyitems(items):
+    """The longest tests start first, so that neither worker is left alone with one at the end."""
+    items.sort(key=lambda item: not (item.get_closest_marker("slow") and item.path.name == "test_scripts.py"))

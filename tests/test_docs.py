@@ -36,7 +36,7 @@ def home(llama, tmp_path):
 
 
 def run_in(folder, *command):
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
     result = subprocess.run(command, cwd=folder, env=environment, input="Hello\n", capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout

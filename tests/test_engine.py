@@ -84,6 +84,7 @@ def test_greedy_tokens_equal_transformers_alone_batched_cached_and_preempted(nam
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_greedy_tokens_equal_transformers_on_real_weights():
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     texts = [
@@ -203,6 +204,7 @@ def test_the_cache_follows_its_budget_and_dtype(llama, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("topology", ["v5e-8", "v6e-8"])
+@pytest.mark.optimized
 def test_the_8b_step_compiles_with_no_temporary_near_the_cache(topology):
     chip, devices = find_slice(topology)
     config = load_config()

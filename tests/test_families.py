@@ -199,6 +199,7 @@ def test_a_field_that_the_decoder_cannot_follow_is_refused(preset, fields, messa
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M-Instruct"])
+@pytest.mark.optimized
 def test_real_weights_give_transformers_logits(model):
     text = "The river rose through the night, and by morning the lower fields were under water. " * 3
     tokens = np.array([transformers.AutoTokenizer.from_pretrained(model).encode(text)])

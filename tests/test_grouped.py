@@ -116,6 +116,7 @@ TARGETS = {  # slice, M, E, N, K, dtype
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", TARGETS)
+@pytest.mark.optimized
 def test_megablox_compiles(case):
     chips, m, e, n, k, dtype = TARGETS[case]
     chip = NamedSharding(Mesh(find_slice(chips)[1][:1], ("chip",)), PartitionSpec())

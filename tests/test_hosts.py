@@ -31,7 +31,7 @@ def two_hosts(settings, tmp_path, second=None):
             place = [f"--coordinator={address}", "--process_count=2", f"--process_id={index}"]
             with (tmp_path / f"{index}.log").open("w") as log:
                 command = [sys.executable, "train.py", *place, *flags(own)]
-                environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+                environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
                 processes.append(subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log))
         yield processes
     finally:

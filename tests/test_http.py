@@ -445,6 +445,7 @@ def test_engine_disconnects_return_their_pages(real, stream):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_soak(wide):
     def one(seed):
         rng = random.Random(seed)

@@ -36,7 +36,6 @@ def models(tmp_path_factory):
 
 
 def compare(settings, model, objective, changes):
-    jax.config.update("jax_disable_most_optimizations", True)
     settings |= {"model.source": str(model), "objective.name": objective, "train.batch_size": 14, "train.steps": 3}
     settings |= {"moe.balance_weight": 0.1, "moe.z_weight": 0.01}
     if (model, objective) not in _plain:

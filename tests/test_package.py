@@ -16,7 +16,6 @@ ABSENT = ("torch", "transformers", "tensorflow", "trl", "peft", "triton")
 
 def call(*command, cwd):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     result = subprocess.run(list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout

@@ -312,6 +312,7 @@ TPU_CASES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", TPU_CASES)
+@pytest.mark.optimized
 def test_compiles_for_tpus_without_copying_the_cache(case):
     generation, chips, changes = TPU_CASES[case]
     settings = LLAMA_8B | changes

@@ -12,12 +12,13 @@ import jax
 import numpy as np
 import pytest
 from family_cases import CASES, write_case
-from tiny import column
+from tiny import column, write_model
 
 from meshlm.configs.loading import load_config
 from meshlm.errors import UserError
 from meshlm.training.job import prepare
 from meshlm.training.loop import train
+from meshlm.weights.sources import open_source
 
 FACTORS = {
     "family": list(CASES) if os.environ.get("ALL_FAMILIES") else ["gemma3", "qwen2-moe", "falcon-rw", "gpt2"],
@@ -56,22 +57,27 @@ def covering():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("job", list(covering()), ids=lambda job: "-".join(map(str, job.values())))
-def test_a_combination_trains_or_is_refused(job, settings, llama, tmp_path):
-    jax.config.update("jax_disable_most_optimizations", True)
+def test_a_combination_trains_or_is_refused(job, settings, tmp_path):
     settings |= {"model.source": str(write_case(tmp_path / "model", job["family"])), "lora.rank": job["lora"]}
-    settings |= {"objective.name": job["objective"], f"mesh.{job['mesh']}": 2, **OBJECTIVES.get(job["objective"], {})}
+    layers = open_source(settings["model.source"]).arch.runs
+    size = max(map(len, layers)) if job["mesh"] == "stage" else 2
+    settings |= {
+        "objective.name": job["objective"],
+        f"mesh.{job['mesh']}": size,
+        **OBJECTIVES.get(job["objective"], {}),
+    }
     settings |= {"train.steps": 2, "train.batch_size": 2, "data.max_length": 64, "quant.block": 8}
     settings |= {"sampling.max_tokens": 3, "serve.step_tokens": 4, "serve.max_sequences": 4}
     settings |= dict([f"quant.{job['quant']}".split("=")] if job["quant"] != "none" else [])
     if job["objective"] == "distill":
-        settings["objective.teacher"] = str(llama)
+        settings["objective.teacher"] = str(write_model(tmp_path / "teacher", num_hidden_layers=size))
     if job["objective"] == "video":
         rows = [{"caption": "blue", "codes": [[n, 1], [2, n]]} for n in range(4)]
         (tmp_path / "clips.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         settings["data.train"] = str(tmp_path / "clips.jsonl")
     if reason := refusal(job):
         with pytest.raises(UserError, match=reason):
-            prepare(load_config(overrides=settings), jax.devices()[:2])
+            prepare(load_config(overrides=settings), jax.devices()[:size])
         return
-    lines = train(prepare(load_config(overrides=settings), jax.devices()[:2])).lines
+    lines = train(prepare(load_config(overrides=settings), jax.devices()[:size])).lines
     assert np.isfinite(column(lines)).all() and (column(lines, "gradient_norm") > 0).all() and len(lines) == 2

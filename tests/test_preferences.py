@@ -171,7 +171,6 @@ OTHERS = "llama-dynamic mistral mixtral qwen2 qwen2-moe qwen3 qwen3-moe falcon-7
 
 @pytest.mark.parametrize("case", [*QUICK, *(pytest.param(each, marks=pytest.mark.slow) for each in OTHERS.split())])
 def test_import_and_export_give_transformers_scores_although_pad_is_eos(tmp_path, case):
-    jax.config.update("jax_disable_most_optimizations", True)
     folder = write_classifier(write_case(tmp_path / "base", case), tmp_path / "theirs")
     expected = their_scores(classifier(folder))  # with no pad_token_id, it reads the last token
     ours = reward_model(folder)

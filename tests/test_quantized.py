@@ -235,6 +235,7 @@ def compile_for_tpu(layout, format, x_shape, out, dtype, axes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", TARGETS)
+@pytest.mark.optimized
 def test_tpu_kernels_compile(case):
     chips, format, tokens, out, inputs, dtype = TARGETS[case]
     layout = make_layout({}, find_slice(chips)[1][:1])
@@ -244,6 +245,7 @@ def test_tpu_kernels_compile(case):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_a_tpu_mesh_gathers_the_packed_weight():
     layout = make_layout({"fsdp": 2, "tensor": 2}, find_slice("v5e-4")[1])
     text = compile_for_tpu(layout, Format("nf4"), (2, 16, 14336), 4096, jnp.bfloat16, ("embed", "mlp")).as_text()

@@ -19,6 +19,7 @@ print(model.generation_config.eos_token_id, text)
 """
 
 
+@pytest.mark.optimized
 def test_the_8b_recipe_trains_at_a_small_size_and_exports(settings, tmp_path):
     settings |= {"data.eval": settings["data.train"], "optimizer.warmup_steps": 0, "checkpoint.last": True}
     cache = tmp_path / "cache"
@@ -61,6 +62,7 @@ def test_the_8b_recipe_says_that_it_does_not_fit_this_machine(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_the_demo_learns_and_its_export_gives_the_same_logits(tmp_path):
     script(
         "train.py", "--config=configs/smol_dpo.py", f"--config.run_dir={tmp_path / 'run'}", "--config.train.steps=10"
@@ -75,6 +77,7 @@ def test_the_demo_learns_and_its_export_gives_the_same_logits(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama8b_dpo", "pretrain_2048", "llama8b_qlora"])  # end_to_end/plans.py has the rest
+@pytest.mark.optimized
 def test_a_recipe_plans_to_fit(name):
     plan, faults = plans.check(name)
     assert not faults and plan["attention"] == "flash"

@@ -1,6 +1,5 @@
 """The smoke tests of end_to_end/, on virtual CPU devices. They make their own checks."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -12,8 +11,7 @@ pytestmark = pytest.mark.slow
 
 def smoke(name, scratch, *arguments):
     command = [sys.executable, "-m", f"end_to_end.{name}", f"--scratch={scratch}", "--timeout=300", *arguments]
-    environment = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}  # a toy spends its time compiling
-    return subprocess.run(command, cwd=Path(__file__).parent.parent, env=environment, capture_output=True, text=True)
+    return subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("name", ["smoke_sft", "smoke_dpo", "smoke_pretrain", "gpu_smoke"])

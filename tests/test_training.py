@@ -50,6 +50,7 @@ def test_losses_and_trained_weights_equal_trls(settings, tmp_path, case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("objective", ["dpo", "sft"])
+@pytest.mark.optimized
 def test_losses_equal_trls_on_real_weights(settings, tmp_path, objective):
     rows = write_rows(tmp_path / "rows.jsonl", paired=objective == "dpo", count=4)
     settings |= {"model.source": SMOL, "data.train": str(rows), "objective.name": objective}

@@ -196,9 +196,8 @@ def test_triton_kernels_compile_for_four_gpus_and_the_8b_steps_lower_for_cuda():
 
 @pytest.mark.slow
 def test_the_gpu_benchmark_and_the_triton_tuner_run_at_toy_size():
-    quick = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
-    output = script("-m", "end_to_end.benchmarks.gpu", "--toy", **quick)
+    output = script("-m", "end_to_end.benchmarks.gpu", "--toy")
     assert [output.count(each) for each in ("× cuDNN", "× PyTorch's SDPA", "× as fast", "GB/s")] == [2] * 4, output
-    output = script("-m", "end_to_end.gpu_tune", "--preset=tiny", "--tokens=16", "--seconds=0", **quick)
+    output = script("-m", "end_to_end.gpu_tune", "--preset=tiny", "--tokens=16", "--seconds=0")
     tiles = load_config(overrides={"model.tiles": output.rpartition("=")[2].strip("'\n")}).model.tiles
     assert dict(read_tiles(tiles)).keys() == SMALL.keys() and output.count(" ms\n") == 2 * len(SMALL)

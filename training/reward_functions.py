@@ -20,8 +20,8 @@ _LONGEST_NUMBER = 400  # characters; Python refuses to read some thousands
 def exact_answer(completions: Sequence[str], column: str = "answer", **columns: Any) -> list[float | None]:
     """1 where the final answer equals that in `column`; None for a row without one.
 
-    A final answer is the last one in \\boxed{}, in <answer> tags or after #### (unless it is a heading). Numbers are compared
-    by value, and other answers without regard to case and spaces. A text with no such mark stands for its last number.
+    A final answer is the last one in \\boxed{}, in <answer> tags or after a #### that is no heading. Numbers are
+    compared by value, and other answers without regard to case and spaces. An unmarked text stands for its last number.
     """
     answers = next((each for name, each in columns.items() if name.strip().lower() == column.lower()), None)
     if answers is None:
