@@ -1,11 +1,13 @@
 """The Python API. It builds the scripts' configs and runs their code; docs/api.md has examples."""
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import logging
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -14,7 +16,7 @@ import jax
 from ml_collections import ConfigDict
 
 from . import runtime
-from .configs.loading import make_config
+from .configs.loading import flatten, make_config
 from .errors import UserError, check_choice, suggest
 from .inputs.libraries import InMemory
 from .layers.parameters import Params
@@ -24,10 +26,11 @@ from .serving.request import FIELDS, Backend, Sampling, Update, complete
 from .serving.scoring import RewardModel, encode_for_reward, load_reward_model
 from .training.feed import Work
 from .training.job import prepare
-from .training.loop import Loop
+from .training.loop import Loop, Stopped
 from .training.metrics import Line
 from .training.objective import Objective
 from .weights import conversion
+from .weights.checkpoints import saved_steps
 from .weights.sources import open_source
 from .weights.tokenizer_files import open_tokenizer
 
@@ -61,12 +64,18 @@ class Model:
 
     def complete(self, prompts: Sequence[Prompt], **sampling: Any) -> list[Update]:
         """Each prompt's text, token ids, finish reason and any log-probabilities. They run together."""
+        if isinstance(prompts, str | Mapping):
+            raise UserError("complete takes a list of prompts.")
         settings = self._sampling(sampling)
         requests = [(self._encode(prompt), settings) for prompt in prompts]
         return [update for _, update in sorted(complete(self.backend, requests), key=lambda each: each[0])]
 
     def generate(self, prompt: Prompt | Sequence[Prompt], **sampling: Any) -> Any:
         """The text that follows a prompt, or a list of them for a list of prompts."""
+        if not isinstance(prompt, str | list | tuple):
+            raise UserError(
+                f"A prompt is text, a list of token ids or a list of messages, not {type(prompt).__name__}."
+            )
         several = not isinstance(prompt, str) and all(isinstance(each, str | list) for each in prompt)
         texts = [each.text for each in self.complete(prompt if several else [prompt], **sampling)]  # type: ignore[arg-type,list-item]
         return texts if several else texts[0]
@@ -87,6 +96,8 @@ class Model:
 
     def score(self, prompt: str | list[dict[str, Any]], completions: Sequence[str]) -> list[float]:
         """What a reward model makes of each answer."""
+        if isinstance(completions, str):
+            raise UserError("score takes a list of completions.")
         (model, tokenizer), templated = self._judge, self.config.data.chat_template
         return model.score([encode_for_reward(tokenizer, prompt, each, templated) for each in completions]).tolist()
 
@@ -100,6 +111,8 @@ class Model:
     def export(self, folder: str | os.PathLike, to: str = "hf", dtype: str = "auto") -> Path:
         """As convert.py does: `to` is hf, orbax or peft."""
         check_choice("to", to, conversion.KINDS)
+        if "://" in str(folder):
+            raise UserError(f"{folder} must be a local folder. Copy that to a bucket afterwards.")
         config = make_config(self.config, model={"param_dtype": dtype})
         conversion.write(
             config, *conversion.open_for(config, to, dtype), to, output := Path(folder).expanduser(), dtype
@@ -165,7 +178,7 @@ class Trainer:
         **sections: Any,
     ):
         def named(section: str, key: str, value: Any) -> dict[str, Any]:
-            return {section if isinstance(value, Mapping) else f"{section}.{key}": value}
+            return {section if isinstance(value, Mapping | ConfigDict) else f"{section}.{key}": value}
 
         def source(value: Any) -> Any:
             return value.config.model.source if isinstance(value, Model) else value
@@ -175,31 +188,55 @@ class Trainer:
 
         if isinstance(objective, Objective):
             objective = _constant(objective)
-        is_section = type(data) is dict and all(isinstance(name, str) and name in make_config().data for name in data)
+        is_section = type(data) in (dict, ConfigDict) and set(data.keys()) <= set(make_config().data.keys())
+        rewards = [rewards] if callable(rewards) or isinstance(rewards, str | Model) else rewards
         own = named("model", "source", source(model)) | named("objective", "name", objective)
         own |= {"data": data} if is_section else {"data.train": rows(data)}
         own |= {"data.eval": rows(eval_data), "data.format": format, "data.tokenize": tokenize, "data.edit": edit_batch}
         own |= {"objective.reference": source(reference), "objective.teacher": source(teacher)}
         own["objective.rewards"] = rewards and [{"model": source(x)} if isinstance(x, Model) else x for x in rewards]
+        own |= _as_loaded(model, {"model.dtype": "model.dtype", "quant.weights": "quant.weights"})
+        own |= _as_loaded(
+            teacher, {"model.dtype": "objective.teacher_dtype", "quant.weights": "objective.teacher_quant"}
+        )
         self.config = make_config(config, {key: value for key, value in own.items() if value is not None}, **sections)
         _start(self.config)
-        self.job, self.metrics, self._devices = prepare(self.config, devices), list[Line](), devices
-        self._cleanup, self._used = contextlib.ExitStack(), False
+        self.metrics: list[Line] = []
         self._loop: Loop | None = None
+        self._devices, self._cleanup = devices, contextlib.ExitStack()
+        weakref.finalize(self, self._cleanup.close)  # a cell that is run again must find the folder free
+        self._prepare()
 
     def fit(self) -> list[Line]:
-        """Trains to the last step, frees the devices, and returns the lines of metrics.jsonl."""
+        """Trains to the last step, frees the devices, and returns the lines of metrics.jsonl.
+
+        Ctrl-C finishes the step and saves it; a second one does not wait.
+        """
         with self:
-            self._open().run()
+            loop = self._open()
+            with runtime.deferred_interrupt() as interrupted:
+                try:
+                    loop.run(interrupted.is_set)
+                except Stopped:
+                    if not interrupted.is_set():
+                        raise
+        if interrupted.is_set():
+            raise KeyboardInterrupt("The last step is saved. fit() goes on from it.")
         return self.metrics
 
     def batches(self) -> Iterator[Work]:
         """The batches that are left, each for `step`. A rollout is made when its batch is asked for."""
-        return self._open().works()
+        while True:
+            loop = weakref.ref(self._open())
+            yield from self._open().works()
+            if self._loop is not None and self._loop is loop():  # else it was closed on the way, and resumes
+                return
 
     def step(self, batch: Work) -> Line:
         """Trains on the batch and returns its metrics. It evaluates and saves where the config says."""
-        return self._open().step(batch)
+        if self._loop is None or not hasattr(self._loop, "speed"):
+            raise UserError("This batch is from before the trainer was closed. Take the next one from batches().")
+        return self._loop.step(batch)
 
     def evaluate(self) -> Line:
         """The objective's figures on the held-out data, with the weights as they are now."""
@@ -220,13 +257,20 @@ class Trainer:
         if self._loop:
             self.save()
         self.close()
-        return load(self.config.run_dir, **options)
+        if not (steps := saved_steps(self.job.folder.path)):
+            raise UserError(f"{self.config.run_dir} has no checkpoint. Call fit() first, with checkpoint.last on.")
+        return load(f"{self.config.run_dir}@{steps[-1]}", **options)
 
     def close(self) -> None:
         """Frees the devices and the run folder. Steps since the last checkpoint are lost; later calls resume."""
-        self._loop = None
-        self._cleanup.close()
-        gc.collect()
+        loop, self._loop = self._loop, None
+        try:
+            self._cleanup.close()
+        finally:
+            if loop:
+                del loop.now  # a notebook keeps the last traceback, and with it the loop
+                self.job = dataclasses.replace(self.job, rollouts=None)
+            gc.collect()
 
     def __enter__(self) -> Self:
         return self
@@ -234,15 +278,31 @@ class Trainer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _prepare(self) -> None:
+        self.job = prepare(make_config(self.config), self._devices)
+        self.job.folder.check_data({key: feed.fingerprint() for key, feed in self.job.feeds.items()})
+        self._fresh = True
+
     def _open(self) -> Loop:
         if self._loop is None:
-            if self._used:  # the folder has moved on
-                self.job = prepare(self.config, self._devices)
-            self._used = True
-            with contextlib.ExitStack() as cleanup:
-                self._loop = Loop(self.job, cleanup)
-                self._cleanup, self.metrics = cleanup.pop_all(), self._loop.metrics.lines
+            if not self._fresh or flatten(self.config) != flatten(self.job.config):
+                self._prepare()  # the folder has moved on, or the config was changed in place
+            self._fresh = False
+            try:
+                self._loop = Loop(self.job, self._cleanup)
+            except BaseException:
+                self._cleanup.close()
+                raise
+            self.metrics = self._loop.metrics.lines
         return self._loop
+
+
+def _as_loaded(model: Any, keys: Mapping[str, str]) -> dict[str, Any]:
+    """A loaded model's own settings, under the keys that they have in training."""
+    if not isinstance(model, Model):
+        return {}
+    settings, defaults = flatten(model.config), flatten(make_config())
+    return {ours: settings[key] for key, ours in keys.items() if settings[key] != defaults[key]}
 
 
 def _constant(objective: Objective) -> Callable[[ConfigDict], Objective]:

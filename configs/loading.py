@@ -71,7 +71,7 @@ def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[st
     """The values by dotted key."""
     flat: dict[str, Any] = {}
     for name, value in (config.to_dict() if isinstance(config, ConfigDict) else config).items():
-        if isinstance(value, Mapping) and prefix + name not in MAPPINGS:
+        if isinstance(value, Mapping | ConfigDict) and prefix + name not in MAPPINGS:
             flat |= flatten(value, f"{prefix}{name}.")
         else:
             flat[prefix + name] = value
@@ -108,6 +108,7 @@ def load_config(recipe: str = "", overrides: Mapping[str, Any] | None = None) ->
     defaults = flatten(base.get_config())
     for key, value in [*(_saved(recipe) if is_json else {}).items(), *(overrides or {}).items()]:
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        value = value.item() if getattr(value, "ndim", None) == 0 else value  # NumPy's numbers
         value = list(value) if isinstance(value, list) else value  # the caller's stays the caller's
         parent, _, name = key.rpartition(".")
         if parent in MAPPINGS:

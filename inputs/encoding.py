@@ -17,7 +17,7 @@ from .examples import Example, Origin, Sequence
 from .records import Cursor, Piece, Record, size_of
 from .rows import Row, Turns, check_columns, parse_prompt, parse_row
 from .sources import Source
-from .token_rows import parse_ids, parse_prompt_ids
+from .token_rows import ID_COLUMNS, parse_ids, parse_prompt_ids
 from .tokenizer import Tokenizer
 
 _TRAIN_ON = ("assistant", "all")
@@ -158,6 +158,8 @@ def _encode_batch(batch: list[tuple[Cursor, Record]], tokenizer: Tokenizer, opti
 
 
 def _with_own_ids(record: Record, tokenizer: Tokenizer, tokenize: Callable[..., Any]) -> Record:
+    if record.piece not in (None, Piece()):
+        raise UserError(f"{record.where}: data.tokenize takes rows, and this is one long text. Set data.separator.")
     try:
         ids = tokenize(record.values, tokenizer)
     except Exception as error:  # the user's own code
@@ -165,7 +167,8 @@ def _with_own_ids(record: Record, tokenizer: Tokenizer, tokenize: Callable[..., 
     if not isinstance(ids, Mapping) or not ids.keys() & {"input_ids", "prompt_ids", "chosen_ids"}:
         wanted = "a dict with input_ids, or with prompt_ids, chosen_ids and rejected_ids"
         raise UserError(f"{record.where}: data.tokenize must return {wanted}, not {str(ids)[:60]}.")
-    return Record(record.where, {**record.values, **ids})
+    others = {name: each for name, each in record.values.items() if name.strip().lower() not in ID_COLUMNS}
+    return Record(record.where, {**others, **ids})
 
 
 def _encode_prompt(tokenizer: Tokenizer, options: EncodeOptions, record: Record) -> Example:

@@ -77,6 +77,11 @@ class InMemory:
         if isinstance(rows, str | bytes) or not hasattr(rows, "__iter__"):
             raise UserError(f"Rows in memory must be a list or a data set, not {type(rows).__name__}.")
         if not isinstance(rows, Mapping) and not hasattr(rows, "column_names"):
+            rows = list(rows)
+            if rows and all(isinstance(row, str | os.PathLike) and os.path.isfile(row) for row in rows):
+                raise UserError(
+                    f"The rows are names of files, such as {rows[0]}. Give a folder, a glob or data.mixture."
+                )
             rows = [{"text": row} if isinstance(row, str) else row for row in rows]
         self._rows = rows
 

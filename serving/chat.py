@@ -2,12 +2,10 @@
 
 import contextlib
 import re
-import signal
 import sys
-import threading
-from collections.abc import Iterator
 
 from ..errors import UserError
+from ..runtime import deferred_interrupt
 from .prompts import encode_chat
 from .request import Backend, Update
 
@@ -57,7 +55,7 @@ def _read() -> str | None:
 
 def _answer(backend: Backend, prompt: list[int]) -> str:
     whole = Update(backend.add(prompt, backend.defaults))
-    with _deferred_interrupt() as interrupted:
+    with deferred_interrupt() as interrupted:  # in the middle of a step it would leave the back end half changed
         while not whole.finish_reason and not interrupted.is_set():
             for update in backend.step():
                 whole.extend(update)
@@ -70,14 +68,3 @@ def _answer(backend: Backend, prompt: list[int]) -> str:
         full = len(prompt) + len(whole.token_ids) >= backend.max_length
         print("[The conversation is full: /reset starts again.]" if full else "[Cut at sampling.max_tokens.]")
     return whole.text
-
-
-@contextlib.contextmanager
-def _deferred_interrupt() -> Iterator[threading.Event]:
-    """Ctrl-C only sets the event: an exception in the middle of a step would leave the back end half changed."""
-    interrupted = threading.Event()
-    before = signal.signal(signal.SIGINT, lambda *_: interrupted.set())
-    try:
-        yield interrupted
-    finally:
-        signal.signal(signal.SIGINT, before)

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import signal
 
 import datasets
 import jax
@@ -84,6 +85,7 @@ def test_rows_in_memory_and_the_users_functions_give_the_files_examples(settings
     for arguments, message in [
         (dict(data=[rows[0], {"prompt": "a"}]), r"in memory\), row 2: a preference objective needs"),
         (dict(data=[rows[0], 5]), "row 2: expected an object"),
+        (dict(data=[settings["data.train"]]), "names of files"),
         (dict(data={"prompt": ["a"]}), "Give its rows"),
         (dict(tokenize=lambda row, tokenizer: [1]), r"line 1: data\.tokenize must return"),
     ]:
@@ -106,6 +108,23 @@ def test_an_own_loop_and_then_fit_are_the_scripts_run_and_free_the_devices(setti
     assert losses == column(expected)[:2].tolist()
     saved = meshlm.make_config(tmp_path / "script" / "config.json")
     assert prepare(saved, **ONE).config.objective.name == "dpo"
+
+
+def test_an_interrupt_saves_and_a_notebooks_habits_lose_nothing(settings, rows, monkeypatch):
+    trainer = meshlm.Trainer(settings, **ONE)
+    next(trainer.batches())
+    trainer = meshlm.Trainer(settings, **ONE)  # the cell is run again
+    trainer.config.train.steps = 3
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("meshlm.training.watch.Profiler.before", lambda *_: signal.raise_signal(signal.SIGINT))
+        trainer.fit()
+    models = [trainer.model()]
+    for batch in trainer.batches():
+        trainer.step(batch)
+        models.append(trainer.model())
+    assert [each.config.model.source[-2:] for each in models] == ["@1", "@2", "@3"]
+    with pytest.raises(meshlm.UserError, match="other examples"):
+        meshlm.Trainer(settings, data=rows[1:], **ONE)
 
 
 def test_an_own_objective_sees_the_edited_batch(settings, rows):

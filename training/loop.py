@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -69,12 +69,14 @@ class Loop:
         self.display = Display(self.config.log, self.now.step, job.steps, job.program.objective.shown)
         cleanup.callback(self.display.close)
         cleanup.callback(self.profiler.close)
+        self._reading = cleanup.enter_context(contextlib.ExitStack())
         if not job.folder.step:
             self._prune(first=True)
         if not job.folder.step and not self.config.eval.only:
             self.evaluate()
 
-    def run(self) -> None:
+    def run(self, interrupted: Callable[[], bool] = lambda: False) -> None:
+        """It saves and stops when `interrupted` says so, as it does on SIGTERM."""
         now, start = self.now, self.now.step
         if self.config.eval.only:
             self.evaluate()
@@ -82,7 +84,7 @@ class Loop:
         asked_to_stop = self.cleanup.enter_context(hosts.stop_requests())
         for work in self.works():
             means, rate, last = self._update(work)
-            signalled, late = asked_to_stop() and not last, self._out_of_time() and not last
+            signalled, late = (asked_to_stop() or interrupted()) and not last, self._out_of_time() and not last
             self._after_step(means, rate, last, signalled or late, hurried=signalled)
             if signalled or late:
                 self.saver.wait()
@@ -100,7 +102,8 @@ class Loop:
         if self.config.eval.only:
             raise UserError("With eval.only there is nothing to train on.")
         self.speed = Speedometer(self.job.program, self.config.log.lean)
-        return self.speed.timed(self.cleanup.enter_context(contextlib.closing(self._works())))
+        self._reading.close()  # an earlier call's
+        return self.speed.timed(self._reading.enter_context(contextlib.closing(self._works())))
 
     def step(self, work: Work) -> Line:
         """For a caller's own loop: a step, and what is due after it. It waits for the step's figures."""

@@ -63,12 +63,7 @@ class RunFolder:
         self, source: Source, tokenizer: Tokenizer, fingerprints: dict[str, str], forms: Forms | None = None
     ) -> None:
         """All hosts call this. The first takes the lock, and writes."""
-        before = self._saved.get("fingerprints", fingerprints)
-        for key, fingerprint in fingerprints.items():
-            if before.get(key, fingerprint) != fingerprint:
-                raise self._another_run(f"{key} gives other examples than it had")
-            if key not in before and self._config.objective.precompute_reference:
-                raise self._another_run(f"{key} was not there when the reference scored the data")
+        before = self.check_data(fingerprints)
         settings = {key: value for key, value in flatten(plain(self._config)).items() if key not in _PATHS}
         examples = {f"the examples of {key}": value for key, value in fingerprints.items()}
         hosts.check_same(settings | examples | {"the latest checkpoint": self.step})
@@ -78,6 +73,16 @@ class RunFolder:
             if time.monotonic() > deadline:
                 raise UserError(f"run_dir: the hosts do not share {self.path}. Use a shared file system, or gs://.")
             time.sleep(1)
+
+    def check_data(self, fingerprints: dict[str, str]) -> dict[str, str]:
+        """Refuses other data than the run had, and returns the fingerprints that it knew."""
+        before = self._saved.get("fingerprints", fingerprints)
+        for key, fingerprint in fingerprints.items():
+            if before.get(key, fingerprint) != fingerprint:
+                raise self._another_run(f"{key} gives other examples than it had")
+            if key not in before and self._config.objective.precompute_reference:
+                raise self._another_run(f"{key} was not there when the reference scored the data")
+        return before
 
     @property
     def has_trained(self) -> bool:
