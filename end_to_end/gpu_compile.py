@@ -174,7 +174,11 @@ def lower_steps(architecture: str = "sm_90") -> dict[str, int]:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=whole)
 
     ends = {name: each for name, each in weights.items() if not name.startswith("blocks.")}
-    layer = {name: each.update(shape=(1, *each.shape[1:])) for name, each in weights.items() if name not in ends}
+    layer = {
+        name: each.update(shape=each.shape[1:], sharding=each.sharding.update(spec=jax.P(*each.sharding.spec[1:])))
+        for name, each in weights.items()
+        if name not in ends
+    }
     stacks = [{name.removeprefix("blocks.0."): each for name, each in layer.items()}] * len(programs.groups[0])
     slots = jax.tree.map(lambda one: like(257, *one.shape, dtype=one.dtype), slot_of(Sampling(), [], 0, longest))
     lowered["begin"] = lower(programs.begin, ends, slots.history, like(programs.packed_size(2048, longest)), 2048)

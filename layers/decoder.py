@@ -137,7 +137,10 @@ def run_layers(
     cache: Any,
     context: Context,
 ) -> Output:
-    """Scans stacked blocks, which are the model's layers `numbers`. The cache is the carry, so it is not copied."""
+    """Scans stacked blocks, which are the model's layers `numbers`; a single number goes with one unstacked block.
+
+    The cache is the carry, so it is not copied.
+    """
     arch, policy = blocks.arch, context.remat_policy
     ropes = list(dict.fromkeys(arch.ropes))
     rope_of = jnp.array([ropes.index(rope) for rope in arch.ropes])
@@ -152,6 +155,9 @@ def run_layers(
         x, cache, routing = block(checkpoint_name(x, "layer_input"), layer, attend, cache, context)
         return (x, cache), routing
 
+    if not numbers.ndim:
+        (x, cache), routing = step((x, cache), (blocks, numbers))
+        return Output(x, cache, routing)
     # A loop already keeps the compiler from merging recomputation with the forward pass; one layer makes no loop.
     body = step if policy is None else jax.checkpoint(step, policy=policy, prevent_cse=len(numbers) == 1)
     (x, cache), routing = jax.lax.scan(body, (x, cache), (blocks, numbers))

@@ -16,7 +16,7 @@ from ..layers.attention import LayerData
 from ..layers.context import Context
 from ..layers.decoder import Block, Decoder, PerToken, run_layers
 from ..layers.head import Head
-from ..layers.parameters import Params, bind, stack
+from ..layers.parameters import Params, bind
 from ..runtime import compiler_options
 from .sampler import Drawn, Slots, sample
 from .scheduler import Limits
@@ -43,6 +43,7 @@ class Programs:
 
         # Each group is one call of `layers`, and each range in it is one stack of weights.
         self.groups: list[list[range]] = [[run] for run in arch.runs]
+        self.apart = layout.platform in _GROUP  # without even a leading axis of one, to drop which XLA copies codes
         if most := _GROUP.get(layout.platform):
             sizes = [max(size for size in range(1, most + 1) if len(run) % size == 0) for run in arch.runs]
             self.groups = [
@@ -113,9 +114,10 @@ class Programs:
             return out[None], cache
 
         for params in stacks:
-            count = len(jax.tree.leaves(params)[0])
-            blocks = bind(stack(Block(arch, None if dense else arch.experts), count), params)
-            x, cache, _ = run_layers(blocks, first + jnp.arange(count), x, step.beside, attend, cache, context)
+            count = 1 if self.apart else len(jax.tree.leaves(params)[0])
+            blocks = bind(Block(arch, None if dense else arch.experts), params)
+            numbers = first if self.apart else first + jnp.arange(count)
+            x, cache, _ = run_layers(blocks, numbers, x, step.beside, attend, cache, context)
             first += count
         return cache, x
 

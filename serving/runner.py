@@ -41,6 +41,7 @@ class Runner:
             prefix = f"blocks.{number}."
             wanted = {name: each for name, each in like.items() if name.startswith(prefix)}
             params = load_weights(wanted, layers=range(layers.start - run.start, layers.stop - run.start))
+            params = _without_first_axis(params) if self._programs.apart else params
             return {name.removeprefix(prefix): value for name, value in params.items()}
 
         for group in self._programs.groups:
@@ -103,6 +104,11 @@ class Runner:
         padded = np.array(rows + [(0, self._spare, 0, 0)] * (size - len(rows)), np.int32).T
         self._slots, drawn = self._programs.draw(self._slots, self._ends, *self._programs.pick(x, padded))
         return drawn
+
+
+@jax.jit
+def _without_first_axis(params: Params) -> Params:
+    return jax.tree.map(lambda each: each[0], params)
 
 
 def _bucket(buckets: list[int], size: int) -> int:

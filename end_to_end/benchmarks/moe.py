@@ -71,6 +71,7 @@ def median_seconds(functions: Mapping[str, Callable[[], object]], repeats: int) 
 
 
 def main() -> None:
+    jax.config.update("jax_platforms", "cpu")
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     defaults = {"tokens": 2048, "hidden": 512, "size": 1024, "experts": 16, "active": 2, "repeats": 7}
     for name, default in defaults.items():

@@ -111,6 +111,7 @@ def training(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
+    jax.config.update("jax_platforms", "cpu")
     parts = {"formats": formats, "sparse": sparse, "training": training}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--text", type=Path, required=True)
