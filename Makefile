@@ -19,7 +19,11 @@ test-newest: .venv/newest.installed
 	PYTHONPATH=$(NEWEST)/../cuda-plugin $(NEWEST)/python -m end_to_end.gpu_compile --steps --targets
 
 .venv/newest.installed: requirements-test.txt requirements.txt | $(BIN)/python
+ifneq ($(shell command -v micromamba),)
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/newest -c conda-forge python=3.12 pytorch-cpu=2.13 pip uv
+else
+	python3.12 -m venv .venv/newest && $(NEWEST)/python -m pip install --quiet uv
+endif
 	$(NEWEST)/uv pip install --quiet --python $(NEWEST)/python -r requirements-test.txt
 	$(NEWEST)/uv pip install --quiet --python $(NEWEST)/python --no-deps --target $(NEWEST)/../cuda-plugin \
 		$$($(NEWEST)/python -c "import jax; print(f'jax-cuda13-plugin=={jax.__version__}')")
