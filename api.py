@@ -25,7 +25,7 @@ from .serving.prompts import encode_chat, encode_prompt
 from .serving.request import FIELDS, Backend, Sampling, Update, complete
 from .serving.scoring import RewardModel, encode_for_reward, load_reward_model
 from .training.feed import Work
-from .training.job import prepare
+from .training.job import Job, prepare
 from .training.loop import Loop, Stopped
 from .training.metrics import Line
 from .training.objective import Objective
@@ -279,7 +279,7 @@ class Trainer:
         self.close()
 
     def _prepare(self) -> None:
-        self.job = prepare(make_config(self.config), self._devices)
+        self.job: Job = prepare(make_config(self.config), self._devices)
         self.job.folder.check_data({key: feed.fingerprint() for key, feed in self.job.feeds.items()})
         self._fresh = True
 
