@@ -201,6 +201,7 @@ class Trainer:
         )
         self.config = make_config(config, {key: value for key, value in own.items() if value is not None}, **sections)
         _start(self.config)
+        self.job: Job
         self.metrics: list[Line] = []
         self._loop: Loop | None = None
         self._devices, self._cleanup = devices, contextlib.ExitStack()
@@ -279,7 +280,7 @@ class Trainer:
         self.close()
 
     def _prepare(self) -> None:
-        self.job: Job = prepare(make_config(self.config), self._devices)
+        self.job = prepare(make_config(self.config), self._devices)
         self.job.folder.check_data({key: feed.fingerprint() for key, feed in self.job.feeds.items()})
         self._fresh = True
 
