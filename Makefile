@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NEWEST := .venv/newest/bin
 
-.PHONY: demo test test-slow test-newest lint
+.PHONY: demo test test-slow test-exhaustive test-newest lint
 
 demo: .venv/requirements.installed
 	$(BIN)/python train.py --config=configs/smol_dpo.py
@@ -11,7 +11,10 @@ test: .venv/requirements-test.installed
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile
 
 test-slow: .venv/cuda-plugin.installed
-	$(BIN)/python -m pytest -q -n 2 --maxschedchunk=1 -m slow --durations=30
+	$(BIN)/python -m pytest -q -n 2 --maxschedchunk=1 -m "slow and not exhaustive" --durations=30
+
+test-exhaustive: .venv/cuda-plugin.installed
+	$(BIN)/python -m pytest -q -n 2 --maxschedchunk=1 -m exhaustive
 
 # The quick tests and the GPU lowering again, with Python 3.12 and the newest JAX. conda-forge has PyTorch without CUDA.
 test-newest: .venv/newest.installed

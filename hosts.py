@@ -63,12 +63,12 @@ def find_cluster(coordinator: str | None, count: int | None, index: int | None) 
 
 
 @contextlib.contextmanager
-def together(cluster: Cluster | None) -> Iterator[None]:
+def together(cluster: Cluster | None, heartbeat_seconds: int = 100) -> Iterator[None]:
     """Joins the job. An exception on one host ends all of them with its message, whatever they are waiting for."""
     if cluster is None:
         yield
         return
-    jax.distributed.initialize(**dataclasses.asdict(cluster))
+    jax.distributed.initialize(**dataclasses.asdict(cluster), heartbeat_timeout_seconds=heartbeat_seconds)
     if cluster.coordinator_bind_address:
         _keep_gloo_on(cluster.coordinator_bind_address.rpartition(":")[0].strip("[]"))
     watcher = threading.Thread(target=_await_verdict, daemon=True)

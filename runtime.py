@@ -11,7 +11,10 @@ from typing import Any, NoReturn
 
 import jax
 import jax.extend
+from jax._src import xla_bridge
+from ml_collections import ConfigDict
 
+from .configs import base
 from .errors import UserError
 from .sharding import Layout
 
@@ -64,8 +67,22 @@ def start(platform: str) -> None:
     choose_platform(platform)
 
 
+def share_cores(config: ConfigDict) -> None:
+    """XLA gives small products, such as attention's, one thread. Two CPU devices keep two cores busy with them.
+
+    That pays for pretraining's long rows. Devices or a mesh that the user has chosen stay as they are.
+    """
+    chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
+    chosen = chosen or config.mesh.to_dict() != base.get_config().mesh.to_dict()
+    if config.objective.name == "pretrain" and config.train.batch_size % 2 == 0 and not chosen:
+        jax.config.update("jax_num_cpu_devices", min(2, os.cpu_count() or 1))
+
+
 def choose_platform(name: str) -> None:
-    if name:
+    if name and xla_bridge.backends_are_initialized():
+        if name.replace("cuda", "gpu").replace("rocm", "gpu").partition(",")[0] != jax.default_backend():
+            raise UserError(f"platform is {name}, but JAX has started on {jax.default_backend()}. Restart the process.")
+    elif name:
         on_amd = name == "gpu" and any(each.name.startswith("jax_rocm") for each in pkgutil.iter_modules())
         jax.config.update("jax_platforms", {"gpu": "rocm" if on_amd else "cuda"}.get(name, name))
 

@@ -100,6 +100,8 @@ def video(config: ConfigDict) -> None:
         raise UserError("video needs --output, a .gif, .mp4 or .json file.")
     if INPUT_FRAMES.value and not INPUT.value:
         raise UserError("--input_frames needs --input, the clip to continue.")
+    if GUIDANCE.present and GUIDANCE.value != 1 and not CAPTION.value.strip():
+        raise UserError("--guidance needs --caption, which it steers towards.")
     output, caption = Path(OUTPUT.value).expanduser(), CAPTION.value.strip()
     if INPUT.value and output.exists() and output.samefile(Path(INPUT.value).expanduser()):
         raise UserError(f"--output: {output} is the input. Give another file.")

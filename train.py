@@ -30,6 +30,7 @@ AUTOFIT = flags.DEFINE_bool("autofit", False, "With --plan, search for the best 
 COORDINATOR = flags.DEFINE_string("coordinator", None, "HOST:PORT of process 0. TPU pods and Slurm need no such flags.")
 PROCESS_COUNT = flags.DEFINE_integer("process_count", None, "With --coordinator, how many processes the job has.")
 PROCESS_ID = flags.DEFINE_integer("process_id", None, "With --coordinator, which of them this is, from 0.")
+HEARTBEAT = flags.DEFINE_integer("heartbeat_seconds", 100, "How long a host may be silent before the others end.", 10)
 
 
 def main(config: ConfigDict) -> None:
@@ -41,7 +42,10 @@ def main(config: ConfigDict) -> None:
         raise UserError("--autofit needs a slice to fit, such as --plan=v5e-16.")
 
     runtime.start(config.platform)
-    with hosts.together(hosts.find_cluster(COORDINATOR.value, PROCESS_COUNT.value, PROCESS_ID.value)):
+    cluster = hosts.find_cluster(COORDINATOR.value, PROCESS_COUNT.value, PROCESS_ID.value)
+    if cluster is None:
+        runtime.share_cores(config)
+    with hosts.together(cluster, HEARTBEAT.value):
         if config.log.all_hosts:
             logging.getLogger("meshlm").setLevel(logging.INFO)
         job = prepare(config)

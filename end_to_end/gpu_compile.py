@@ -34,7 +34,8 @@ from meshlm.serving.request import Sampling
 from meshlm.serving.sampler import slot_of
 from meshlm.serving.sizing import size_engine
 from meshlm.sharding import make_layout
-from meshlm.training.job import build_program
+from meshlm.training.models import Models, build_program
+from meshlm.training.objective import make_objective
 from meshlm.weights.sources import open_preset
 
 # The bytes of shared memory that one program may have, and a pattern for the chip's matrix instructions.
@@ -161,7 +162,7 @@ def lower_steps(architecture: str = "sm_90") -> dict[str, int]:
         return function.trace(*arguments).lower(lowering_platforms=("cuda" if "sm" in architecture else "rocm",))
 
     config, source = load_config("llama8b_dpo"), open_preset("llama3.1-8b")
-    program = build_program(config, layout(config.mesh), source, source)
+    program = build_program(config, layout(config.mesh), Models(make_objective(config), source, source))
     state, batch = program.state_like, program.batch_like(program.worst_shape())
     lowered = {
         "accumulate": lower(program.accumulate, state.gradient, state.params, program.fixed_like, batch),

@@ -66,14 +66,6 @@ class _Rendered:
     tagged: bool = False  # the spans come from {% generation %}
 
 
-def load_corpus(
-    source: str, split: str, tokenizer: Tokenizer, options: EncodeOptions, key: str = "data.train"
-) -> Corpus:
-    """Reads and tokenizes a whole source. `key` is the config key that named it."""
-    whole = Source(source, key, split)
-    return make_corpus(whole, [record for _, record in whole.records()], tokenizer, options)
-
-
 def make_corpus(source: Source, records: list[Record], tokenizer: Tokenizer, options: EncodeOptions) -> Corpus:
     corpus = Corpus()
     corpus.examples += (each for _, each in encode(((None, each) for each in records), tokenizer, options, corpus))
@@ -301,10 +293,6 @@ def _covered(offsets: list[Span], spans: list[Span], tagged: bool) -> np.ndarray
     for start, end in spans:
         covered |= (ends > start) & (starts < end if tagged else ends <= end)
     return covered
-
-
-def join_documents(documents: Iterable[Example], length: int) -> Iterator[Example]:
-    return (example for _, example in join(map(Tokenized, documents), length, Counts()))
 
 
 def _marked(sequence: Sequence, tokenizer: Tokenizer) -> str:

@@ -1,10 +1,13 @@
 """Tokenized examples: what the readers produce and the packer consumes."""
 
+import copy
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from ..errors import UserError
 
 
 class Origin(NamedTuple):
@@ -29,6 +32,7 @@ class Sequence:
 
 # The sequences that one loss term needs together: one for SFT; chosen, then rejected, for a preference pair.
 Example = tuple[Sequence, ...]
+Edit = Callable[[list[Example], int], Any]  # the user's `data.edit`
 
 
 def at_end(tokens: Any) -> Sequence:
@@ -42,3 +46,26 @@ def completed(prompt: Sequence, completion: list[int], reward: float = 0.0, trun
     tokens = np.concatenate([prompt.tokens[:-1], np.array(completion, np.int32)])
     origin = prompt.origin._replace(reward=reward, truncated=truncated)
     return (Sequence(tokens, np.arange(len(tokens)) >= len(prompt.tokens) - 1, origin=origin),)
+
+
+def edited(edit: Edit, examples: list[Example], step: int, max_length: int) -> list[Example]:
+    """What the user's function makes of a copy of a step's examples, checked."""
+
+    def as_arrays(each: Sequence) -> Sequence:
+        return dataclasses.replace(
+            each, tokens=np.asarray(each.tokens, np.int32), trained=np.asarray(each.trained, bool)
+        )
+
+    try:
+        result = [tuple(map(as_arrays, example)) for example in edit(copy.deepcopy(examples), step)]
+    except Exception as error:  # the user's own code, or what it returned
+        raise UserError(f"data.edit failed at step {step + 1}: {type(error).__name__}: {error}") from error
+    sequences = [each for example in result for each in example]
+    if [*map(len, result)] != [*map(len, examples)] or not all(
+        len(each.trained) == len(each.tokens) <= max_length and each.tokens.min(initial=0) >= 0 for each in sequences
+    ):
+        raise UserError(
+            f"data.edit, at step {step + 1}, must return {len(examples)} examples of {len(examples[0])} sequence(s),"
+            f" each with at most data.max_length={max_length} token ids and as many entries in `trained`."
+        )
+    return result

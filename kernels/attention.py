@@ -8,17 +8,11 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from . import blockwise, cudnn, flash_tpu, reference
-from .choice import Needs, choose_attention
 from .mask import Mask, forest_mask
 from .options import AttentionOptions
 from .ring import Ring
 
-__all__ = ["AttentionOptions", "attention", "choose_kernel"]
-
-
-def choose_kernel(requested: str, platform: str, head_dim: int) -> str:
-    """`choose_attention`, for a job with no other needs."""
-    return choose_attention(requested, platform, Needs(head_dim))
+__all__ = ["AttentionOptions", "attention"]
 
 
 def attention(

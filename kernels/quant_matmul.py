@@ -1,7 +1,6 @@
 """x times a quantized matrix: the choice of a kernel, the gradient, and the plain-JAX forms that suit a CPU."""
 
 import functools
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +15,6 @@ from .gpu import Gpu
 from .quant_formats import Format, Parts, apart, block_scales, decode, encode_activations, in_planes, unpack
 
 _TILE = 2**19  # weights that a CPU expands for one product: they fit its cache, and can be shared by threads
-_TERMS = 16  # of one unrolled sum. With many more, XLA cuts the fusion apart and compiles slowly.
 MOST_GPU_ROWS = 256  # beyond that a GPU is bound by arithmetic, and expands the matrix once for its own matmul
 
 
@@ -44,7 +42,7 @@ def _product(x: jax.Array, parts: Parts, format: Format, platform: str | Gpu, x_
 
         return quant_triton.product(x, parts, format, dtype, platform)
     if platform == "cpu":
-        return (_vector_product if len(x) == 1 else _tiled_product)(x.astype(jnp.float32), parts, format).astype(dtype)
+        return _tiled_product(x.astype(jnp.float32), parts, format).astype(dtype)
     return _dot(x, decode(parts, format), "ri,io->ro", dtype)
 
 
@@ -67,24 +65,6 @@ def _dot(x: jax.Array, matrix: jax.Array, formula: str, dtype: DTypeLike) -> jax
     precision = "highest" if x.dtype == jnp.float32 else None  # accelerators would otherwise round the operands
     y = jnp.einsum(formula, x, matrix.astype(x.dtype), precision=precision, preferred_element_type=jnp.float32)
     return y.astype(dtype)
-
-
-def _vector_product(x: jax.Array, parts: Parts, format: Format) -> jax.Array:
-    """One row. Codes are unpacked in registers, inside a sum that is written out: XLA vectorizes no fused reduction."""
-    # What makes the operands must stay out of the loop, which would repeat it for each output.
-    x, codes, scales = lax.optimization_barrier((x, parts["codes"], block_scales(parts)))
-    codes = in_planes(codes, format)
-    blocks, planes, width, out = codes.shape
-    step = math.gcd(width, _TERMS // format.runs)
-    codes = codes.reshape(blocks, planes, width // step, step, out)
-    x = x.reshape(blocks, format.runs, width // step, step, 1)
-    terms = (
-        x[:, run, :, i] * unpack([codes[:, plane, :, i] for plane in range(planes)], run, format, exact=False)
-        for i in range(step)
-        for run in range(format.runs)
-    )
-    sums = (functools.reduce(operator.add, terms) * scales[:, None]).reshape(-1, out)
-    return (jnp.ones(len(sums)) @ lax.optimization_barrier(sums))[None]  # a sum() would take the fusion over
 
 
 def _tiled_product(x: jax.Array, parts: Parts, format: Format) -> jax.Array:

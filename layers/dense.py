@@ -51,7 +51,7 @@ def matmul(x: jax.Array, weight: jax.Array | Weight, use: Use) -> jax.Array:
         return grouped_matmul(x, weight, use.sizes, use.platform)
     sharded = use.platform == "tpu" and use.layout is not None and use.layout.shards("embed") > 1
     home = use.layout.sharding(weight.shape, use.axes) if use.layout and sharded else None
-    return _matmul(x, cast(weight, x.dtype), use.dtype, home)
+    return _matmul(x, cast(weight, x.dtype), use.dtype, home, use.platform == "cpu")
 
 
 def cast(weight: jax.Array, dtype: DTypeLike) -> jax.Array:
@@ -65,18 +65,22 @@ def _precision(x: jax.Array) -> str | None:
     return "highest" if x.dtype == jnp.float32 else None  # accelerators would otherwise round the operands
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def _matmul(x: jax.Array, weight: jax.Array, dtype: DTypeLike, home: Any) -> jax.Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4))
+def _matmul(x: jax.Array, weight: jax.Array, dtype: DTypeLike, home: Any, on_cpu: bool) -> jax.Array:
     """`home` is the weight's sharding, where its gradient should be summed over the devices without delay."""
     return jnp.einsum("...i,oi->...o", x, weight, precision=_precision(x), preferred_element_type=dtype)
 
 
-def _matmul_backward(_: DTypeLike, home: Any, saved: tuple[jax.Array, jax.Array], dy: jax.Array) -> tuple:
+def _matmul_backward(_: DTypeLike, home: Any, on_cpu: bool, saved: tuple[jax.Array, jax.Array], dy: jax.Array) -> tuple:
     """The weight's gradient has to transpose its left operand, which is slow on a CPU. So the narrower goes left."""
     x, weight = saved
     dy, tokens = dy.astype(x.dtype), tuple(range(x.ndim - 1))
     outer = functools.partial(jnp.tensordot, axes=(tokens, tokens), precision=_precision(x))
-    d_weight = outer(x, dy).T if x.shape[-1] < dy.shape[-1] else outer(dy, x)
+    if on_cpu and x.shape[-1] < dy.shape[-1]:
+        apart = jax.lax.optimization_barrier  # or the compiler folds the transposes back in
+        d_weight = apart(jnp.tensordot(apart(jnp.moveaxis(x, -1, 0)), dy, len(tokens))).T
+    else:
+        d_weight = outer(x, dy).T if x.shape[-1] < dy.shape[-1] else outer(dy, x)
     dx = jnp.matmul(dy, weight, precision=_precision(x))
     if home is None:
         return dx, d_weight

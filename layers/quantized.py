@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
+from ..kernels import quant_leading
 from ..kernels.quant_formats import Format, Parts, decode, encode, in_blocks
 from ..kernels.quant_matmul import quantized_matmul
 from ..sharding import Axes, Layout
@@ -65,6 +66,42 @@ class Quantized(Weight):
 
     def rows(self, start: jax.Array, count: int) -> "Quantized":
         return jax.tree.map(lambda part: jax.lax.dynamic_slice_in_dim(part, start, count, part.ndim - 1), self)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LeadingQuantized(Weight):
+    """A quantized weight with its parts transposed, as one CPU device serves it. It has no gradient."""
+
+    transposed: Quantized
+
+    @classmethod
+    def of(cls, weight: Quantized) -> "LeadingQuantized":
+        return cls(_transpose(weight))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.transposed.parts["codes"].shape[:-1], self.transposed.inputs)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.transposed.plain
+
+    def materialize(self) -> jax.Array:
+        return _transpose(self.transposed).materialize()
+
+    def matmul(self, x: jax.Array, use: Use) -> jax.Array:
+        format = self.transposed.format
+        rows = in_blocks(x.reshape(-1, x.shape[-1]).astype(jnp.float32), format.block)
+        y = quant_leading.product(rows.reshape(len(rows), -1), self.transposed.parts, format)
+        return y.astype(use.dtype).reshape(*x.shape[:-1], -1)
+
+    def __getitem__(self, ids: jax.Array) -> jax.Array:
+        rows = jax.tree.map(lambda part: part[jnp.ravel(ids)], self).materialize()
+        return rows.reshape(*jnp.shape(ids), -1)
+
+
+_transpose = jax.jit(functools.partial(jax.tree.map, lambda part: part.swapaxes(-1, -2)))
 
 
 def quantize(array: jax.Array | np.ndarray, format: Format, dtype: DTypeLike | None = None) -> Quantized:

@@ -1,97 +1,40 @@
 """Answers a file of requests, one output line for each, in order. Running again continues a job that was stopped."""
 
-import codecs
 import collections
 import contextlib
 import dataclasses
 import fcntl
-import gzip
 import hashlib
-import io
 import itertools
 import json
 import math
 import os
-import zlib
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from ..errors import UserError, suggest
-from ..inputs.readers import nearest_path, read_json_records
+from ..errors import UserError
+from ..inputs.shards import nearest_path
 from ..inputs.tokenizer import Tokenizer
+from .batch_input import (
+    GENERATION_FIELDS,
+    PASSED_ON,
+    SCORE_FIELDS,
+    Row,
+    check_fields,
+    prompt_tokens,
+    read_rows,
+    sampling_of,
+    scored_tokens,
+)
 from .beam import MAX_WIDTH, beam_search
-from .prompts import encode_chat, encode_prompt, encode_text
-from .request import FIELDS, MAX_TOP_LOGPROBS, Backend, BadRequest, Sampling, TokenLogprob, Update, check_number
-from .scoring import RewardModel, encode_for_reward
+from .request import Backend, BadRequest, TokenLogprob, Update, check_number
+from .scoring import RewardModel
 
-_PASSED_ON = ("id", "custom_id")
-_CHAT_ONLY = ("tools", "chat_template_kwargs")
-_KNOWN = (
-    *FIELDS, *_PASSED_ON, *_CHAT_ONLY, "prompt", "messages", "model", "n", "beam_width", "max_completion_tokens",
-    "top_logprobs",
-)  # fmt: skip
-_SCORED = (*_PASSED_ON, *_CHAT_ONLY, "prompt", "messages", "completion")
 _SCORED_AT_ONCE = 256  # lines
 _MOST_HELD = 4096  # lines that may wait in memory for an earlier one to finish
-
-# Bytes that are no text become a lone surrogate, so that they spoil only their own line.
-codecs.register_error("meshlm.mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
-
-
-class Row(NamedTuple):
-    where: str
-    fields: dict[str, Any]
-    problem: str = ""  # why it could not be read
-
-
-def read_rows(file: Path) -> Iterator[Row]:
-    """JSON Lines is read as it is needed. JSON whose values span lines is read whole, and must be valid as a whole."""
-    try:
-        with file.open("rb") as raw:
-            data: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-            if (start := data.peek(4)[:4]) in (b"PK\x03\x04", b"PAR1"):
-                raise UserError(f"--input: {file} is an archive, a workbook or Parquet. Save it as JSON Lines.")
-            text = io.TextIOWrapper(data, json.detect_encoding(start), errors="meshlm.mark")
-            stripped = (line.strip().lstrip("\ufeff") for line in text)  # joined files have a BOM at each joint
-            lines = ((number, line) for number, line in enumerate(stripped, 1) if line)
-            for index, (number, line) in enumerate(lines):
-                rows = _parse(f"line {number}", line)
-                if index == 0 and rows and rows[0].problem and (line == "{" or line[:2] in ("[", "[{")):
-                    data.seek(0)
-                    records = read_json_records(str(file), data.read())
-                    yield from (_row(each.where.removeprefix(f"{file}, "), each.values) for each in records)
-                    return
-                yield from rows
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise UserError(f"--input: {file} cannot be unpacked: {error}") from error
-
-
-def _parse(where: str, line: str) -> list[Row]:
-    try:
-        value = json.loads(line)
-    except json.JSONDecodeError as error:
-        return [Row(where, {}, f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}.")]
-    except (RecursionError, ValueError):
-        return [Row(where, {}, "the JSON is nested too deeply, or has a number that is too long.")]
-    if isinstance(value, list) and (not value or isinstance(value[0], dict)):
-        return [_row(f"{where}, row {number}", each) for number, each in enumerate(value, 1)]
-    return [_row(where, value)]
-
-
-def _row(where: str, value: Any) -> Row:
-    if not isinstance(value, dict):
-        return Row(where, {}, f'expected an object such as {{"prompt": "Hello"}}, found {json.dumps(value)[:60]}.')
-    try:
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
-    except UnicodeEncodeError:
-        return Row(where, {}, "the text is not valid Unicode. Save the file as UTF-8.")
-    except (RecursionError, ValueError):
-        return Row(where, {}, "the JSON has NaN or an infinite number, or is nested too deeply.")
-    return Row(where, {name: each for name, each in value.items() if each is not None})
 
 
 @dataclasses.dataclass
@@ -108,7 +51,7 @@ class _Line:
         return all(choice.finish_reason for choice in self.choices)
 
     def fields(self) -> dict[str, Any]:
-        fields = {name: self.row.fields[name] for name in _PASSED_ON if name in self.row.fields}
+        fields = {name: self.row.fields[name] for name in PASSED_ON if name in self.row.fields}
         if self.error:
             return fields | {"error": f"{self.row.where}: {self.error}"}
         if self.score is not None:
@@ -211,8 +154,8 @@ class BatchJob:
                 sequences = []
                 for line in lines:
                     try:
-                        _check_fields(line.row, _SCORED, "a request to a reward model")
-                        model.check(tokens := _scored(tokenizer, line.row.fields, self._templated))
+                        check_fields(line.row, SCORE_FIELDS, "a request to a reward model")
+                        model.check(tokens := scored_tokens(tokenizer, line.row.fields, self._templated))
                         sequences.append(tokens)
                     except UserError as error:
                         line.error = str(error)
@@ -230,9 +173,9 @@ class BatchJob:
         return f"{self._output} has {self.done} of {self.total} lines{found}.{errors}"
 
     def _start(self, backend: Backend, row: Row, number: int) -> list[Update]:
-        _check_fields(row, _KNOWN, "a request")
-        prompt = _prompt(backend.tokenizer, row.fields)
-        sampling = _sampling(backend.defaults, {"seed": self._seed << 32 | number} | row.fields)
+        check_fields(row, GENERATION_FIELDS, "a request")
+        prompt = prompt_tokens(backend.tokenizer, row.fields)
+        sampling = sampling_of(backend.defaults, {"seed": self._seed << 32 | number} | row.fields)
         if row.fields.get("model", self._model) != self._model:
             sampling = dataclasses.replace(sampling, adapter=str(row.fields["model"]))
         choices = sampling.choices(row.fields.get("n", 1))
@@ -300,61 +243,3 @@ def _settings(config: ConfigDict) -> str:
     return json.dumps(
         [models, config.model.dtype, config.model.param_dtype, config.seed, serve, sections], sort_keys=True
     )
-
-
-def _check_fields(row: Row, known: tuple[str, ...], kind: str) -> None:
-    if row.problem:
-        raise UserError(row.problem)
-    for name in row.fields:
-        if name not in known:
-            raise BadRequest(repr(name[:40]), f"is not a field of {kind}.{suggest(name.lower(), known)}")
-
-
-def _scored(tokenizer: Tokenizer, fields: dict[str, Any], templated: bool) -> list[int]:
-    """A conversation, or a prompt and its completion, gets the ids of training. A prompt alone is taken as it is."""
-    tokens = _prompt(tokenizer, fields, add_generation_prompt=False)
-    if (completion := fields.get("completion")) is None:
-        return tokens
-    if "messages" in fields:
-        raise BadRequest("completion", "goes with prompt. With messages, the answer is the last of them.")
-    if isinstance(fields["prompt"], str):
-        if not isinstance(completion, str):
-            raise BadRequest("completion", "must be text, as the prompt is.")
-        return encode_for_reward(tokenizer, fields["prompt"], completion, templated)
-    if isinstance(completion, str):
-        return tokens + encode_text(tokenizer, completion, "completion", add_special_tokens=False)
-    if not isinstance(completion, list) or not all(type(token) is int for token in completion):
-        raise BadRequest("completion", "must be text or a list of token ids.")
-    return tokens + completion
-
-
-def _prompt(tokenizer: Tokenizer, fields: dict[str, Any], **defaults: Any) -> list[int]:
-    """`defaults` are for the chat template's variables."""
-    if ("prompt" in fields) == ("messages" in fields):
-        raise UserError("a request needs either prompt or messages.")
-    if "prompt" in fields:
-        if extra := [name for name in _CHAT_ONLY if name in fields]:
-            raise BadRequest(extra[0], "goes with messages, not with prompt.")
-        return encode_prompt(tokenizer, fields["prompt"])
-    variables = fields.get("chat_template_kwargs", {})
-    if not isinstance(variables, dict) or variables.keys() & {"self", "tokenizer", "messages", "tools"}:
-        raise BadRequest("chat_template_kwargs", "must be an object, without self, tokenizer, messages or tools.")
-    return encode_chat(tokenizer, fields["messages"], fields.get("tools"), **defaults | variables)
-
-
-def _sampling(defaults: Sampling, fields: dict[str, Any]) -> Sampling:
-    """Takes the names of OpenAI's chat API too: max_completion_tokens, and logprobs=true with top_logprobs."""
-    fields = dict(fields)
-    if "max_completion_tokens" in fields:
-        check_number("max_completion_tokens", limit := fields["max_completion_tokens"], int, 0)
-        if fields.setdefault("max_tokens", limit) != limit:
-            raise BadRequest("max_completion_tokens", "differs from max_tokens. Give one of them.")
-    if "top_logprobs" in fields:
-        check_number("top_logprobs", fields["top_logprobs"], int, 0, MAX_TOP_LOGPROBS)
-        if fields.get("logprobs") is not True:
-            raise BadRequest("top_logprobs", "needs logprobs to be true.")
-    if isinstance(fields.get("logprobs"), bool):
-        fields["logprobs"] = fields.get("top_logprobs", 0) if fields["logprobs"] else None
-    if fields.get("prompt_logprobs") and fields.get("logprobs") is None:
-        fields["logprobs"] = 0
-    return defaults.updated(fields)

@@ -15,7 +15,7 @@ from ..layers.dense import Leading
 from ..layers.forms import Forms
 from ..layers.lora import Adapted
 from ..layers.parameters import Params, specs
-from ..layers.quantized import Quantized
+from ..layers.quantized import LeadingQuantized, Quantized
 from ..layers.weight import materialize
 from ..sharding import MESH_AXES, Layout
 from .weights import for_decoding
@@ -63,8 +63,10 @@ class LiveWeights:
             if isinstance(like[name], Quantized) and isinstance(weight, Adapted):
                 return dataclasses.replace(weight, base=one(name, weight.base), dropout=0.0)
             if isinstance(like[name], Quantized):
-                return dataclasses.replace(like[name], parts=weight.parts)
-            return for_decoding(materialize(weight).astype(like[name].dtype), name, self._specs[name], self.layout)
+                weight = dataclasses.replace(like[name], parts=weight.parts)
+            else:
+                weight = materialize(weight).astype(like[name].dtype)
+            return for_decoding(weight, name, self._specs[name], self.layout)
 
         held = jax.tree.map(lambda each: jax.lax.dynamic_slice_in_dim(each, first, count), held) if count else held
         return {name: one(name, weight) for name, weight in held.items()}
@@ -76,6 +78,8 @@ def _split(weight: Any, like: Any) -> Any:
         return dataclasses.replace(weight, base=_split(weight.base, like), a=jax.P(), b=jax.P())  # type: ignore[arg-type]
     if isinstance(weight, Leading):
         return Leading(like.sharding.spec)
+    if isinstance(weight, LeadingQuantized):
+        return jax.tree.map(lambda _: jax.P(), weight)
     return jax.tree.map(lambda each: each.sharding.spec, like)
 
 

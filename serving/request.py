@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from ..errors import UserError
 from ..inputs.tokenizer import Tokenizer
+from ..weights.hub import ids_in
 
 MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIASES = 300
@@ -109,10 +110,7 @@ def default_sampling(config: ConfigDict) -> Sampling:
 
 def eos_ids(generation_config: Mapping[str, Any], tokenizer: Tokenizer) -> set[int]:
     """The generation config may list several. The tokenizer's counts too, since training ends answers with it."""
-    listed = generation_config.get("eos_token_id")
-    return {
-        token for token in [*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_id] if token is not None
-    }
+    return {*ids_in(generation_config, "eos_token_id"), *([] if tokenizer.eos_id is None else [tokenizer.eos_id])}
 
 
 def check_number(name: str, value: Any, kind: type, low: float, high: float = math.inf) -> None:

@@ -15,6 +15,7 @@ from ..layers import sparse
 from ..layers.dense import Leading
 from ..layers.lora import Adapted
 from ..layers.parameters import Params, Spec, abstract
+from ..layers.quantized import LeadingQuantized, Quantized
 from ..layers.weight import is_weight
 from ..sharding import Layout
 from ..weights.selection import choose_formats, prunable, pruned_source
@@ -35,8 +36,12 @@ class EngineWeights(Protocol):
 
 
 def for_decoding(weight: Any, name: str, spec: Spec, layout: Layout) -> Any:
-    leads = layout.platform == "cpu" and spec.is_matrix and ".experts." not in name and not is_weight(weight)
-    return Leading(weight) if leads else weight
+    """A CPU multiplies a few tokens fastest with the weights as the left operand."""
+    if layout.platform != "cpu" or not spec.is_matrix or ".experts." in name:
+        return weight
+    if isinstance(weight, Quantized) and layout.mesh.size == 1 and not weight.format.int8_activations:
+        return LeadingQuantized.of(weight)
+    return weight if is_weight(weight) else Leading(weight)
 
 
 class ServedWeights:

@@ -1,4 +1,6 @@
+import collections
 import os
+import random
 import tempfile
 
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -56,6 +58,15 @@ def quick_compilation(request, monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(int(quick)))
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
-    """The longest tests start first, so that neither worker is left alone with one at the end."""
+    """Of a `sampled` test's slow cases, a seeded few stay in CI, and the rest become `exhaustive`."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        if (sampled := item.get_closest_marker("sampled")) and item.get_closest_marker("slow"):
+            cases[item.path.name, item.originalname, sampled.args[0]].append(item)
+    for (*_, count), each in cases.items():
+        for item in random.Random(0).sample(each, max(len(each) - count, 0)):
+            item.add_marker("exhaustive")
+    # The longest tests start first, so that neither worker is left alone with one at the end.
     items.sort(key=lambda item: not (item.get_closest_marker("slow") and item.path.name == "test_scripts.py"))

@@ -183,3 +183,10 @@ def test_a_tuned_reward_model_scores_and_judges_rollouts_and_the_result_is_evalu
     task |= dict(test_split="test", output_type="loglikelihood", doc_to_text="q", doc_to_target="blue")
     (tmp_path / "quiz.yaml").write_text(json.dumps(task))
     assert trainer.model(**SMALL).evaluate("quiz", task_dir=tmp_path)["quiz"]["perplexity,none"] > 1
+
+
+def test_a_platform_that_comes_too_late_is_refused(llama):
+    jax.devices()
+    meshlm.load(llama, platform="cpu")
+    with pytest.raises(meshlm.UserError, match="JAX has started on cpu"):
+        meshlm.load(llama, platform="tpu")

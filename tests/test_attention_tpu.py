@@ -70,11 +70,13 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.sampled(12)
 def test_flash_compiles(chip, case):
     assert kernel_calls(compile_gradient(chip, **CASES[case])) == 3
 
 
 @pytest.mark.parametrize(("saved", "calls"), [("nothing", 4), ("attention", 3)])
+@pytest.mark.sampled(2)
 def test_saving_the_name_attention_spares_the_second_forward_kernel(chip, saved, calls):
     # JAX leaves an unused Pallas call in the jaxpr and XLA removes it, so only the compiled program can tell.
     array = functools.partial(jax.ShapeDtypeStruct, sharding=chip)
@@ -89,11 +91,13 @@ def test_saving_the_name_attention_spares_the_second_forward_kernel(chip, saved,
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+@pytest.mark.sampled(2)
 def test_flash_compiles_at_the_highest_matmul_precision(chip, dtype):
     with jax.default_matmul_precision("highest"):
         compile_gradient(chip, dtype=dtype)
 
 
+@pytest.mark.sampled(1)
 def test_flash_needs_at_most_one_copy_of_each_input_and_output_at_full_context(chip):
     # Each is copied into or out of the kernels' layout. How many copies are alive at once is the compiler's choice.
     memory = compile_gradient(chip, length=131072).memory_analysis()

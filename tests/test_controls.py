@@ -71,6 +71,7 @@ def test_a_stack_of_layers_moves_as_optax_moves_each_layer_alone(changes, oracle
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["adafactor", "muon"])
+@pytest.mark.sampled(1)
 def test_such_an_optimizer_resumes_on_another_mesh(sft, tmp_path, name):
     sft |= {"optimizer.name": name, "checkpoint.last": True, "train.batch_size": 14}
     unbroken = column(run(sft | {"run_dir": str(tmp_path / "unbroken")}))

@@ -142,7 +142,7 @@ def test_stacks_are_written_and_read_a_matrix_at_a_time(tmp_path, writer, monkey
         return stack[index]
 
     if writer == "conversion":
-        CheckpointWriter(tmp_path, ["experts"]).write("experts", stack.shape, stack.dtype, read)
+        CheckpointWriter(tmp_path, ["experts"]).write({"experts": stack}, lambda index: {"experts": read(index)})
     else:
         with contextlib.closing(Checkpoints(tmp_path)) as manager:
             manager.save(0, params={"experts": jax.numpy.array(stack)})

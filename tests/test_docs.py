@@ -71,16 +71,45 @@ def test_the_snippets_for_recipes_make_valid_configs(name):
         assert config.to_dict() != base.get_config().to_dict()
 
 
+def serve_and_ask(folder, *command):
+    """Runs the client of http.md against the server."""
+    with subprocess.Popen(
+        [*command, "--port=0", "--name=smol"], cwd=folder, stdout=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            url = next(line for line in server.stdout if line.startswith("Serving on http://127.0.0.1:")).split()[-1]
+            (client,) = blocks(ROOT / "docs" / "http.md", "python")
+            exec(client.replace("http://127.0.0.1:8000", url.removesuffix("/v1")), names := {})
+            assert names["reply"].usage.completion_tokens > 0
+        finally:
+            server.kill()
+
+
+OTHER_PAGES = ["grpo", "models", "preferences", "quantization", "serving", "training"]
+
+
 @pytest.mark.slow
-def test_the_readmes_commands_run(home):
+@pytest.mark.parametrize(
+    "page",
+    ["README", *(pytest.param(f"docs/{name}", marks=pytest.mark.exhaustive) for name in OTHER_PAGES)],
+)
+def test_a_pages_commands_run(home, page):
+    """Plans, `eval` and the scripts of end_to_end/ have tests of their own."""
     (home / "my_rows.csv").write_text('Question,Answer\nWhat is blue,The sky\n"Green, or blue",Green\n')
-    shutil.copy(ROOT / "configs" / "data" / "stories.txt", home / "my_book.txt")
+    (home / "in.jsonl").write_text('{"prompt": "The sky"}\n')
     (home / "configs").symlink_to(ROOT / "configs")
-    for _, script, *arguments in commands(ROOT / "README.md"):
-        if not any("--plan" in each for each in arguments):  # test_scripts.py compiles that one
-            short = ["--config.train.steps=4", "--config.train.shapes=1"] if script == "train.py" else []
-            run_in(home, sys.executable, ROOT / script, *arguments, *short, "--config.sampling.max_tokens=4")
-    assert {each.name for each in home.glob("*s/*") if each.is_dir()} >= {"smol_dpo", "mine", "tiny_pretrain"}
+    for name in ("my_book.txt", "book.txt"):
+        shutil.copy(ROOT / "configs" / "data" / "stories.txt", home / name)
+    for name in ["SRC", "openai-community/gpt2", *["runs/smol_dpo"] * (page != "README")]:
+        shutil.copytree(home / SMOL, home / name)
+    before = set(home.rglob("*"))
+    for _, script, *arguments in commands(ROOT / f"{page}.md"):
+        if script == "-m" or "eval" in arguments or any("--plan" in each for each in arguments):
+            continue
+        short = ["--config.train.steps=4", "--config.train.shapes=1"] if script == "train.py" else []
+        short += ["--config.sampling.max_tokens=4", "--config.serve.step_tokens=4"]
+        (serve_and_ask if "http" in arguments else run_in)(home, sys.executable, ROOT / script, *arguments, *short)
+    assert set(home.rglob("*")) > before
 
 
 @pytest.mark.slow

@@ -10,11 +10,12 @@ import datasets
 import numpy as np
 import pytest
 import trl
+from tiny import load_corpus
 from tiny_tokenizer import CHATML, write_tokenizer
 from transformers import AutoTokenizer
 
 from meshlm.errors import UserError
-from meshlm.inputs.encoding import EncodeOptions, describe, load_corpus
+from meshlm.inputs.encoding import EncodeOptions, describe
 from meshlm.inputs.tokenizer import TOKENIZER_FILES, Tokenizer
 
 MAX_LENGTH = 48
@@ -52,7 +53,7 @@ def load(tmp_path):
         tokenizer = Tokenizer.load(folder or write_tokenizer(tmp_path, template, add_bos))
         file = tmp_path / ("rows.txt" if isinstance(rows, str) else "rows.jsonl")
         file.write_text(rows if isinstance(rows, str) else "".join(json.dumps(row) + "\n" for row in rows))
-        return load_corpus(str(file), "train", tokenizer, EncodeOptions(paired, max_length, **options)), tokenizer
+        return load_corpus(str(file), tokenizer, EncodeOptions(paired, max_length, **options)), tokenizer
 
     return load
 

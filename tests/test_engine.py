@@ -15,7 +15,7 @@ from meshlm.serving.request import BadRequest, Sampling, complete
 from meshlm.serving.sampler import slot_of
 from meshlm.serving.sizing import size_engine
 from meshlm.sharding import bytes_per_device
-from meshlm.training.topologies import find_slice
+from meshlm.training.topologies import find_topology
 from meshlm.weights.sources import open_preset
 
 SMALL = {"serve.page_size": 4, "serve.step_tokens": 16, "serve.max_sequences": 4, "serve.max_length": 48}
@@ -77,6 +77,7 @@ QUICK = ("llama3", "phi3", "qwen2-moe", "falcon-rw", "gemma3", "gpt2")
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in CASES]
 )
+@pytest.mark.sampled(4)
 def test_greedy_tokens_equal_transformers_alone_batched_cached_and_preempted(name, tmp_path):
     folder = write_case(tmp_path, name)
     engine = engine_for(folder, **{"serve.step_tokens": 4})  # two shapes
@@ -205,8 +206,9 @@ def test_the_cache_follows_its_budget_and_dtype(llama, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("topology", ["v5e-8", "v6e-8"])
 @pytest.mark.optimized
+@pytest.mark.sampled(1)
 def test_the_8b_step_compiles_with_no_temporary_near_the_cache(topology):
-    chip, devices = find_slice(topology)
+    chip, devices = (found := find_topology(topology)).chip, found.devices()
     config = load_config()
     programs, weights, longest = size_engine(config, open_preset("llama3.1-8b").arch, 128256, devices, chip.memory)
     whole = programs.context.layout.sharding()

@@ -131,6 +131,7 @@ def test_an_unknown_task_gets_the_nearest_name():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_piqa_benchmark_gives_both_sides_the_same_accuracy(llama, tmp_path):
     (tmp_path / "questions").write_text("\n".join(map(json.dumps, QUESTIONS)))
     (tmp_path / "labels").write_text("\n".join(str(row["label"]) for row in QUESTIONS))

@@ -10,7 +10,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from meshlm.kernels.grouped import grouped_matmul
-from meshlm.training.topologies import find_slice
+from meshlm.training.topologies import find_topology
 
 ROWS = 203
 SIZES = {
@@ -119,7 +119,7 @@ TARGETS = {  # slice, M, E, N, K, dtype
 @pytest.mark.optimized
 def test_megablox_compiles(case):
     chips, m, e, n, k, dtype = TARGETS[case]
-    chip = NamedSharding(Mesh(find_slice(chips)[1][:1], ("chip",)), PartitionSpec())
+    chip = NamedSharding(Mesh(find_topology(chips).devices()[:1], ("chip",)), PartitionSpec())
     array = functools.partial(jax.ShapeDtypeStruct, sharding=chip)
     inputs = array((m, k), dtype), array((e, n, k), dtype), array((e,), jnp.int32), array((m, n), dtype)
     with jax.default_matmul_precision("highest"):

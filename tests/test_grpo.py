@@ -122,6 +122,7 @@ def test_losses_and_gradients_equal_trls_on_the_same_completions(settings, tmp_p
         pytest.param("gemma2", 4, {"mesh.stage": 2, "mesh.context": 2}, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.sampled(1)
 def test_the_engine_has_the_trainers_log_probabilities(settings, tmp_path, monkeypatch, family, devices, changes):
     settings |= changes | {"model.source": str(write_case(tmp_path / "model", family)), "train.steps": 2}
     job = prepare(load_config(overrides=settings | {"optimizer.learning_rate": 0.02}), jax.devices()[:devices])

@@ -28,7 +28,7 @@ def two_hosts(settings, tmp_path, second=None):
     processes = []
     try:
         for index, own in enumerate((settings, settings | (second or {}))):
-            place = [f"--coordinator={address}", "--process_count=2", f"--process_id={index}"]
+            place = [f"--coordinator={address}", "--process_count=2", f"--process_id={index}", "--heartbeat_seconds=20"]
             with (tmp_path / f"{index}.log").open("w") as log:
                 command = [sys.executable, "train.py", *place, *flags(own)]
                 environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
@@ -75,7 +75,7 @@ def test_one_of_two_is_killed_and_one_process_finishes_on_another_mesh(settings,
 
 
 def test_sigterm_to_one_of_two_saves_one_step_on_both_and_they_resume_past_damage(settings, tmp_path):
-    settings |= {"train.steps": 100_000, "checkpoint.every": 7, "log.every": 5}
+    settings |= {"train.steps": 100_000, "checkpoint.every": 7, "log.every": 5, "log.all_hosts": True}
     with two_hosts(settings, tmp_path) as processes:
         await_checkpoint(processes, tmp_path)
         processes[1].send_signal(signal.SIGTERM)
@@ -83,6 +83,7 @@ def test_sigterm_to_one_of_two_saves_one_step_on_both_and_they_resume_past_damag
     before, step = saved_steps(tmp_path / "run")
     assert all(f"Stopped by SIGTERM. Step {step} is saved" in output for output in outputs(tmp_path))
     assert read_metrics(tmp_path)[-1]["step"] == step
+    assert all('{"step": 5,' in output for output in outputs(tmp_path))
 
     files = (tmp_path / "run" / "checkpoints" / str(step)).glob("params/ocdbt.process_1/d/*")
     max(files, key=lambda file: file.stat().st_size).unlink()  # the other host reads its own part well

@@ -112,6 +112,7 @@ def test_a_new_adapter_trains_alone_and_exports_through_the_script(settings, tmp
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_qlora_with_dropout_is_the_same_on_any_mesh_and_resumes(settings, tmp_path):
     base = write_model(tmp_path / "base", "mixtral", num_local_experts=4)
     settings |= LORA | {"model.source": str(base), "quant.weights": "nf4", "quant.block": 8, "lora.dropout": 0.3}

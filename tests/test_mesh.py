@@ -60,6 +60,7 @@ def cases():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("mesh", "kind", "objective"), list(cases()))
+@pytest.mark.sampled(6)
 def test_each_axis_alone_and_in_pairs(settings, models, mesh, kind, objective):
     compare(settings, models[kind], objective, {f"mesh.{axis}": size for axis, size in mesh.items()})
 

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from meshlm.errors import UserError
 from meshlm.kernels import paged, paged_scaled
 from meshlm.kernels.options import AttentionOptions
-from meshlm.training.topologies import find_slice
+from meshlm.training.topologies import find_topology
 
 quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 KERNELS = ("reference", "blockwise", "flash")
@@ -313,9 +313,10 @@ TPU_CASES = {
 @pytest.mark.slow
 @pytest.mark.parametrize("case", TPU_CASES)
 @pytest.mark.optimized
+@pytest.mark.sampled(6)
 def test_compiles_for_tpus_without_copying_the_cache(case):
     generation, chips, changes = TPU_CASES[case]
     settings = LLAMA_8B | changes
-    compiled, cache_bytes = compile_layers(find_slice(f"{generation}-8")[1][:chips], **settings)
+    compiled, cache_bytes = compile_layers(find_topology(f"{generation}-8").devices()[:chips], **settings)
     assert ("tpu_custom_call" in compiled.as_text()) == (settings["kernel"] == "flash")
     assert_in_place(compiled, cache_bytes)

@@ -57,6 +57,7 @@ def covering():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("job", list(covering()), ids=lambda job: "-".join(map(str, job.values())))
+@pytest.mark.sampled(8)
 def test_a_combination_trains_or_is_refused(job, settings, tmp_path):
     settings |= {"model.source": str(write_case(tmp_path / "model", job["family"])), "lora.rank": job["lora"]}
     layers = open_source(settings["model.source"]).arch.runs

@@ -17,6 +17,7 @@ from meshlm.training import autofit, hlo, planner
 from meshlm.training.chips import TPUS, peak_flops
 from meshlm.training.compilation import _copy_of_stderr, compile_and_read, gathered_whole
 from meshlm.training.topologies import find_topology
+from meshlm.weights.hub import Unreachable
 
 TOY = dict(
     model_type="llama", vocab_size=1024, hidden_size=256, intermediate_size=512, num_hidden_layers=2,
@@ -168,6 +169,7 @@ def test_nested_loops_multiply_a_collective_and_an_unknown_one_is_marked():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["v4-8", "v5e-4", "v5p-8", "v6e-4", "tpu7x-8", "2xv5e-4"])
 @pytest.mark.optimized
+@pytest.mark.sampled(2)
 def test_each_generation_compiles_with_its_flags(name, capfd):
     topology = find_topology(name)
     layout = topology.layout({"fsdp": -1})
@@ -225,3 +227,15 @@ def test_autofit_through_the_script(tmp_path):
     assert result["flags"] in output.splitlines()[-1] and "Roofline estimate" in output
     assert result["collectives"] and all(each["exact"] for each in result["collectives"].values())
     assert result["involuntary_rematerialization"] is result["gathers_all_layers"] is False
+
+
+def test_a_teacher_out_of_reach_is_planned_by_its_preset(configure, monkeypatch):
+    def unreachable(*_):
+        raise Unreachable("gated")
+
+    monkeypatch.setattr("meshlm.training.models.open_source", unreachable)
+    settings = {"objective__name": "distill", "objective__teacher": "org/teacher"}
+    models = planner.open_sources(configure(**settings, objective__teacher_preset="llama2-7b"))
+    assert (models.source.arch.mlp_size, models.reference.arch.mlp_size) == (14336, 11008)
+    with pytest.raises(Unreachable):
+        planner.open_sources(configure(**settings))

@@ -9,15 +9,16 @@ import pytest
 import torch
 import transformers
 from family_cases import write_case
-from tiny import column, flags, run, script, their_model
+from tiny import column, flags, load_corpus, run, script, their_model
 from tiny_tokenizer import write_tokenizer
 
 from meshlm.configs.loading import load_config
 from meshlm.end_to_end.benchmarks.trl_peer import preference_loss_with_trl
 from meshlm.errors import UserError
-from meshlm.inputs.encoding import EncodeOptions, load_corpus
+from meshlm.inputs.encoding import EncodeOptions
 from meshlm.inputs.tokenizer import Tokenizer
-from meshlm.serving.batch import BatchJob, read_rows
+from meshlm.serving.batch import BatchJob
+from meshlm.serving.batch_input import read_rows
 from meshlm.serving.engine import load_engine
 from meshlm.serving.scoring import RewardModel, encode_for_reward, load_reward_model
 from meshlm.serving.torch_backend import load_torch_backend
@@ -170,6 +171,7 @@ OTHERS = "llama-dynamic mistral mixtral qwen2 qwen2-moe qwen3 qwen3-moe falcon-7
 
 
 @pytest.mark.parametrize("case", [*QUICK, *(pytest.param(each, marks=pytest.mark.slow) for each in OTHERS.split())])
+@pytest.mark.sampled(2)
 def test_import_and_export_give_transformers_scores_although_pad_is_eos(tmp_path, case):
     folder = write_classifier(write_case(tmp_path / "base", case), tmp_path / "theirs")
     expected = their_scores(classifier(folder))  # with no pad_token_id, it reads the last token
@@ -235,7 +237,7 @@ def test_scores_do_not_depend_on_the_mesh_and_a_shared_prompt_is_computed_once(r
 def test_an_answer_is_scored_with_the_ids_of_training(llama, tmp_path, templated):
     tokenizer, row = Tokenizer.load(llama), {"prompt": "What is", "chosen": " the sky", "rejected": " green"}
     options = EncodeOptions(True, 96, chat_template=templated)
-    ((chosen, _),) = load_corpus(write_lines(tmp_path / "row.jsonl", [row]), "train", tokenizer, options).examples
+    ((chosen, _),) = load_corpus(write_lines(tmp_path / "row.jsonl", [row]), tokenizer, options).examples
     assert encode_for_reward(tokenizer, "What is", " the sky", templated) == chosen.tokens.tolist()
 
 

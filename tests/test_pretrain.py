@@ -2,6 +2,7 @@
 
 import json
 import random
+import types
 
 import numpy as np
 import pytest
@@ -9,8 +10,10 @@ import torch
 import transformers
 from tiny import ROOT, column, run, their_model, write_model
 
+from meshlm import runtime
+from meshlm.configs.loading import load_config
 from meshlm.end_to_end.benchmarks.pretraining import small_job
-from meshlm.inputs.encoding import join_documents
+from meshlm.inputs.encoding import Counts, Tokenized, join
 from meshlm.inputs.examples import Sequence
 
 WORDS = ["the", "sky", "is", "blue", "and", "green", "to", "ma", "na", "po"]
@@ -25,7 +28,7 @@ def write_documents(file, count=12):
 
 def test_rows_are_full_and_hold_every_token_once():
     documents = [np.arange(size, dtype=np.int32) + 100 * size for size in (3, 17, 1, 8, 4)]
-    rows = [row for (row,) in join_documents(((Sequence(each, each > 0),) for each in documents), 7)]
+    rows = [row for _, (row,) in join((Tokenized((Sequence(each, each > 0),)) for each in documents), 7, Counts())]
     assert [len(row.tokens) for row in rows] == [7, 7, 7, 7, 5]
     assert np.concatenate([row.tokens for row in rows]).tolist() == np.concatenate(documents).tolist()
     assert [row.starts.tolist() for row in rows] == [[0, 3], [0], [0, 6], [0], [0, 1]]
@@ -75,3 +78,16 @@ PYTORCH_CURVE = [
 def test_a_small_run_follows_the_stored_curve(tmp_path):
     job = small_job(ROOT / "configs" / "data" / "stories.txt", tmp_path, len(PYTORCH_CURVE))
     np.testing.assert_allclose(column(run(job | {"run_dir": str(tmp_path / "run")})), PYTORCH_CURVE, atol=5e-4)
+
+
+@pytest.mark.parametrize(
+    ("changes", "chosen", "devices"),
+    [({}, -1, 2), ({}, 1, 1), ({"objective.name": "sft"}, -1, -1), ({"mesh.fsdp": 1}, -1, -1)],
+)
+def test_pretraining_takes_two_cpu_devices_unless_the_user_has_chosen(monkeypatch, changes, chosen, devices):
+    values = {"jax_num_cpu_devices": chosen}
+    config = types.SimpleNamespace(values=values, update=values.__setitem__)
+    monkeypatch.setattr(runtime, "jax", types.SimpleNamespace(config=config))
+    monkeypatch.setattr("os.cpu_count", lambda: 4)
+    runtime.share_cores(load_config(overrides={"objective.name": "pretrain"} | changes))
+    assert values["jax_num_cpu_devices"] == devices

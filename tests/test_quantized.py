@@ -10,9 +10,10 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 from meshlm.errors import UserError
-from meshlm.kernels import quant_formats, quant_matmul
+from meshlm.kernels import quant_formats, quant_leading, quant_matmul
 from meshlm.layers.quantized import (
     Format,
+    LeadingQuantized,
     Quantized,
     dequantize_on_host,
     load_quantized,
@@ -22,7 +23,7 @@ from meshlm.layers.quantized import (
 )
 from meshlm.layers.weight import Use
 from meshlm.sharding import make_layout
-from meshlm.training.topologies import find_slice
+from meshlm.training.topologies import find_topology
 
 FORMATS = {kind: Format(kind) for kind in ("int8", "int6", "int4", "nf4", "fp8")} | {
     "nested": Format("nf4", nested=True),
@@ -130,10 +131,21 @@ def test_mistakes_name_their_key(options, key):
         Format(**options)
 
 
-@pytest.mark.parametrize("tokens", [(1, 1), (2, 3)])
+@pytest.mark.parametrize("format", [*list(FORMATS.values())[:-1], Format("int6", 24), Format("int8", 256)], ids=str)
+def test_the_form_in_which_a_cpu_serves(format, monkeypatch):
+    monkeypatch.setattr(quant_leading, "_TILE", 1)  # so that there are several tiles, and the last overlaps
+    matrix = normal(29, 150)
+    weight, plain = LeadingQuantized.of(on_host(matrix, format)), rounded(matrix, format)
+    assert weight.shape == matrix.shape
+    np.testing.assert_allclose(jax.jit(lambda each: each[np.array([[3, 1]])])(weight), plain[None, [3, 1]], rtol=1e-6)
+    for x in (normal(1, 1, 150, seed=1), normal(2, 1, 150, seed=2)):
+        y, expected = jax.jit(lambda each, x: each.matmul(x, Use(jnp.float32)))(weight, x), x @ plain.T
+        np.testing.assert_allclose(y, expected, atol=1e-5 * np.abs(expected).max())
+
+
 @pytest.mark.parametrize("name", FORMATS)
-def test_product_and_gradient(name, tokens):
-    check_product(FORMATS[name], tokens, 12, 100, Use(jnp.float32))
+def test_product_and_gradient(name):
+    check_product(FORMATS[name], (2, 3), 12, 100, Use(jnp.float32))
 
 
 @pytest.mark.parametrize(("kind", "width"), [("int4", 8), ("int6", 2)])
@@ -236,9 +248,10 @@ def compile_for_tpu(layout, format, x_shape, out, dtype, axes):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", TARGETS)
 @pytest.mark.optimized
+@pytest.mark.sampled(5)
 def test_tpu_kernels_compile(case):
     chips, format, tokens, out, inputs, dtype = TARGETS[case]
-    layout = make_layout({}, find_slice(chips)[1][:1])
+    layout = make_layout({}, find_topology(chips).devices()[:1])
     compiled = compile_for_tpu(layout, format, (1, tokens, inputs), out, dtype, ("mlp", "embed"))
     if tokens == 16:
         assert compiled.memory_analysis().temp_size_in_bytes < out * inputs / 8
@@ -247,7 +260,7 @@ def test_tpu_kernels_compile(case):
 @pytest.mark.slow
 @pytest.mark.optimized
 def test_a_tpu_mesh_gathers_the_packed_weight():
-    layout = make_layout({"fsdp": 2, "tensor": 2}, find_slice("v5e-4")[1])
+    layout = make_layout({"fsdp": 2, "tensor": 2}, find_topology("v5e-4").devices())
     text = compile_for_tpu(layout, Format("nf4"), (2, 16, 14336), 4096, jnp.bfloat16, ("embed", "mlp")).as_text()
     assert any("s8[3584,4096]" in line and "all-gather" in line for line in text.splitlines())
     assert "bf16[7168,4096]" not in text

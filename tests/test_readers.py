@@ -7,9 +7,9 @@ import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
+from tiny import read_records
 
 from meshlm.errors import UserError
-from meshlm.inputs.readers import read_records
 
 ROWS = [
     {"prompt": "Où est; le café?", "completion": 'He said "here",\nthen left.'},

@@ -76,9 +76,12 @@ def test_the_demo_learns_and_its_export_gives_the_same_logits(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["llama8b_dpo", "pretrain_2048", "llama8b_qlora"])  # end_to_end/plans.py has the rest
+@pytest.mark.parametrize(
+    "name", ["llama8b_dpo", "pretrain_2048", pytest.param("llama8b_qlora", marks=pytest.mark.exhaustive)]
+)
 @pytest.mark.optimized
 def test_a_recipe_plans_to_fit(name):
+    """end_to_end/plans.py has the other recipes."""
     plan, faults = plans.check(name)
     assert not faults and plan["attention"] == "flash"
     if name == "llama8b_dpo":
@@ -88,6 +91,7 @@ def test_a_recipe_plans_to_fit(name):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_benchmark_runs_at_toy_size(llama, tmp_path):
     rows = [dict(instruction=f"Say {n}", input="now" * (n % 2), chosen=f"{n}", rejected="no") for n in range(4)]
     (tmp_path / "rows.json").write_text(json.dumps(rows))

@@ -22,13 +22,12 @@ import pytest
 import zstandard
 from array_record.python.array_record_module import ArrayRecordWriter
 from bucket import NAME, serve
-from tiny import column, run, script
+from tiny import column, read_records, run, script
 from tiny_tokenizer import write_tokenizer
 
 from meshlm.configs.loading import load_config
 from meshlm.errors import UserError
 from meshlm.inputs import text, text_formats
-from meshlm.inputs.readers import read_records
 from meshlm.inputs.sampling import sample_texts
 from meshlm.inputs.streams import Stream
 from meshlm.inputs.tokenizer import Tokenizer
@@ -342,6 +341,7 @@ def test_a_bucket_is_streamed(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_benchmark_runs(llama):
     assert "rows_full" in script(
         "-m", "end_to_end.benchmarks.streaming", "--sizes=2,20", "--steps=5", f"--tokenizer={llama}"

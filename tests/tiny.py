@@ -16,6 +16,8 @@ import transformers
 from tiny_tokenizer import VOCAB_SIZE, write_tokenizer
 
 from meshlm.configs.loading import load_config
+from meshlm.inputs.encoding import make_corpus
+from meshlm.inputs.sources import Source
 from meshlm.layers.attention import attend_in_rows
 from meshlm.layers.context import make_context
 from meshlm.layers.decoder import Decoder
@@ -136,3 +138,11 @@ def their_logits(source, tokens):
 
 def random_tokens(rows=2, length=48, vocabulary=VOCAB_SIZE):
     return np.random.default_rng(0).integers(vocabulary, size=(rows, length))
+
+
+def read_records(source, split="train", key="data.train"):
+    return [record for _, record in Source(source, key, split).records()]
+
+
+def load_corpus(source, tokenizer, options):
+    return make_corpus(Source(source, "data.train", "train"), read_records(source), tokenizer, options)

@@ -12,9 +12,8 @@ from ml_collections import ConfigDict
 from ..errors import UserError
 from ..layers.context import REMAT
 from ..sharding import MESH_AXES, abstract_layout
-from ..weights.sources import Source
 from .estimate import Estimate, Estimator
-from .job import build_program
+from .models import Models, build_program
 from .planner import Plan, make_plan, open_sources, report
 from .program import Program
 from .topologies import Topology, find_topology
@@ -38,8 +37,8 @@ class Candidate(NamedTuple):
 
 def autofit(config: ConfigDict, name: str) -> Plan:
     topology = find_topology(name)
-    source, reference = open_sources(config)
-    ranked = rank(config, topology, source, reference)
+    models = open_sources(config)
+    ranked = rank(config, topology, models)
     budget = topology.limit if topology.platform == "tpu" else int(GPU_SHARE * topology.limit)
     log.info("Estimated %d settings, of which %d should fit.", len(ranked), len(_within(ranked, budget)))
 
@@ -48,13 +47,13 @@ def autofit(config: ConfigDict, name: str) -> Plan:
         # The estimate may be too high as well as too low, so the leanest is tried before giving up.
         best = next(iter(_within(ranked, budget)), leanest) if left else leanest
         chosen = _with(config, best.settings)
-        program = build_program(chosen, topology.layout(chosen.mesh), source, reference)
+        program = build_program(chosen, topology.layout(chosen.mesh), models)
         held = best.estimate.peak - best.estimate.device["activations and temporaries"]
         if held > topology.limit:  # no compiler can help that
             needed = best.estimate.peak
             break
         log.info("Trying %s", best.flags)
-        result = make_plan(program, topology, source.name, config.data.max_length)
+        result = make_plan(program, topology, models.source.name, config.data.max_length)
         result["flags"] = best.flags
         if result["fits"]:
             report(config, result)
@@ -72,16 +71,16 @@ def autofit(config: ConfigDict, name: str) -> Plan:
     )
 
 
-def rank(config: ConfigDict, topology: Topology, source: Source, reference: Source | None) -> list[Candidate]:
+def rank(config: ConfigDict, topology: Topology, models: Models) -> list[Candidate]:
     """Every valid setting, the fastest first. Hidden traffic counts a little, as no overlap is perfect."""
     candidates, length = [], config.data.max_length
     refusal = UserError(f"No mesh of {topology.device_count} devices suits this model.")
-    for sizes in _meshes(topology, bool(source.arch.experts), length):
+    for sizes in _meshes(topology, bool(models.source.arch.experts), length):
         mesh = {f"mesh.{axis}": size for axis, size in sizes.items()}
         least = _with(config, mesh | {"model.remat": "full", "train.microbatch_tokens": 1})
         try:
             layout = abstract_layout(least.mesh, topology.device_count, topology.platform, topology.chip.architecture)
-            program = build_program(least, layout, source, reference)
+            program = build_program(least, layout, models)
         except UserError as error:
             refusal = error
             continue

@@ -1,12 +1,11 @@
 """Examples on their way to the device: ordered, packed, padded and sharded."""
 
 import contextlib
-import copy
 import dataclasses
 import itertools
 import logging
 import math
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +15,7 @@ from ml_collections import ConfigDict
 from ..errors import UserError
 from ..inputs.ahead import ahead
 from ..inputs.encoding import EncodeOptions, describe, make_corpus
-from ..inputs.examples import Example, completed
+from ..inputs.examples import Edit, Example, completed, edited
 from ..inputs.order import Order
 from ..inputs.sources import find_sources
 from ..inputs.streams import Loaded, Mixture, Stream, hash_examples
@@ -60,12 +59,21 @@ class _Extent:
 class Feed:
     """One small source is held in `examples`, and its steps are numbered. All else is a mixture, with positions."""
 
-    def __init__(self, key: str, mixture: Mixture, extent: _Extent, program: Program, shapes: int, seed: int = 0):
+    def __init__(
+        self,
+        key: str,
+        mixture: Mixture,
+        extent: _Extent,
+        program: Program,
+        shapes: int,
+        seed: int = 0,
+        edit: Edit | None = None,
+    ):
         self._key, self._mixture, self._extent, self._program, self._seed = key, mixture, extent, program, seed
         self.examples: Sequence[Example] = ()
         self.order: Order | None = None
         self.reference: np.ndarray | None = None  # [examples, sequences], where it is computed beforehand
-        self.edit: Callable[[list[Example], int], Any] | None = None  # the user's, for `data.edit`
+        self._edit = edit
         ends = [extent.steps] if extent.steps else []
         first = mixture.members[0]
         if len(mixture.members) == 1 and isinstance(first, Loaded):
@@ -128,31 +136,6 @@ class Feed:
         work = Work(chosen.numbers, [], 0, 0, [], chosen.position, chosen.last, (0, 0), chosen.examples)
         return work if self._program.objective.group else self.pack(work, chosen.examples, step)
 
-    def _edited(self, examples: list[Example], step: int) -> list[Example]:
-        assert self.edit is not None
-        try:
-            edited = [
-                tuple(
-                    dataclasses.replace(
-                        each, tokens=np.asarray(each.tokens, np.int32), trained=np.asarray(each.trained, bool)
-                    )
-                    for each in example
-                )
-                for example in self.edit(copy.deepcopy(examples), step)
-            ]
-        except Exception as error:  # the user's own code, or what it returned
-            raise UserError(f"data.edit failed at step {step + 1}: {type(error).__name__}: {error}") from error
-        sequences, most = [each for example in edited for each in example], self._program.max_length
-        if [*map(len, edited)] != [*map(len, examples)] or not all(
-            len(each.trained) == len(each.tokens) <= most and each.tokens.min(initial=0) >= 0 for each in sequences
-        ):
-            raise UserError(
-                f"data.edit, at step {step + 1}, must return {len(examples)} examples of {len(examples[0])}"
-                f" sequence(s), each with at most data.max_length={most} token ids and as many entries in `trained`."
-            )
-        _check_ids("data.edit's result", edited, self._program)
-        return edited
-
     def _imagined(self, step: int, examples: list[Example]) -> list[Example]:
         """Prompts with made-up completions, whose length varies from step to step, to fit the shapes to."""
         if not (group := self._program.objective.group):
@@ -167,7 +150,9 @@ class Feed:
 
     def pack(self, work: Work, examples: list[Example], step: int) -> Work:
         """`work`, with these examples as its microbatches."""
-        examples = self._edited(examples, step) if self.edit else examples
+        if self._edit:
+            examples = edited(self._edit, examples, step, self._program.max_length)
+            _check_ids("data.edit's result", examples, self._program)
         numbers, (examples, given) = work.numbers, self._program.objective.prepare(examples)
         size = self._extent.batch_size * self._group
         given = {name: np.broadcast_to(np.float32(each), len(examples)) for name, each in given.items()}
@@ -217,8 +202,7 @@ def make_feeds(config: ConfigDict, tokenizer: Tokenizer, program: Program) -> tu
                 " Give whole epochs, set train.steps, or raise data.stream_bytes."
             )
         extent = _Extent(train.batch_size, math.inf if train.steps else train.epochs, train.steps)
-        feeds["data.train"] = Feed("data.train", mixture, extent, program, train.shapes, config.seed)
-        feeds["data.train"].edit = config.data.edit or None
+        feeds["data.train"] = Feed("data.train", mixture, extent, program, train.shapes, config.seed, config.data.edit)
         if config.data.edit and program.precomputes:
             raise UserError("data.edit changes the examples, which objective.precompute_reference scores only once.")
     if config.data.eval:

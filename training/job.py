@@ -11,23 +11,23 @@ from ml_collections import ConfigDict
 
 from .. import runtime
 from ..configs.loading import plain
-from ..configs.presets import PRESETS
-from ..errors import UserError, check_choice
+from ..errors import UserError
 from ..inputs.sampling import sample_texts
 from ..inputs.tokenizer import Tokenizer
 from ..inputs.tokenizer_training import train_tokenizer
-from ..layers.forms import Forms, describe_formats
+from ..layers.forms import describe_formats
 from ..sharding import Layout, make_layout
 from ..weights.hub import Unreachable
-from ..weights.selection import choose_formats, choose_forms, select, with_factors
+from ..weights.selection import select, with_factors
 from ..weights.sources import Source, is_ours, open_preset, open_source
 from ..weights.tokenizer_files import find_tokenizer, open_tokenizer, own_tokenizer
 from .feed import Feed, make_feeds
 from .memory import check_fit
-from .objective import make_objective, warn_of_unused_keys
-from .program import Model, Program
-from .rewards import Rewards, reward_model_bytes
-from .rollouts import Rollouts, size_rollouts
+from .models import Models, build_program, models_for, open_model
+from .objective import Objective, make_objective, warn_of_unused_keys
+from .program import Program
+from .rewards import Rewards
+from .rollouts import Rollouts
 from .run_folder import RunFolder
 from .schedules import make_schedule
 
@@ -58,9 +58,11 @@ def prepare(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> 
     folder, layout = RunFolder(config), make_layout(config.mesh, devices or runtime.devices())
     if config.eval.only and folder.has_trained and not folder.step:
         raise UserError(f"eval.only: the run {folder.path} has no checkpoint. For its source, use a new run_dir.")
-    source, reference, tokenizer = _reopen(config, folder) if folder.step else _open(config, layout)
-    program = build_program(config, layout, source, reference, folder.began_adapted(source))
-    warn_of_unused_keys(program.objective, config)
+    objective = make_objective(config)
+    models, tokenizer = _reopen(objective, folder) if folder.step else _open(config, objective, layout)
+    _, source, reference = models
+    program = build_program(config, layout, models, folder.began_adapted(source))
+    warn_of_unused_keys(objective, config)
     if config.lora.rank and source.repository is None:
         raise UserError("An adapter needs a base with weights. Set model.source, or lora.rank=0 to train the preset.")
     if not config.eval.only:
@@ -69,7 +71,7 @@ def prepare(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> 
         log.warning("The model is its own reference, so its rewards are zero. See objective.reference.")
 
     if reference and reference is not source and not folder.step:
-        _check_same_tokens(f"objective.{_second_model(config)}", reference, tokenizer)
+        _check_same_tokens(f"objective.{objective.reference_key}", reference, tokenizer)
     feeds, steps = make_feeds(config, tokenizer, program)
     if not config.eval.only:
         check_fit(program, feeds["data.train"].shapes.fitted[-1].tokens)
@@ -80,10 +82,8 @@ def prepare(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> 
     watched = [name for name in watched if name in program.state_like.params]
     if config.log.histograms and not watched:
         raise UserError("log.histograms matches only frozen weights.")
-    rollouts = None
-    if program.objective.group:
-        rewards = Rewards(config, layout) if "rewards" in program.objective.keys else None
-        rollouts = Rollouts(config, source, tokenizer, program, rewards)
+    rewards = Rewards(config, layout) if objective.rewarded else None
+    rollouts = Rollouts(config, source, tokenizer, program, rewards) if objective.group else None
     _announce(config, source, program, steps)
     return Job(
         config, folder, source, reference, tokenizer, program, feeds, steps, schedule, deadline, watched, rollouts
@@ -97,19 +97,19 @@ def _check_same_tokens(key: str, second: Source, tokenizer: Tokenizer) -> None:
         raise UserError(f"{key}: {second.name} has another tokenizer than the model.")
 
 
-def _reopen(config: ConfigDict, folder: RunFolder) -> tuple[Source, Source | None, Tokenizer]:
+def _reopen(objective: Objective, folder: RunFolder) -> tuple[Models, Tokenizer]:
     """The folder has all that is needed, even if the sources are gone."""
     source, saved = open_source(str(folder.path)), folder.path / "reference"
     reference = open_source(str(saved)) if is_ours(saved) else None
-    if reference is None and make_objective(config).uses_reference:
+    if reference is None and objective.uses_reference:
         raise UserError(f"{saved} is missing, and the run cannot go on without its reference. Copy it back.")
     if (tokenizer := find_tokenizer(source.repository)) is None:
         raise UserError(f"The run {folder.path} has lost its tokenizer folder.")
-    return source, reference, tokenizer
+    return Models(objective, source, reference), tokenizer
 
 
-def _open(config: ConfigDict, layout: Layout) -> tuple[Source, Source | None, Tokenizer]:
-    source = _open_or_explain(config, layout)
+def _open(config: ConfigDict, objective: Objective, layout: Layout) -> tuple[Models, Tokenizer]:
+    source = _open_or_explain(config, objective, layout)
     if config.tokenizer.train_vocab and not config.tokenizer.source and not config.model.source:
         tokenizer = train_tokenizer(sample_texts(config.data, TOKENIZER_BYTES), config.tokenizer.train_vocab)
         tokenizer = tokenizer.with_template(config.tokenizer.chat_template)
@@ -120,18 +120,10 @@ def _open(config: ConfigDict, layout: Layout) -> tuple[Source, Source | None, To
         try:
             tokenizer = open_tokenizer(config.tokenizer, source)
         except UserError:
-            _check_fits(config, layout, source)  # which is the larger obstacle
+            _check_fits(config, objective, layout, source)  # which is the larger obstacle
             raise
-    tokenizer = make_objective(config).fit_tokenizer(tokenizer)
-    source = with_heads(config, source, tokenizer)
-    return source, open_reference(config, source), tokenizer
-
-
-def with_heads(config: ConfigDict, source: Source, tokenizer: Tokenizer | None) -> Source:
-    """The model as the objective needs it. A plan has no tokenizer."""
-    if source.arch.scores and config.objective.name != "reward":
-        raise UserError(f"model.source: {source.name} is a reward model, which only objective.name=reward trains.")
-    return source.with_fields(make_objective(config).model_fields(source, tokenizer))
+    tokenizer = objective.fit_tokenizer(tokenizer)
+    return models_for(config, objective, source, tokenizer), tokenizer
 
 
 def _seconds(text: str) -> float:
@@ -160,70 +152,11 @@ def _announce(config: ConfigDict, source: Source, program: Program, steps: int |
         log.info("%s", describe_formats(forms.quantized, context))
 
 
-def open_model(config: ConfigDict) -> Source:
-    if not config.model.source and config.model.preset:
-        trains = config.tokenizer.train_vocab and not config.tokenizer.source
-        vocabulary = {"vocab_size": config.tokenizer.train_vocab} if trains else {}
-        return open_preset(config.model.preset, vocabulary | dict(config.model.fields))
-    if config.model.fields and not config.model.preset:
-        raise UserError(
-            "model.fields changes a preset. Set model.preset, or leave it empty to use model.source as it is."
-        )
-    return open_source(config.model.source)
+def _check_fits(config: ConfigDict, objective: Objective, layout: Layout, source: Source) -> None:
+    check_fit(build_program(config, layout, models_for(config, objective, source, None)))
 
 
-def open_reference(config: ConfigDict, source: Source, plans: bool = False) -> Source | None:
-    """Or the teacher. A plan needs only its sizes, so there its preset serves if it is out of reach."""
-    if not make_objective(config).uses_reference:
-        return None
-    if not config.objective[key := _second_model(config)]:
-        return source
-    try:
-        second = open_source(config.objective[key], f"objective.{key}")
-    except Unreachable as error:
-        if not (plans and key == "teacher" and (preset := config.objective.teacher_preset)):
-            raise
-        check_choice("objective.teacher_preset", preset, PRESETS)
-        log.warning("%s\nGoing by objective.teacher_preset=%s instead.", error, preset)
-        return open_preset(preset)
-    if second.arch.scores:
-        raise UserError(f"objective.{key}: {second.name} is a reward model, and predicts no tokens.")
-    return second
-
-
-def build_program(
-    config: ConfigDict, layout: Layout, source: Source, reference: Source | None, began_adapted: bool | None = None
-) -> Program:
-    """`began_adapted` is for a resumed run, whose source is its own folder."""
-    forms, theirs = choose_forms(config, source), None
-    if reference and _second_model(config) == "teacher":
-        formats = choose_formats(ConfigDict({**config.quant, "weights": config.objective.teacher_quant}), reference)
-        merged = reference.adapter and config.objective.teacher_quant == "none"
-        theirs = Model(reference.arch, Forms(quantized={} if merged else formats), config.objective.teacher_dtype)
-    elif reference and config.objective.reference:
-        formats = {} if reference.adapter else choose_formats(config.quant, reference)  # rounding would undo a merge
-        theirs = Model(reference.arch, Forms(quantized=formats))
-    elif reference:  # a new adapter changes nothing at first, so the reference does without it
-        adapted = source.adapter is not None if began_adapted is None else began_adapted
-        theirs = Model(source.arch, forms if adapted else dataclasses.replace(forms, lora=None))
-    program = Program(config, layout, Model(source.arch, forms), theirs)
-    if program.objective.group:
-        program.beside = size_rollouts(config, program).bytes
-        program.beside |= reward_model_bytes(config, program) if "rewards" in program.objective.keys else {}
-    return program
-
-
-def _second_model(config: ConfigDict) -> str:
-    """The key in `objective` that names it."""
-    return "teacher" if "teacher" in make_objective(config).keys else "reference"
-
-
-def _check_fits(config: ConfigDict, layout: Layout, source: Source) -> None:
-    source = with_heads(config, source, None)
-    check_fit(build_program(config, layout, source, open_reference(config, source, plans=True)))
-
-
-def _open_or_explain(config: ConfigDict, layout: Layout) -> Source:
+def _open_or_explain(config: ConfigDict, objective: Objective, layout: Layout) -> Source:
     """Where the source is out of reach and its preset would not fit anyway, says both."""
     try:
         return open_model(config)
@@ -231,7 +164,7 @@ def _open_or_explain(config: ConfigDict, layout: Layout) -> Source:
         if config.model.preset:
             preset = open_preset(config.model.preset, config.model.fields)
             try:
-                _check_fits(config, layout, preset)
+                _check_fits(config, objective, layout, preset)
             except UserError as error:
                 raise UserError(f"{unreachable}\nGoing by model.preset={preset.name}: {error}") from error
         raise

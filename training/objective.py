@@ -120,6 +120,9 @@ class Objective:
 
     group: int = 0  # above 0, rows are prompts, and the examples are this many of the model's completions of each
     updates: int = 1  # of the weights, in one step
+    rewarded: bool = False  # `objective.rewards` judges those completions
+    reference_key: str = "reference"  # or "teacher": the key in `objective` that names the second model
+    trains_scores: bool = False  # it can go on from a reward model
 
     # For a new run: a tokenizer that is fitted to the data, then config.json fields that give the model other heads.
     fit_tokenizer: Callable[[Tokenizer], Tokenizer] = lambda tokenizer: tokenizer

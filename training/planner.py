@@ -8,12 +8,13 @@ from ml_collections import ConfigDict
 from .. import storage
 from ..weights.converted import stored_arrays
 from ..weights.hub import Unreachable, write_json
-from ..weights.sources import Source, open_preset
+from ..weights.sources import open_preset
 from . import memory
 from .compilation import compile_and_read, gathered_whole
 from .estimate import Estimate, Estimator
 from .flops import flops_per_sequence
-from .job import build_program, open_model, open_reference, with_heads
+from .models import Models, build_program, models_for, open_model
+from .objective import make_objective
 from .program import Program
 from .topologies import Topology, find_topology
 
@@ -24,16 +25,16 @@ Plan = dict[str, Any]  # docs/planning.md describes the fields
 
 def plan(config: ConfigDict, name: str) -> Plan:
     topology = find_topology(name)
-    source, reference = open_sources(config)
-    program = build_program(config, topology.layout(config.mesh), source, reference)
-    result = make_plan(program, topology, source.name, config.data.max_length)
+    models = open_sources(config)
+    program = build_program(config, topology.layout(config.mesh), models)
+    result = make_plan(program, topology, models.source.name, config.data.max_length)
     report(config, result)
     if not result["fits"]:
         log.info("%s\n--autofit searches the mesh, remat and the microbatch's size.", memory.advice(program))
     return result
 
 
-def open_sources(config: ConfigDict) -> tuple[Source, Source | None]:
+def open_sources(config: ConfigDict) -> Models:
     """The model and its reference. A plan needs only their sizes, so the preset serves for a source out of reach."""
     try:
         source = open_model(config)
@@ -42,8 +43,7 @@ def open_sources(config: ConfigDict) -> tuple[Source, Source | None]:
             raise
         log.warning("%s\nPlanning with model.preset=%s instead.", error, config.model.preset)
         source = open_preset(config.model.preset, config.model.fields)
-    source = with_heads(config, source, None)
-    return source, open_reference(config, source, plans=True)
+    return models_for(config, make_objective(config), source, None)
 
 
 def make_plan(program: Program, topology: Topology, model: str, length: int) -> Plan:

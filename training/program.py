@@ -22,7 +22,7 @@ from ..layers.forms import Forms
 from ..layers.parameters import Params
 from ..runtime import compiler_options
 from ..sharding import Layout
-from .objective import Batch, Mean, Means, Objective, make_objective
+from .objective import Batch, Mean, Means, Objective
 from .optimizers import make_optimizer
 from .step import Fixed, Scorer, State, Step
 
@@ -36,9 +36,11 @@ class Model(NamedTuple):
 
 
 class Program:
-    def __init__(self, config: ConfigDict, layout: Layout, policy: Model, reference: Model | None):
+    def __init__(
+        self, config: ConfigDict, layout: Layout, objective: Objective, policy: Model, reference: Model | None
+    ):
         """`reference` is None where the objective has none. The weights that its forms freeze are the policy's."""
-        self.layout, self.max_length, self.objective = layout, config.data.max_length, make_objective(config)
+        self.layout, self.max_length, self.objective = layout, config.data.max_length, objective
         self.batch_size = config.train.batch_size * (self.objective.group or 1)  # in examples
         self.precomputes = "precompute_reference" in self.objective.keys and config.objective.precompute_reference
         self.completion_tokens = config.sampling.max_tokens or self.max_length  # the most, in a rollout

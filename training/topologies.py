@@ -101,11 +101,6 @@ def find_topology(name: str) -> Topology:
     return Topology(name, match[2], tuple(grid), int(match[1] or 1))
 
 
-def find_slice(name: str) -> tuple[Chip, list[jax.Device]]:
-    topology = find_topology(name)
-    return topology.chip, topology.devices()
-
-
 def _grid(name: str, chip: Chip, size: int) -> list[int]:
     """The most even grid of that many chips."""
     chips = size // chip.cores

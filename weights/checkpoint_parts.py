@@ -1,11 +1,10 @@
 """Reads and writes a checkpoint's arrays in parts, through the store beneath Orbax."""
 
 import contextlib
-import functools
 import itertools
 import math
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, cast
@@ -74,32 +73,37 @@ class CheckpointWriter:
             shutil.rmtree(path)
         self._context = tensorstore.Context()
 
-    def write(self, name: str, shape: tuple[int, ...], dtype: np.dtype, read: Callable[[Index], np.ndarray]) -> None:
-        """`read` is asked for one index of the stacked axes at a time."""
-        stacked = stacked_axes(len(shape))
-        chunk = [1] * len(stacked) + list(shape[len(stacked) :])
-        while math.prod(chunk) * dtype.itemsize > checkpoints.CHUNK_BYTES:
+    def write(self, likes: Mapping[str, Any], read: Callable[[Index], Mapping[str, np.ndarray]]) -> None:
+        """Arrays with the same stacked axes, by name. `read` is asked for one index of those axes at a time."""
+        name, like = next(iter(likes.items()))
+        try:
+            with ThreadPoolExecutor(1) as pool:
+                arrays = {name: pool.submit(self._create, name, like).result() for name, like in likes.items()}
+            for at in np.ndindex(like.shape[: len(stacked_axes(len(like.shape)))]):
+                index = tuple(slice(each, each + 1) for each in at)
+                for name, values in read(index).items():
+                    _store(arrays[name][index], values)
+                    del values  # before the next is read
+        except ValueError as error:
+            if "os_error_code" not in str(error):  # tensorstore reports a full disk as a ValueError
+                raise
+            raise OSError(f"{name} cannot be written: {str(error).partition(' [source')[0]}") from error
+
+    def _create(self, name: str, like: Any) -> tensorstore.TensorStore:
+        stacked = len(stacked_axes(len(like.shape)))
+        chunk = [1] * stacked + list(like.shape[stacked:])
+        while math.prod(chunk) * like.dtype.itemsize > checkpoints.CHUNK_BYTES:
             chunk[chunk.index(max(chunk))] = math.ceil(max(chunk) / 2)
         spec: dict[str, Any] = _spec(self._folder, name) | {
             "metadata": {"chunks": chunk, "compressor": None},  # weights hardly compress
             "store_data_equal_to_fill_value": True,  # readers take an absent chunk for damage
         }
         spec["kvstore"]["config"] = {"max_decoded_node_bytes": 1 << 16}  # every write copies a node of the index
-        create = functools.partial(tensorstore.open, spec, create=True, shape=shape, dtype=dtype, context=self._context)
+        return tensorstore.open(spec, create=True, shape=like.shape, dtype=like.dtype, context=self._context).result()
 
-        def store(part: tensorstore.TensorStore, values: np.ndarray) -> None:
-            _by_chunk(part, lambda chunk, place: chunk.write(values[place]).result())
 
-        try:
-            with ThreadPoolExecutor(1) as pool:
-                array = pool.submit(lambda: create().result()).result()
-            for at in np.ndindex(shape[: len(stacked)]):
-                index = tuple(slice(each, each + 1) for each in at)
-                store(array[index], read(index))
-        except ValueError as error:
-            if "os_error_code" not in str(error):  # tensorstore reports a full disk as a ValueError
-                raise
-            raise OSError(f"{name} cannot be written: {str(error).partition(' [source')[0]}") from error
+def _store(part: tensorstore.TensorStore, values: np.ndarray) -> None:
+    _by_chunk(part, lambda chunk, place: chunk.write(values[place]).result())
 
 
 def _spec(folder: Path, name: str) -> dict[str, Any]:

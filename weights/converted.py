@@ -1,7 +1,7 @@
 """Writes a model as a converted folder, which is laid out like a run folder with one checkpoint."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import jax
@@ -32,27 +32,24 @@ def export_orbax(
     """Holds one layer's, or one expert's, matrix in memory at a time. The dtype "auto" keeps the stored ones."""
     formats = formats or {}
 
-    def read(name: str, dtype: np.dtype, index: Index) -> np.ndarray:
-        label = name + "".join(f"[{part.start}]" for part in index)
-        return read_in_range(label, lambda: source.weights.read(name, index, dtype))
+    def likes(name: str) -> Params:
+        like = jax.ShapeDtypeStruct(source.specs[name].shape, source.weights.dtype(name) if dtype == "auto" else dtype)
+        if name not in formats:
+            return {name: like}
+        return stored_arrays({name: jax.eval_shape(functools.partial(quantize, format=formats[name]), like)})
 
-    def read_part(name: str, part: str, index: Index) -> np.ndarray:
-        matrix = quantize_on_host(matrix_of(source.weights, name, index), formats[name])[part]
-        return matrix[(None,) * len(index)]
+    def read(name: str, index: Index) -> dict[str, np.ndarray]:
+        if name in formats:
+            parts = quantize_on_host(matrix_of(source.weights, name, index), formats[name])
+            return {f"{name}.{part}": each[(None,) * len(index)] for part, each in parts.items()}
+        label = name + "".join(f"[{part.start}]" for part in index)
+        return {name: read_in_range(label, lambda: source.weights.read(name, index, arrays[name][name].dtype))}
 
     with whole_or_nothing(output) as folder:
-        arrays: dict[str, tuple[tuple[int, ...], np.dtype, Callable[[Index], np.ndarray]]] = {}
-        for name, spec in source.specs.items():
-            if name in formats:
-                like = jax.ShapeDtypeStruct(spec.shape, np.float32)
-                for part, each in jax.eval_shape(functools.partial(quantize, format=formats[name]), like).parts.items():
-                    arrays[f"{name}.{part}"] = each.shape, each.dtype, functools.partial(read_part, name, part)
-            else:
-                chosen = source.weights.dtype(name) if dtype == "auto" else np.dtype(dtype)
-                arrays[name] = spec.shape, chosen, functools.partial(read, name, chosen)
-        writer = CheckpointWriter(folder, arrays)
-        for name, array in arrays.items():
-            writer.write(name, *array)
+        arrays = {name: likes(name) for name in source.specs}
+        writer = CheckpointWriter(folder, [name for each in arrays.values() for name in each])
+        for name, each in arrays.items():
+            writer.write(each, functools.partial(read, name))
         source.describe_in(folder, {}, formats)
         if tokenizer:
             tokenizer.save(folder / "tokenizer")

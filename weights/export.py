@@ -11,7 +11,7 @@ from typing import Any
 
 from ..errors import UserError
 from ..inputs.tokenizer import Tokenizer
-from .hub import write_json
+from .hub import ids_in, write_json
 from .mapping import export_tensors
 from .padding import choose_pad
 from .peft import write_peft
@@ -78,8 +78,7 @@ def export_peft(source: Source, tokenizer: Tokenizer | None, output: Path) -> No
 
 def _generation_config(config: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
     """The model may have been tuned with another tokenizer than it came with, and must stop at that one's EOS too."""
-    listed = config.get("eos_token_id")
-    ends = [] if listed is None else listed if isinstance(listed, list) else [listed]
+    ends = ids_in(config, "eos_token_id")
     if tokenizer is None or tokenizer.eos_id in (None, *ends):
         return config
     own = {name: value for name, value in config.items() if name != "_from_model_config"}

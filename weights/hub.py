@@ -5,7 +5,7 @@ import fnmatch
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +67,12 @@ def read_json(file: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"{file} must hold a JSON object.")
     return value
+
+
+def ids_in(config: Mapping[str, Any], name: str) -> list[int]:
+    """A field such as eos_token_id may be absent, one id or a list of them."""
+    listed = config.get(name)
+    return [each for each in (listed if isinstance(listed, list) else [listed]) if each is not None]
 
 
 def write_json(file: Path, value: Any) -> None:

@@ -5,19 +5,18 @@ So the pad token must be one that no sequence ends in, which rules out the commo
 """
 
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 
 from ..inputs.tokenizer import Tokenizer
-from .hub import read_json, write_json
+from .hub import ids_in, read_json, write_json
 from .sources import Source
 
 
 def choose_pad(source: Source, tokenizer: Tokenizer | None, folder: Path) -> int | None:
     """The pad token's id. The tokenizer, which is saved in `folder`, is made to pad with it on the right."""
-    ends = set(_ids(source.config.get("eos_token_id")))
-    named = [each for name in ("pad_token_id", "bos_token_id") for each in _ids(source.config.get(name))]
+    ends = set(ids_in(source.config, "eos_token_id"))
+    named = [each for name in ("pad_token_id", "bos_token_id") for each in ids_in(source.config, name)]
     if tokenizer is None:
         return next((each for each in named if each not in ends and each >= 0), None)
 
@@ -25,7 +24,7 @@ def choose_pad(source: Source, tokenizer: Tokenizer | None, folder: Path) -> int
     texts = {index: text for text, index in backend.get_vocab().items() if index < source.arch.vocab_size}
     special = {index for index, token in backend.get_added_tokens_decoder().items() if token.special}
     ends |= {tokenizer.eos_id} | {each for each in special if texts.get(each, "") in (tokenizer.chat_template or "")}
-    own = [*_ids(source.config.get("pad_token_id")), tokenizer.pad_id]
+    own = [*ids_in(source.config, "pad_token_id"), tokenizer.pad_id]
 
     def fitness(index: int) -> tuple[int, ...]:
         """Where EOS is the only special token, as in GPT-2, the longest piece stands in: no text spells it out."""
@@ -37,7 +36,3 @@ def choose_pad(source: Source, tokenizer: Tokenizer | None, folder: Path) -> int
     file = folder / "tokenizer_config.json"
     write_json(file, read_json(file) | {"pad_token": texts[pad], "padding_side": "right"})
     return pad
-
-
-def _ids(listed: Any) -> list[Any]:
-    return [] if listed is None else listed if isinstance(listed, list) else [listed]

@@ -25,7 +25,7 @@ import psutil
 
 from meshlm.configs.loading import FORMATS, load_config
 from meshlm.layers.dense import Leading, matmul
-from meshlm.layers.quantized import Quantized
+from meshlm.layers.quantized import LeadingQuantized
 from meshlm.layers.rounded import LARGEST
 from meshlm.layers.sparse import Sparse
 from meshlm.layers.weight import Use, is_weight
@@ -42,7 +42,7 @@ WINDOW = 512
 def one_format(options: argparse.Namespace) -> dict[str, Any]:
     engine: Any = load_engine(load_config(overrides={"model.source": options.model, "quant.weights": options.one}))
     held = jax.tree.leaves((engine._runner._ends, [each[0] for each in engine._runner._groups]), is_leaf=is_weight)
-    quantized = [each for each in held if isinstance(each, Quantized)]
+    quantized = [each for each in held if isinstance(each, LeadingQuantized)]
     memory = psutil.Process().memory_info()
     result = {
         "bytes": sum(each.nbytes for each in jax.tree.leaves(held)),

@@ -41,6 +41,7 @@ def build(config: ConfigDict) -> Objective:
     return Objective(
         compute,
         uses_reference=True,
+        reference_key="teacher",
         parts=lambda scores: scores.length,
         shown=("divergence",) if alpha < 1 else (),
         keys=_KEYS,

@@ -96,4 +96,5 @@ def build(config: ConfigDict) -> Objective:
         given=("advantage",),
         group=settings.group_size,
         updates=settings.updates,
+        rewarded=True,
     )

@@ -46,6 +46,7 @@ def build(config: ConfigDict) -> Objective:
         prepare=prepare,
         given=("margin",),
         origins=True,
+        trains_scores=True,
         model_fields=lambda source, _: source.family.reward_fields,
     )
 

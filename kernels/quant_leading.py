@@ -1,0 +1,66 @@
+"""x times a quantized matrix whose parts are transposed, to [out, ...]: the form in which a CPU serves.
+
+The weights are then the left operand, which a CPU does not repack, and a core multiplies what it has expanded.
+"""
+
+import functools
+import math
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .quant_formats import Format, Parts, block_scales, unpack
+
+_TILE = 700_000  # weights expanded for one product: they fit the cache, and are enough for XLA to use its threads
+_TERMS = 16  # of one unrolled sum. With many more, XLA cuts the fusion apart and compiles slowly.
+_LANES = 8
+
+_apart = lax.optimization_barrier  # or the compiler moves transposes and reshapes into the loops and products
+_sum = functools.partial(functools.reduce, operator.add)
+
+
+@functools.partial(jax.jit, static_argnames="format")  # traced once for all layers of a shape
+def product(x: jax.Array, parts: Parts, format: Format) -> jax.Array:
+    """float32 [rows, blocks · block] -> [rows, out]."""
+    scales = block_scales(parts)
+    x = x.reshape(len(x), scales.shape[1], format.runs, format.block // format.runs)
+    return (_one_row if len(x) == 1 else _in_tiles)(x, parts["codes"], scales, format)
+
+
+def _one_row(x: jax.Array, codes: jax.Array, scales: jax.Array, format: Format) -> jax.Array:
+    """Codes are unpacked in registers, inside a sum that is written out: XLA vectorizes no fused reduction."""
+    (out, blocks), width = scales.shape, x.shape[-1]
+    lanes = math.gcd(width, _LANES)
+    step = math.gcd(width // lanes, _TERMS // format.runs)
+    codes = codes.reshape(out, blocks, format.planes, -1, step, lanes)
+    # Only a product keeps what makes x out of the loop, which would repeat it for each output. A barrier does not.
+    x = (x.reshape(-1, width) @ jnp.eye(width)).reshape(blocks, format.runs, -1, step, lanes)
+    terms = (
+        x[:, run, :, i] * unpack([codes[:, :, plane, :, i] for plane in range(format.planes)], run, format, exact=False)
+        for i in range(step)
+        for run in range(format.runs)
+    )
+    sums = _apart((_sum(terms) * scales[..., None, None]).reshape(out, -1))
+    return (sums @ jnp.ones(sums.shape[1]))[None]  # a sum() would take the fusion over
+
+
+def _in_tiles(x: jax.Array, codes: jax.Array, scales: jax.Array, format: Format) -> jax.Array:
+    """Expands a few outputs at a time, and multiplies them while they are in the cache. Each run has its product."""
+    (out, blocks), (rows, _, runs, width) = scales.shape, x.shape
+    columns = _apart([x[:, :, run].reshape(rows, -1).T for run in range(runs)])
+    count = math.ceil(out / max(_TILE // (blocks * width), 4 * rows))
+    size = math.ceil(out / count)
+    cut = functools.partial(lax.dynamic_slice, allow_negative_indices=False)
+
+    def tile(index: Any, y: jax.Array) -> jax.Array:
+        first = jnp.minimum(index * size, out - size)  # the last tile may overlap the one before
+        whole = codes.reshape(out, blocks, format.planes, width)
+        planes = [cut(whole, (first, 0, plane, 0), (size, blocks, 1, width))[:, :, 0] for plane in range(format.planes)]
+        scale = cut(scales, (first, 0), (size, blocks))[..., None]
+        values = (_apart(unpack(planes, run, format, exact=False) * scale).reshape(size, -1) for run in range(runs))
+        return lax.dynamic_update_slice(y, _sum(map(jnp.matmul, values, columns)), (first, 0))
+
+    return _apart(lax.fori_loop(0, count, tile, jnp.zeros((out, rows), jnp.float32))).T
