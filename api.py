@@ -80,9 +80,11 @@ class Model:
         texts = [each.text for each in self.complete(prompt if several else [prompt], **sampling)]  # type: ignore[arg-type,list-item]
         return texts if several else texts[0]
 
-    def chat(self, question: str, system: str | None = None, **sampling: Any) -> str:
+    def chat(self, question: str | list[dict[str, Any]], system: str | None = None, **sampling: Any) -> str:
+        """The answer to a question, or to the messages so far."""
         opening = [] if system is None else [{"role": "system", "content": system}]
-        return self.generate([*opening, {"role": "user", "content": question}], **sampling)
+        messages = question if isinstance(question, list) else [{"role": "user", "content": question}]
+        return self.generate([*opening, *messages], **sampling)
 
     def stream(self, prompt: Prompt, **sampling: Any) -> Iterator[str]:
         """The text in pieces, as it is written. Leaving the loop ends the request."""

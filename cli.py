@@ -1,5 +1,7 @@
 """What the scripts share: `--config`, `--config.KEY=VALUE` and `--model`, and errors without tracebacks."""
 
+import atexit
+import gc
 import io
 import logging
 import os
@@ -61,6 +63,9 @@ def run(main: Callable[..., None], takes_command: bool = False) -> NoReturn:
         flags.FLAGS.register_key_flag_for_module(sys.argv[0], flags.FLAGS[name])
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     pass_over_absent_tpus()
+    # Looking through the libraries' objects for garbage, again and again and at the exit, would take about a second.
+    gc.freeze()
+    atexit.register(gc.freeze)
     app.run(guarded, argv)
     raise AssertionError("app.run exits")
 

@@ -209,6 +209,8 @@ def _literal(text: str) -> Any:
 
 def _check_known(key: str, known: Mapping[str, Any]) -> None:
     if key not in known:
+        if inside := [other for other in known if other.startswith(f"{key}.")]:
+            raise UserError(f"{key} is a section of the config. Set its keys, such as {inside[0]}.")
         name = key.rpartition(".")[2]
         same_name = [other for other in known if other.rpartition(".")[2] == {"lr": "learning_rate"}.get(name, name)]
         hint = f" Did you mean {' or '.join(same_name)}?" if same_name else suggest(key, known)

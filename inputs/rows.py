@@ -149,7 +149,7 @@ def _unrecognised(need: str, values: Mapping[str, Any], row: Mapping[str, Any], 
 
 def _hint(unknown: list[str], wanted: list[str]) -> str:
     near = [f" Unknown column {name}.{hint}" for name in unknown if (hint := suggest(name, wanted))]
-    return "".join(near[:2]) + " data.columns maps other names to ours."
+    return "".join(near[:2]) + " data.columns maps our names to others, as in prompt=NAME,completion=NAME."
 
 
 def _prompt(row: Mapping[str, Any]) -> Turns | None:

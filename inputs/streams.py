@@ -87,7 +87,7 @@ class Stream:
                 if expected not in (None, start["hash"]):
                     raise UserError(
                         f"{self.source.key}: {self.source.source} has changed at the place where the run stopped."
-                        " Undo the change to resume that run, or set --config.run_dir to a new folder."
+                        " Undo the change to resume that run, or set run_dir to a new folder."
                     )
                 for count, example in enumerate(examples[taken:], taken + 1):
                     yield example, following if count == len(examples) else start | {"taken": count}

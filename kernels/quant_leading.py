@@ -51,7 +51,8 @@ def _in_tiles(x: jax.Array, codes: jax.Array, scales: jax.Array, format: Format)
     """Expands a few outputs at a time, and multiplies them while they are in the cache. Each run has its product."""
     (out, blocks), (rows, _, runs, width) = scales.shape, x.shape
     columns = _apart([x[:, :, run].reshape(rows, -1).T for run in range(runs)])
-    count = math.ceil(out / max(_TILE // (blocks * width), 4 * rows))
+    # With one tile there is no loop, and XLA does not vectorize the unpacking.
+    count = max(math.ceil(out / max(_TILE // (blocks * format.block), 4 * rows)), 2)
     size = math.ceil(out / count)
     cut = functools.partial(lax.dynamic_slice, allow_negative_indices=False)
 

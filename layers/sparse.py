@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import sparse
 
 from .weight import Use, Weight
 
@@ -80,5 +79,7 @@ class Sparse(Weight):
         return y.T.reshape(*x.shape[:-1], -1).astype(use.dtype)
 
     def _array(self, dtype: Any) -> Any:
+        from jax.experimental import sparse  # which loads SciPy, a fifth of a second
+
         values, *indices = self.arrays
         return (sparse.BCOO if len(indices) == 1 else sparse.BCSR)((values.astype(dtype), *indices), shape=self.shape)  # type: ignore[arg-type]

@@ -37,7 +37,9 @@ class Step(NamedTuple):
 class Programs:
     def __init__(self, model: Decoder, context: Context, limits: Limits, cache_dtype: Any, real_tokens: int):
         self.model, self.context, self.limits = model, context, limits
-        self._cache_dtype, self._real_tokens = cache_dtype, real_tokens
+        self._real_tokens = real_tokens
+        attend = functools.partial(paged.attend, options=context.attention, cache_dtype=cache_dtype)
+        self._attend = jax.jit(attend)  # traced once for all layers
         layout, arch = context.layout, model.arch
         on_cpu, whole = layout.platform == "cpu", layout.sharding()
 
@@ -103,8 +105,7 @@ class Programs:
         slopes = jnp.array(arch.alibi_slopes) if arch.alibi_slopes else None
 
         def local(q: Any, k: Any, v: Any, cache: Any, number: Any, plan: Any, window: Any, slopes: Any) -> Any:
-            options = {"cache_dtype": self._cache_dtype, "window": window, "slopes": slopes}
-            return paged.attend(q, k, v, cache, number, plan, context.attention, **options)
+            return self._attend(q, k, v, cache, number, plan, window=window, slopes=slopes)
 
         def attend(q: jax.Array, k: jax.Array, v: jax.Array, layer: LayerData, cache: Any) -> tuple[jax.Array, Any]:
             heads, pages = layout.spec(q.shape[1:], (None, "heads")), self.cache_like.sharding.spec

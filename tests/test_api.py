@@ -149,6 +149,7 @@ def test_a_model_generates_streams_exports_and_lets_go(llama, tmp_path):
     asked = [{"role": "user", "content": "What is blue"}]
     text = model.generate(asked, **greedy)
     assert text == model.chat("What is blue", **greedy) == "".join(model.stream(asked, **greedy)) != ""
+    assert model.chat(asked, **greedy) == text
     assert model.generate([asked, "The sky"], **greedy) == [text, model.generate("The sky", **greedy)]
     stream = model.stream(asked, **greedy)
     next(stream)
@@ -190,3 +191,8 @@ def test_a_platform_that_comes_too_late_is_refused(llama):
     meshlm.load(llama, platform="cpu")
     with pytest.raises(meshlm.UserError, match="JAX has started on cpu"):
         meshlm.load(llama, platform="tpu")
+
+
+def test_a_section_given_as_a_value_is_called_a_section():
+    with pytest.raises(meshlm.UserError, match=r"lora is a section of the config. Set its keys, such as lora\."):
+        meshlm.make_config(lora=8)

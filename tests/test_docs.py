@@ -91,11 +91,13 @@ OTHER_PAGES = ["grpo", "models", "preferences", "quantization", "serving", "trai
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
-    ["README", *(pytest.param(f"docs/{name}", marks=pytest.mark.exhaustive) for name in OTHER_PAGES)],
+    ["README", "docs/tutorial", *(pytest.param(f"docs/{name}", marks=pytest.mark.exhaustive) for name in OTHER_PAGES)],
 )
 def test_a_pages_commands_run(home, page):
     """Plans, `eval` and the scripts of end_to_end/ have tests of their own."""
-    (home / "my_rows.csv").write_text('Question,Answer\nWhat is blue,The sky\n"Green, or blue",Green\n')
+    for name in ("my_rows.csv", "faq.csv", "held.csv"):
+        (home / name).write_text('Question,Answer\nWhat is blue,The sky\n"Green, or blue",Green\n')
+    (home / "pairs.csv").write_text("Question,Chosen,Rejected\nWhat is blue,The sky,Green\n")
     (home / "in.jsonl").write_text('{"prompt": "The sky"}\n')
     (home / "configs").symlink_to(ROOT / "configs")
     for name in ("my_book.txt", "book.txt"):

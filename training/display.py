@@ -75,7 +75,8 @@ def _figure(name: str, value: float) -> str:
 def before_and_after(evaluations: Sequence[Line]) -> str:
     first, last = evaluations[0], evaluations[-1]
     names = [name for name in last if name != "eval_step"]
-    columns = {"before" if line["eval_step"] == 0 else f"step {step_of(line)}": line for line in (first, last)}
+    start = "before" if last["eval_step"] else "the source"
+    columns = {f"step {step_of(line)}" if line["eval_step"] else start: line for line in (first, last)}
     rows = [
         f"  {name[5:]:<22}" + "".join(f"{line.get(name, math.nan):>12.4f}" for line in columns.values())
         for name in names

@@ -148,6 +148,11 @@ def _announce(config: ConfigDict, source: Source, program: Program, steps: int |
     if forms.lora:
         count = sum(each.size for each in program.state_like.params.values())
         log.info("The adapter has rank %d, alpha %g and %s weights.", forms.lora.rank, forms.lora.alpha, f"{count:,}")
+    elif source.adapter and not config.eval.only:
+        rank = source.adapter.lora.rank
+        log.warning(
+            "%s is an adapter, which is merged: all weights train. lora.rank=%d goes on with it.", source.name, rank
+        )
     if forms.quantized:
         log.info("%s", describe_formats(forms.quantized, context))
 

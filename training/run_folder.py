@@ -150,7 +150,7 @@ class RunFolder:
     def _another_run(self, difference: str) -> UserError:
         return UserError(
             f"run_dir: {self.path} holds a different run: {difference}."
-            " Undo the change to resume that run, or set --config.run_dir to a new folder."
+            " Undo the change to resume that run, or set run_dir to a new folder."
         )
 
 

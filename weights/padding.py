@@ -15,7 +15,7 @@ from .sources import Source
 
 def choose_pad(source: Source, tokenizer: Tokenizer | None, folder: Path) -> int | None:
     """The pad token's id. The tokenizer, which is saved in `folder`, is made to pad with it on the right."""
-    ends = set(ids_in(source.config, "eos_token_id"))
+    ends: set[int | None] = set(ids_in(source.config, "eos_token_id"))
     named = [each for name in ("pad_token_id", "bos_token_id") for each in ids_in(source.config, name)]
     if tokenizer is None:
         return next((each for each in named if each not in ends and each >= 0), None)
