@@ -21,9 +21,9 @@ from .errors import UserError, check_choice, suggest
 from .inputs.libraries import InMemory
 from .layers.parameters import Params
 from .serving.backends import load_backend
-from .serving.prompts import encode_chat, encode_prompt
+from .serving.prompts import encode_chat, encode_for_reward, encode_prompt
 from .serving.request import FIELDS, Backend, Sampling, Update, complete
-from .serving.scoring import RewardModel, encode_for_reward, load_reward_model
+from .serving.scoring import RewardModel, load_reward_model
 from .training.feed import Work
 from .training.job import Job, prepare
 from .training.loop import Loop, Stopped

@@ -74,8 +74,10 @@ def share_cores(config: ConfigDict) -> None:
     """
     chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
     chosen = chosen or config.mesh.to_dict() != base.get_config().mesh.to_dict()
-    if config.objective.name == "pretrain" and config.train.batch_size % 2 == 0 and not chosen:
-        jax.config.update("jax_num_cpu_devices", min(2, os.cpu_count() or 1))
+    suits = config.objective.name == "pretrain" and config.train.batch_size % 2 == 0
+    if suits and not chosen and not xla_bridge.backends_are_initialized():  # as by a recipe that counts the devices
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        jax.config.update("jax_num_cpu_devices", min(2, cores or 1))
 
 
 def choose_platform(name: str) -> None:

@@ -37,7 +37,7 @@ def _one_row(x: jax.Array, codes: jax.Array, scales: jax.Array, format: Format) 
     step = math.gcd(width // lanes, _TERMS // format.runs)
     codes = codes.reshape(out, blocks, format.planes, -1, step, lanes)
     # Only a product keeps what makes x out of the loop, which would repeat it for each output. A barrier does not.
-    x = (x.reshape(-1, width) @ jnp.eye(width)).reshape(blocks, format.runs, -1, step, lanes)
+    x = (x.reshape(-1, lanes) @ jnp.eye(lanes)).reshape(blocks, format.runs, -1, step, lanes)
     terms = (
         x[:, run, :, i] * unpack([codes[:, :, plane, :, i] for plane in range(format.planes)], run, format, exact=False)
         for i in range(step)

@@ -14,9 +14,8 @@ from ..inputs.records import ReadOptions
 from ..inputs.text import Text
 from ..inputs.text_formats import read_json
 from ..inputs.tokenizer import Tokenizer
-from .prompts import encode_chat, encode_prompt, encode_text
+from .prompts import encode_chat, encode_for_reward, encode_prompt, encode_text
 from .request import FIELDS, MAX_TOP_LOGPROBS, BadRequest, Sampling, check_number
-from .scoring import encode_for_reward
 
 PASSED_ON = ("id", "custom_id")
 _CHAT_ONLY = ("tools", "chat_template_kwargs")

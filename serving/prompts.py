@@ -66,3 +66,16 @@ def _with_parsed_arguments(message: Message) -> Message:
                 raise UserError(f"a tool call's arguments are not JSON: {function['arguments'][:60]!r}.") from None
         calls.append({**call, "function": function} if call.get("function") else function)
     return {**message, "tool_calls": calls} if calls else message
+
+
+def encode_for_reward(
+    tokenizer: Tokenizer, prompt: str | list[Message], completion: str, chat_template: bool = True
+) -> list[int]:
+    """The ids that reward training gives this answer. `chat_template` is as `data.chat_template`."""
+    if isinstance(prompt, str) and not (chat_template and tokenizer.chat_template is not None):
+        if (eos := tokenizer.special_tokens.get("eos_token")) is None:
+            raise UserError("plain text must end in EOS, but the reward model's tokenizer names no eos_token.")
+        return encode_text(tokenizer, prompt + completion.removesuffix(eos) + eos, "prompt", add_special_tokens=True)
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    text = tokenizer.render([*messages, {"role": "assistant", "content": completion}])
+    return encode_text(tokenizer, text, "prompt", add_special_tokens=False)  # a template writes its own BOS

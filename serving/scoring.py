@@ -12,10 +12,9 @@ from ml_collections import ConfigDict
 
 from .. import hosts
 from ..errors import UserError
-from ..inputs.chat import Message, common_length
+from ..inputs.chat import common_length
 from ..inputs.examples import Sequence, at_end
 from ..inputs.packing import Microbatch, Packer, Rows
-from ..inputs.tokenizer import Tokenizer
 from ..layers.attention import attend_in_rows
 from ..layers.context import make_context
 from ..layers.decoder import Decoder
@@ -26,7 +25,6 @@ from ..sharding import Layout, make_layout
 from ..weights.hub import read_json
 from ..weights.selection import choose_formats, pruned_source
 from ..weights.sources import Source
-from .prompts import encode_text
 
 _LEAST_TOKENS = 128  # a device's piece of a row is padded to this, or to a power of two above it
 _ROW_TOKENS = 2048
@@ -140,16 +138,3 @@ def load_reward_model(config: ConfigDict, source: Source) -> RewardModel:
 
 def _padded(tokens: int) -> int:
     return max(_LEAST_TOKENS, 1 << (tokens - 1).bit_length())
-
-
-def encode_for_reward(
-    tokenizer: Tokenizer, prompt: str | list[Message], completion: str, chat_template: bool = True
-) -> list[int]:
-    """The ids that reward training gives this answer. `chat_template` is as `data.chat_template`."""
-    if isinstance(prompt, str) and not (chat_template and tokenizer.chat_template is not None):
-        if (eos := tokenizer.special_tokens.get("eos_token")) is None:
-            raise UserError("plain text must end in EOS, but the reward model's tokenizer names no eos_token.")
-        return encode_text(tokenizer, prompt + completion.removesuffix(eos) + eos, "prompt", add_special_tokens=True)
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    text = tokenizer.render([*messages, {"role": "assistant", "content": completion}])
-    return encode_text(tokenizer, text, "prompt", add_special_tokens=False)  # a template writes its own BOS

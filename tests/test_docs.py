@@ -1,5 +1,6 @@
 """The manual's commands and snippets, and the notebook. They run in a folder where the hub's name is a tiny model."""
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -94,7 +95,7 @@ OTHER_PAGES = ["grpo", "models", "preferences", "quantization", "serving", "trai
     ["README", "docs/tutorial", *(pytest.param(f"docs/{name}", marks=pytest.mark.exhaustive) for name in OTHER_PAGES)],
 )
 def test_a_pages_commands_run(home, page):
-    """Plans, `eval` and the scripts of end_to_end/ have tests of their own."""
+    """Plans, `eval`, video, several hosts and the scripts of end_to_end/ have tests of their own."""
     for name in ("my_rows.csv", "faq.csv", "held.csv"):
         (home / name).write_text('Question,Answer\nWhat is blue,The sky\n"Green, or blue",Green\n')
     (home / "pairs.csv").write_text("Question,Chosen,Rejected\nWhat is blue,The sky,Green\n")
@@ -112,6 +113,10 @@ def test_a_pages_commands_run(home, page):
         short += ["--config.sampling.max_tokens=4", "--config.serve.step_tokens=4"]
         (serve_and_ask if "http" in arguments else run_in)(home, sys.executable, ROOT / script, *arguments, *short)
     assert set(home.rglob("*")) > before
+    if page == "docs/tutorial":
+        with contextlib.chdir(home):
+            exec(blocks(ROOT / f"{page}.md", "python")[0], names := {})
+        assert names["answer"]["role"] == "assistant"
 
 
 @pytest.mark.slow

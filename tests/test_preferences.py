@@ -11,16 +11,17 @@ import transformers
 from family_cases import write_case
 from tiny import column, flags, load_corpus, run, script, their_model
 from tiny_tokenizer import write_tokenizer
+from trl_losses import preference_loss_with_trl
 
 from meshlm.configs.loading import load_config
-from meshlm.end_to_end.benchmarks.trl_peer import preference_loss_with_trl
 from meshlm.errors import UserError
 from meshlm.inputs.encoding import EncodeOptions
 from meshlm.inputs.tokenizer import Tokenizer
 from meshlm.serving.batch import BatchJob
 from meshlm.serving.batch_input import read_rows
 from meshlm.serving.engine import load_engine
-from meshlm.serving.scoring import RewardModel, encode_for_reward, load_reward_model
+from meshlm.serving.prompts import encode_for_reward
+from meshlm.serving.scoring import RewardModel, load_reward_model
 from meshlm.serving.torch_backend import load_torch_backend
 from meshlm.sharding import make_layout
 from meshlm.training.objective import Scores, make_objective

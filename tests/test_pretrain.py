@@ -81,13 +81,20 @@ def test_a_small_run_follows_the_stored_curve(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("changes", "chosen", "devices"),
-    [({}, -1, 2), ({}, 1, 1), ({"objective.name": "sft"}, -1, -1), ({"mesh.fsdp": 1}, -1, -1)],
+    ("changes", "chosen", "started", "devices"),
+    [
+        ({}, -1, False, 2),
+        ({}, 1, False, 1),
+        ({}, -1, True, -1),
+        ({"objective.name": "sft"}, -1, False, -1),
+        ({"mesh.fsdp": 1}, -1, False, -1),
+    ],
 )
-def test_pretraining_takes_two_cpu_devices_unless_the_user_has_chosen(monkeypatch, changes, chosen, devices):
+def test_pretraining_takes_two_cpu_devices_unless_the_user_has_chosen(monkeypatch, changes, chosen, started, devices):
     values = {"jax_num_cpu_devices": chosen}
     config = types.SimpleNamespace(values=values, update=values.__setitem__)
     monkeypatch.setattr(runtime, "jax", types.SimpleNamespace(config=config))
-    monkeypatch.setattr("os.cpu_count", lambda: 4)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(4), raising=False)
+    monkeypatch.setattr(runtime.xla_bridge, "backends_are_initialized", lambda: started)
     runtime.share_cores(load_config(overrides={"objective.name": "pretrain"} | changes))
     assert values["jax_num_cpu_devices"] == devices

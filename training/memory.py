@@ -52,10 +52,12 @@ def advice(program: Program) -> str:
         options.append("--config.lora.rank=16, which trains an adapter, and then --config.quant.weights=nf4")
     if program.objective.group:
         options.append("a lower serve.max_sequences or serve.cache_bytes, for the engine that writes the rollouts")
-    if "teacher" in program.objective.keys:
+    if program.objective.reference_key == "teacher":
         options.append("--config.objective.teacher_quant=int8")
     if program.fixed_like.reference and "precompute_reference" in program.objective.keys:
         options.append("--config.objective.precompute_reference=true, which keeps no reference model in memory")
+    if program.layout.platform == "cpu" and program.layout.mesh.size > 1:
+        options.append("JAX_NUM_CPU_DEVICES=1, since every virtual device holds a microbatch")
     if program.context.remat != "full":
         options.append("--config.model.remat=full")
     options.append("a lower train.microbatch_tokens and data.max_length")

@@ -16,7 +16,8 @@ from .. import hosts
 from ..errors import UserError, check_choice, suggest
 from ..inputs.examples import Origin
 from ..layers.parameters import abstract
-from ..serving.scoring import RewardModel, encode_for_reward
+from ..serving.prompts import encode_for_reward
+from ..serving.scoring import RewardModel
 from ..sharding import Layout, bytes_per_device
 from ..weights.sources import open_source
 from ..weights.tokenizer_files import own_tokenizer
