@@ -85,6 +85,8 @@ class Scripts:
             self.devices = Devices("cpu", cpu_devices, 1)
             return
         self.devices = self._probe()
+        if self.devices.platform == "cpu":  # or pretraining would choose its own number
+            self.environment |= {"JAX_NUM_CPU_DEVICES": str(self.devices.chips)}
         if self.devices.hosts > 1:  # killing, exporting and serving need the run folder on one disk
             print(f"This slice has {self.devices.hosts} hosts. Each tests its own chips.", flush=True)
             self.environment |= ONE_HOST

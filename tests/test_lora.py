@@ -87,7 +87,7 @@ def test_dpo_from_the_same_adapter_follows_trl_with_peft(settings, tmp_path, cas
     np.testing.assert_allclose(our_logits(settings["run_dir"], TOKENS), their_logits(trained, TOKENS), atol=2e-3)
 
 
-def test_a_new_adapter_trains_alone_and_exports_through_the_script(settings, tmp_path):
+def test_a_new_adapter_trains_alone_and_exports_through_the_script(settings, tmp_path, caplog):
     base = write_model(tmp_path / "base", tie_word_embeddings=True)
     settings |= LORA | {"model.source": str(base), "lora.targets": "q_proj,mlp", "lora.train": "embed"}
     settings |= {"lora.alpha": 3.0, "lora.stabilized": True}
@@ -105,6 +105,14 @@ def test_a_new_adapter_trains_alone_and_exports_through_the_script(settings, tmp
     assert np.abs(their_logits(base, TOKENS) - logits).max() > 0.1
     np.testing.assert_allclose(their_logits(with_peft(base, tmp_path / "peft"), TOKENS), logits, atol=1e-4)
     np.testing.assert_allclose(our_logits(tmp_path / "peft", TOKENS), logits, atol=1e-5)
+
+    merged = {
+        "model.source": settings["run_dir"],
+        "run_dir": str(tmp_path / "merged"),
+        "data.train": settings["data.train"],
+    }
+    prepare(load_config(overrides=merged))
+    assert "is an adapter, which is merged" in caplog.text
 
     write_model(base, seed=1, tie_word_embeddings=True)
     with pytest.raises(UserError, match="whose files have changed"):

@@ -392,3 +392,4 @@ def test_the_scripts_train_the_recipe_and_continue_a_clip(tmp_path):
     assert len(made) == 3 and np.abs(made[:2].astype(int) - read_video(tmp_path / "0.mp4", 32, 4, 2)).mean() < 2
     assert ".gif, .mp4 or .json" in script("serve.py", "video", model, "--output=a.avi", fails=True)
     assert "is the input" in script("serve.py", "video", model, f"--input={clip}", f"--output={clip}", fails=True)
+    assert "needs --caption" in script("serve.py", "video", model, "--guidance=3", "--output=a.gif", fails=True)
