@@ -24,6 +24,8 @@ from .scheduler import Limits
 # Off a TPU a scan copies each layer's weights out of their stack, which costs more than decoding with them. There the
 # layers are held apart, and one program of a few layers runs again and again, so that it compiles quickly.
 _GROUP = {"cpu": 6, "gpu": 16}
+# XLA shares out even a small loop among a CPU's cores. Moving the result between their caches can double its time.
+_WHOLE_LOOPS = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 _MOST_ROWS = 64  # of one `draw`: the sampler holds about eight arrays as large as their logits
 
 
@@ -59,13 +61,20 @@ class Programs:
 
         jit = functools.partial(jax.jit, compiler_options=compiler_options(layout))
         self.begin = jit(self._begin, static_argnums=3, out_shardings=whole)
-        self.layers = jit(
-            self._layers, static_argnums=5, donate_argnums=0, out_shardings=(self.cache_like.sharding, whole)
+        layers = functools.partial(
+            jit, self._layers, static_argnums=5, donate_argnums=0, out_shardings=(self.cache_like.sharding, whole)
         )
+        self.layers, self._whole_loops = layers(), None
+        if on_cpu and context.dtype == jnp.float32:
+            self._whole_loops = layers(compiler_options=compiler_options(layout) | _WHOLE_LOOPS)
         self.pick = jit(lambda x, rows: (x[0, rows[0]], rows), out_shardings=whole)
         self.draw = jit(self._draw, donate_argnums=0, out_shardings=whole)
         self.code_logits = jit(self._code_logits, out_shardings=whole)
         self.admit = jit(_admit, donate_argnums=0, out_shardings=whole)
+
+    def layers_for(self, tokens: int, quantized: bool) -> Any:
+        """In a batch that decodes, all loops are small, unless they expand weights. Matmuls keep their threads."""
+        return self._whole_loops if self._whole_loops and 1 < tokens <= 64 and not quantized else self.layers
 
     def sequences(self, tokens: int) -> int:
         return min(tokens, self.limits.sequences)

@@ -19,6 +19,7 @@ class Runner:
     def __init__(self, programs: Programs, weights: EngineWeights, like: Params, max_length: int):
         self._programs, self._like, self._max_length = programs, like, max_length
         self._put = functools.partial(jax.device_put, device=programs.context.layout.sharding())
+        self._quantized = bool(weights.formats)
         self.load(weights)
         cache = programs.cache_like
         self._cache = jnp.zeros(cache.shape, cache.dtype, device=cache.sharding)
@@ -96,8 +97,9 @@ class Runner:
 
     def _forward(self, packed: np.ndarray, count: int) -> jax.Array:
         x, step = self._programs.begin(self._ends, self._slots.history, packed, count)
+        layers = self._programs.layers_for(count, self._quantized)
         for stacks, first, dense in self._groups:
-            self._cache, x = self._programs.layers(self._cache, stacks, first, x, step, dense)
+            self._cache, x = layers(self._cache, stacks, first, x, step, dense)
         return x
 
     def _draw(self, x: jax.Array, rows: list[tuple[int, int, int, int]], size: int) -> Drawn:
