@@ -1,7 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NEWEST := .venv/newest/bin
-PLUGIN_INSTALL := $(NEWEST)/uv pip install --quiet --python $(NEWEST)/python --no-deps --target $(NEWEST)/../cuda-plugin
 
 .PHONY: demo test test-slow test-exhaustive test-newest lint
 
@@ -29,10 +28,8 @@ else
 	python3.12 -m venv .venv/newest && $(NEWEST)/python -m pip install --quiet uv
 endif
 	$(NEWEST)/uv pip install --quiet --python $(NEWEST)/python -r requirements-test.txt
-# The CUDA plug-in can come out later than JAX, and works only with its own version, which is put beside it.
-	$(PLUGIN_INSTALL) jax-cuda13-plugin
-	version=$$(PYTHONPATH=$(NEWEST)/../cuda-plugin $(NEWEST)/python -c \
-		"import importlib.metadata as m; print(m.version('jax-cuda13-plugin'))") && $(PLUGIN_INSTALL) jax==$$version jaxlib==$$version
+	$(NEWEST)/uv pip install --quiet --python $(NEWEST)/python --no-deps --target $(NEWEST)/../cuda-plugin \
+		$$($(NEWEST)/python -c "import jax; print(f'jax-cuda13-plugin=={jax.__version__}')")
 	touch $@
 
 lint: .venv/requirements-test.installed
