@@ -91,6 +91,8 @@ class LeadingQuantized(Weight):
         return _transpose(self.transposed).materialize()
 
     def matmul(self, x: jax.Array, use: Use) -> jax.Array:
+        if use.platform != "cpu":  # model.matmul=triton, in its interpreter
+            return _transpose(self.transposed).matmul(x, use)
         format = self.transposed.format
         rows = in_blocks(x.reshape(-1, x.shape[-1]).astype(jnp.float32), format.block)
         y = quant_leading.product(rows.reshape(len(rows), -1), self.transposed.parts, format)
