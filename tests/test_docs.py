@@ -110,7 +110,7 @@ def test_a_pages_commands_run(home, page):
         if script == "-m" or "eval" in arguments or any("--plan" in each for each in arguments):
             continue
         short = ["--config.train.steps=4", "--config.train.shapes=1"] if script == "train.py" else []
-        short += ["--config.sampling.max_tokens=4", "--config.serve.step_tokens=4"]
+        short += ["--config.sampling.max_tokens=4", *["--config.serve.step_tokens=4"] * (script == "serve.py")]
         (serve_and_ask if "http" in arguments else run_in)(home, sys.executable, ROOT / script, *arguments, *short)
     assert set(home.rglob("*")) > before
     if page == "docs/tutorial":
