@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 import secrets
 from collections.abc import Iterator
 
@@ -22,6 +23,8 @@ from .sampler import Drawn
 from .scheduler import Chunk, Scheduler, Sequence
 from .sizing import size_engine
 from .weights import EngineWeights, ServedWeights
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
@@ -114,6 +117,7 @@ class Engine:
         return Stats(*queues, pages.count - pages.free, pages.count, scheduler.cached_tokens, scheduler.preemptions)
 
     def warm_up(self) -> None:
+        log.info("Compiling for every size of step. Later starts take the programs from a cache.")
         self._runner.warm_up()
 
     def _take(

@@ -48,7 +48,6 @@ class Server(uvicorn.Server):
 
     def serve_until_stopped(self) -> None:
         with self._socket:
-            print("Compiling for every size of step. Later starts take the programs from a cache.", flush=True)
             self.worker.start()
             try:
                 self.run([self._socket])

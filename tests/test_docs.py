@@ -113,6 +113,8 @@ def test_a_pages_commands_run(home, page):
         short += ["--config.sampling.max_tokens=4", *["--config.serve.step_tokens=4"] * (script == "serve.py")]
         (serve_and_ask if "http" in arguments else run_in)(home, sys.executable, ROOT / script, *arguments, *short)
     assert set(home.rglob("*")) > before
+    if page == "README":
+        assert {each.name for each in home.glob("*s/*") if each.is_dir()} >= {"smol_dpo", "mine", "tiny_pretrain"}
     if page == "docs/tutorial":
         with contextlib.chdir(home):
             exec(blocks(ROOT / f"{page}.md", "python")[0], names := {})

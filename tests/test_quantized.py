@@ -143,9 +143,10 @@ def test_the_form_in_which_a_cpu_serves(format, monkeypatch):
         np.testing.assert_allclose(y, expected, atol=1e-5 * np.abs(expected).max())
 
 
+@pytest.mark.parametrize("tokens", [(1, 1), (2, 3)])
 @pytest.mark.parametrize("name", FORMATS)
-def test_product_and_gradient(name):
-    check_product(FORMATS[name], (2, 3), 12, 100, Use(jnp.float32))
+def test_product_and_gradient(name, tokens):
+    check_product(FORMATS[name], tokens, 12, 100, Use(jnp.float32))
 
 
 @pytest.mark.parametrize(("kind", "width"), [("int4", 8), ("int6", 2)])
