@@ -1,5 +1,6 @@
 """What a run lives through: signals, half-done work, damage, a full disk and steps that are not finite."""
 
+import asyncio
 import contextlib
 import json
 import math
@@ -10,6 +11,7 @@ import signal
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import tensorstore
 from tiny import column, run
 
 from meshlm import hosts, storage
@@ -17,7 +19,7 @@ from meshlm.errors import UserError
 from meshlm.training import loop
 from meshlm.training.program import Program
 from meshlm.weights.checkpoint_parts import CheckpointWeights
-from meshlm.weights.checkpoints import Checkpoints, read_record, saved_steps
+from meshlm.weights.checkpoints import Checkpoints, Damaged, read_record, saved_steps
 
 
 @pytest.fixture
@@ -108,6 +110,31 @@ def test_a_full_disk_is_named_and_leaves_earlier_checkpoints_whole(tmp_path):
     assert latest(tmp_path) == 1
     save(tmp_path, 2, keep=1)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["2"]
+
+
+@pytest.mark.parametrize("reading", [True, False])
+def test_a_failed_transfer_is_reported_when_the_others_have_ended(tmp_path, monkeypatch, reading):
+    """One that outlives Orbax's event loop prints a traceback."""
+    params = {name: values(1)["weight"] for name in "abc"}
+    real_open, opened = tensorstore.open, set()
+
+    async def uneven_open(spec, **options):
+        name = tensorstore.Spec(spec).kvstore.path.rstrip("/")
+        if name == "a":
+            raise ValueError("the first array is lost")
+        await asyncio.sleep(0.2)
+        store = await real_open(spec, **options)
+        opened.add(name)
+        return store
+
+    with contextlib.closing(Checkpoints(tmp_path)) as checkpoints:
+        checkpoints.save(1, params=params)
+        checkpoints.wait()
+        monkeypatch.setattr(tensorstore, "open", uneven_open)
+        with pytest.raises(Damaged if reading else OSError, match="the first array is lost"):
+            checkpoints.restore(1, params=params) if reading else checkpoints.save(2, params=params)
+            checkpoints.wait()
+    assert opened >= {"b", "c"}
 
 
 def test_the_first_format_opens_and_a_newer_one_is_refused(tmp_path):

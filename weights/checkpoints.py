@@ -22,6 +22,7 @@ from etils import epath
 
 from .. import hosts, storage
 from ..errors import UserError
+from . import quiet_orbax
 from .hub import read_json
 
 FORMAT = 2  # 1 had no record
@@ -78,9 +79,7 @@ class Checkpoints:
     """
 
     def __init__(self, folder: Path, keep: int = 0):
-        import orbax.checkpoint as ocp  # slow to import
-
-        logging.getLogger("absl").addFilter(_not_from_orbax)
+        ocp = quiet_orbax.load()
         self._ocp, self._run, self._keep = ocp, storage.absolute(folder), keep
         self._folder = self._run / "checkpoints"
         # Made in the background, a folder that cannot be created leaves the writers waiting for it.
@@ -248,8 +247,3 @@ def _checksums(items: Mapping[str, Any]) -> dict[str, int]:
 def _first_line(error: object) -> str:
     """TensorStore appends its source lines, and Orbax a whole spec."""
     return re.split(r"\n| \[source| \[tensorstore|\. See full", str(error).strip())[0][:400]
-
-
-def _not_from_orbax(record: logging.LogRecord) -> bool:
-    """What Orbax logs as an error, with a traceback, it also raises."""
-    return "orbax" not in record.pathname
