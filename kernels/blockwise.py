@@ -81,6 +81,8 @@ def backward(
     def query_block(dkv: tuple[jax.Array, ...], inputs: tuple[jax.Array, ...]) -> tuple[Any, jax.Array]:
         i, q_block, d_out_block, lse_block, delta_block = inputs
         count, route = tiles.visible_key_blocks(i)
+        # dk and dv are summed transposed. Otherwise each tile's product transposes its left operand, which is slow.
+        q_columns, d_out_columns = q_block.mT, d_out_block.mT
 
         def key_block(step: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             dq, dk, dv = state
@@ -91,17 +93,17 @@ def backward(
             d_dots = softmax.dots_gradient(dots, weights, d_weights, delta_block, options).astype(q.dtype)
             return (
                 dq + _einsum("hqk,hkd->hqd", d_dots, k_blocks[j]),
-                _add_at(dk, j, _einsum("hqk,hqd->hkd", d_dots, q_block)),
-                _add_at(dv, j, _einsum("hqk,hqd->hkd", weights.astype(v.dtype), d_out_block)),
+                _add_at(dk, j, _einsum("hdq,hqk->hdk", q_columns, d_dots)),
+                _add_at(dv, j, _einsum("hdq,hqk->hdk", d_out_columns, weights.astype(v.dtype))),
             )
 
         dq, dk, dv = jax.lax.fori_loop(0, count, key_block, (jnp.zeros(q_block.shape, jnp.float32), *dkv))
         return (dk, dv), dq.astype(q.dtype)
 
     blocks = [tiles.split_queries(x) for x in (q, d_out, lse, delta)]
-    zeros = jnp.zeros(k_blocks.shape, jnp.float32)
+    zeros = jnp.zeros(k_blocks.mT.shape, jnp.float32)
     (dk, dv), dq = jax.lax.scan(query_block, (zeros, zeros), (jnp.arange(len(blocks[0])), *blocks))
-    return tiles.join_queries(dq), tiles.join_keys(dk).astype(k.dtype), tiles.join_keys(dv).astype(v.dtype)
+    return tiles.join_queries(dq), tiles.join_keys(dk.mT).astype(k.dtype), tiles.join_keys(dv.mT).astype(v.dtype)
 
 
 def _add_at(blocks: jax.Array, j: jax.Array, update: jax.Array) -> jax.Array:

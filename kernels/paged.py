@@ -112,16 +112,15 @@ def attend(
     rows = jax.lax.bitcast_convert_type(rows, cache.dtype).reshape(len(k), -1)
     cache = cache.at[layer, plan.page, plan.slot].set(rows, mode="promise_in_bounds", wrap_negative_indices=False)
 
-    def read(pages: jax.Array) -> jax.Array:
-        """Page numbers [..., n] -> each key followed by its value, [..., KV, n * page_size, 2 * D]"""
-        x = cache.at[layer, pages].get(mode="promise_in_bounds", wrap_negative_indices=False).reshape(-1, width)
+    def read(page: jax.Array, slot: jax.Array) -> jax.Array:
+        """Each key followed by its value, [..., KV, 2 * D], at places [...]"""
+        x = cache.at[layer, page, slot].get(mode="promise_in_bounds", wrap_negative_indices=False).reshape(-1, width)
         x = paged_scaled.decode(x, cache_dtype) if scaled else jax.lax.bitcast_convert_type(x, cache_dtype)
-        x = x.astype(q.dtype)[:, :head_dim]
-        return x.reshape(*pages.shape[:-1], -1, kv_heads, 2 * head_dim).swapaxes(-2, -3)
+        return x.astype(q.dtype)[:, :head_dim].reshape(*page.shape, kv_heads, 2 * head_dim)
 
     if options.kernel == "reference":
         pages, position = plan.reads
-        return _reference(q, read, pages, position, options, window, slopes), cache
+        return _reference(q, read, cache.shape[2], pages, position, options, window, slopes), cache
     if options.kernel in ("flash", "triton"):
         kernel: Any = paged_tpu
         if options.kernel == "triton":
@@ -133,6 +132,7 @@ def attend(
 def _reference(
     q: jax.Array,  # [T, H, D]
     read: paged_blockwise.Read,
+    page_size: int,
     pages: jax.Array,  # [T, max_pages]
     position: jax.Array,  # [T]
     options: AttentionOptions,
@@ -143,8 +143,9 @@ def _reference(
 
     def one(inputs: tuple[jax.Array, ...]) -> jax.Array:
         query, pages, position = inputs
-        k, v = jnp.split(read(pages).astype(jnp.float32), 2, axis=-1)
-        distance = position - jnp.arange(k.shape[1])
+        key = jnp.arange(len(pages) * page_size)
+        k, v = jnp.split(read(pages[key // page_size], key % page_size).astype(jnp.float32).swapaxes(0, 1), 2, axis=-1)
+        distance = position - key
         seen = (distance >= 0) if window is None else (distance >= 0) & (distance < window)
         bias = None if slopes is None else -slopes.reshape(len(k), -1, 1) * distance
         dots = jnp.einsum("hgd,hkd->hgk", query.reshape(len(k), -1, query.shape[1]), k)

@@ -7,6 +7,8 @@ queries and a block's keys, and G = H / KV.
 """
 
 import functools
+import math
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,9 +18,10 @@ import jax.numpy as jnp
 from . import softmax
 from .options import AttentionOptions
 
-Read = Callable[[jax.Array], jax.Array]  # pages [..., n] -> keys and values [..., KV, n * page_size, 2 * D]
+Read = Callable[[jax.Array, jax.Array], jax.Array]  # pages and slots [B, n] -> keys and values [B, n, KV, 2 * D]
 
 _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+_sum = functools.partial(functools.reduce, operator.add)
 
 
 class _Size(NamedTuple):
@@ -28,8 +31,10 @@ class _Size(NamedTuple):
     keys: int
 
 
-_SIZES = (_Size(1, 1, 4, 64), _Size(5, 32, 1, 128))
-_JOINED_ROWS = 16  # the most queries of one key head for which keys and values are left joined
+_SIZES = (_Size(1, 1, 4, 32), _Size(5, 32, 1, 128))
+_FEW_ROWS = 8  # queries of one key head. Up to here, laying keys out for a matmul costs more than the arithmetic.
+_RUN = 32  # XLA unrolls a shorter innermost loop, and then does not vectorize it
+_TERMS = 8  # keys in one written-out sum
 _LONE_KEYS = 128  # the block of a step with one token
 
 
@@ -81,35 +86,30 @@ def attend(
         batch, queries, _, head_dim = q.shape
         pages = min(max((options.block_k or keys) // page_size, 1), reads.table.shape[1])
         stacked = q.swapaxes(1, 2).reshape(batch, kv_heads, -1, head_dim)  # [B, KV, G * bq, D]
-        # For a few queries, copying keys and values apart costs more than multiplying by both: the query is zero under
-        # the value, and the output under the key is dropped.
-        joined = stacked.shape[2] <= _JOINED_ROWS
-        if joined:
-            stacked = jnp.concatenate([stacked, jnp.zeros_like(stacked)], axis=3)
         last = position.max(1, keepdims=True)
         first_page = 0 if window is None else jnp.maximum(position[:, :1] - window + 1, 0) // page_size
 
         def key_block(step: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             weighted, peak, total = state
-            page = first_page + step * pages
-            # A tile that has run out of keys reads its last page again, which is still in the processor's cache.
-            kv = read(reads.table[sequence[:, None], jnp.minimum(page + jnp.arange(pages), last // page_size)])
-            key = jnp.atleast_2d(page * page_size + jnp.arange(pages * page_size))  # [B or 1, bk]
-            kv = jnp.where((key <= last)[:, None, :, None], kv, 0)  # a zero weight does not cancel a stale NaN
-            k, v = (kv, kv) if joined else jnp.split(kv, 2, axis=3)
+            key = jnp.atleast_2d(
+                (first_page + step * pages) * page_size + jnp.arange(pages * page_size)
+            )  # [B or 1, bk]
+            # Past its end a tile reads its last key again, because a zero weight would not cancel a stale NaN.
+            place = jnp.minimum(key, jnp.maximum(last, 0))
+            kv = read(reads.table[sequence[:, None], place // page_size], place % page_size)
             distance = (position[:, :, None] - key[:, None, :])[:, None]  # [B, 1, bq, bk]
             seen = (distance >= 0) if window is None else (distance >= 0) & (distance < window)
             bias = None if slopes is None else -slopes[:, None, None] * distance
-            dots = _einsum("bhqd,bhkd->bhqk", stacked, k)
+            dots = _dots(stacked, kv)
             logits = softmax.logits(dots.reshape(batch, -1, *distance.shape[2:]), options, bias, seen)
             weights, shrink, peak, total = softmax.advance(logits.reshape(dots.shape), peak, total, axis=3)
-            return shrink * weighted + _einsum("bhqk,bhkd->bhqd", weights.astype(v.dtype), v), peak, total
+            return shrink * weighted + _mix(weights, kv), peak, total
 
         steps = (last // page_size - first_page).max() // pages + 1
         zeros = jnp.zeros((*stacked.shape[:3], 1), jnp.float32)
         start = jnp.zeros(stacked.shape, jnp.float32), zeros + softmax.LOWEST, zeros
         out, _ = softmax.finish(*jax.lax.fori_loop(0, steps, key_block, start))
-        return out[..., -head_dim:].astype(q.dtype).reshape(batch, -1, queries, head_dim).swapaxes(1, 2)
+        return out.astype(q.dtype).reshape(batch, -1, queries, head_dim).swapaxes(1, 2)
 
     if len(q) == 1:
         (tiles,) = reads.tiles
@@ -123,3 +123,29 @@ def attend(
     for size, tiles in zip(_SIZES, reads.tiles, strict=False):
         out = jax.lax.fori_loop(0, tiles.batches, functools.partial(add_batch, tiles, size.keys), out)
     return out
+
+
+def _dots(q: jax.Array, kv: jax.Array) -> jax.Array:
+    """Queries [B, KV, rows, D] times the keys of [B, bk, KV, 2 * D], as [B, KV, rows, bk].
+
+    For a few rows the sums are written out, here and in `_mix`: XLA vectorizes no fused reduction.
+    """
+    *_, rows, dim = q.shape
+    if rows > _FEW_ROWS:
+        return _einsum("bhqd,bkhd->bhqk", q, kv[..., :dim])
+    run = min(size for size in range(min(dim, _RUN), dim + 1) if dim % size == 0)
+    q, kv = q.astype(jnp.float32), kv.astype(jnp.float32)
+    sums = _sum(q[:, None, ..., i : i + run] * kv[:, :, :, None, i : i + run] for i in range(0, dim, run))
+    dots = jnp.matmul(sums.reshape(-1, run), jnp.ones(run), precision="highest")  # a sum() would take the fusion over
+    return jnp.moveaxis(dots.reshape(sums.shape[:-1]), 1, 3)
+
+
+def _mix(weights: jax.Array, kv: jax.Array) -> jax.Array:
+    """Weights [B, KV, rows, bk] times the values of [B, bk, KV, 2 * D], as [B, KV, rows, D]."""
+    (*_, rows, keys), dim = weights.shape, kv.shape[-1] // 2
+    if rows > _FEW_ROWS:
+        return _einsum("bhqk,bkhd->bhqd", weights.astype(kv.dtype), kv[..., dim:])
+    apart, run = jax.lax.optimization_barrier, keys // math.gcd(keys, _TERMS)
+    weights = apart(jnp.moveaxis(weights, 3, 1)[..., None])
+    sums = apart(_sum(weights[:, i : i + run] * kv[:, i : i + run, :, None, dim:] for i in range(0, keys, run)))
+    return _sum(sums[:, i] for i in range(run))

@@ -90,7 +90,7 @@ def over_vocabulary(
     if any(is_weight(head.weight) or head.arch.vocab_size != vocabulary for head, _ in heads):
         shards = 1  # only whole arrays can be viewed by shard
     entries = vocabulary // shards
-    count, size = _chunking(entries, context.head_chunk)
+    count, size = _chunking(entries, context.head_chunk, layout.platform)
     # A chunk takes its rows from every shard. Without shards the weight's gradient is added in place.
     wholes = [(head.weight, head.bias) for head, _ in heads]
     wholes = jax.tree.map(lambda each: each.reshape(shards, -1, *each.shape[1:]), wholes) if shards > 1 else wholes
@@ -115,14 +115,20 @@ def over_vocabulary(
 
 def normalizer_and_top(logits: jax.Array, new: jax.Array | None) -> tuple[jax.Array, jax.Array]:
     """The log-sum-exp and the largest of a chunk's logits."""
-    fresh = logits if new is None else jnp.where(new, logits, -jnp.inf)
+    fresh = logits if new is None else logits + jnp.where(new, 0, -jnp.inf)  # a sum costs nothing backwards
     top = jax.lax.stop_gradient(fresh).max(-1)
     return top + jnp.log(jnp.exp(fresh - top[..., None]).sum(-1)), top
 
 
-def _chunking(entries: int, most: int) -> tuple[int, int]:
-    """The count and size of chunks. Sizes are multiples of 128 if they can be: TPUs compile others very slowly."""
+def _chunking(entries: int, most: int, platform: str) -> tuple[int, int]:
+    """The count and size of chunks.
+
+    Sizes are multiples of 128 if they can be: TPUs compile others very slowly. A CPU gets an odd multiple of 16, since
+    rows that are a power of two apart share a few cache sets, and a chunk's gradient then transposes 4 times slower.
+    """
     if entries <= most or most < 128:
         return math.ceil(entries / most), min(entries, most)
-    count = math.ceil(entries / (most // 128 * 128))
-    return count, 128 * math.ceil(entries / count / 128)
+    unit, offset = (32, 16) if platform == "cpu" else (128, 0)
+    count = math.ceil(entries / ((most - offset) // unit * unit + offset))
+    size = unit * math.ceil((entries / count - offset) / unit) + offset
+    return math.ceil(entries / size), size
