@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +7,7 @@ import numpy as np
 import pytest
 from tiny import load
 
-from meshlm.layers.head import Head
+from meshlm.layers.head import Head, _chunking
 from meshlm.sharding import make_layout
 
 
@@ -35,6 +36,13 @@ def test_chunked_log_probs_and_gradients_equal_a_whole_softmax(llama, vocabulary
     got, wanted = (jax.tree.leaves(jax.jit(jax.value_and_grad(f, (0, 1, 2)))(*inputs)) for f in (ours, whole))
     for a, b in zip(got, wanted, strict=True):
         np.testing.assert_allclose(a, b, atol=2e-5)
+
+
+@pytest.mark.parametrize(("platform", "unit", "rest"), [("cpu", 32, 16), ("tpu", 128, 0)])
+def test_chunks_cover_the_vocabulary_within_the_limit_in_sizes_that_suit_the_device(platform, unit, rest):
+    for entries, most in itertools.product([4097, 32000, 49152, 50257, 262144], [128, 150, 1024, 4096]):
+        count, size = _chunking(entries, most, platform)
+        assert size <= most and size % unit == rest and (count - 1) * size < entries <= count * size
 
 
 def test_the_logits_never_exist_whole(llama):

@@ -63,7 +63,7 @@ def test_one_of_two_is_killed_and_one_process_finishes_on_another_mesh(settings,
         sockets = [each for process in processes for each in psutil.Process(process.pid).net_connections()]
         processes[1].kill()
         assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1"}
-        assert processes[0].wait(150) != 0
+        assert processes[0].wait(85) != 0  # by --heartbeat_seconds, whose default is 100
     assert '{"step": 1,' in outputs(tmp_path)[0] and '{"step": 1,' not in outputs(tmp_path)[1]
     assert 0 < saved_steps(tmp_path / "run")[-1] < 30
 

@@ -159,6 +159,11 @@ def test_matches_the_formula(kernel, case):
     check(kernel, **CASES[case])
 
 
+@pytest.mark.parametrize("shape", [{"head_dim": 96, "page_size": 5}, {"heads": (18, 2)}])
+def test_decoding_in_several_runs_and_with_many_heads_to_a_key_head(shape):
+    check("blockwise", [(1, 70), (2, 9), (1, 31)], 4, poisoned=2, **shape)
+
+
 SCALED_CASES = {
     "int8": {"sequences": [(1, 33), (2, 5), (1, 3)], "tokens": 4, "poisoned": 2, "cache_dtype": INT8},
     "fp8": {"sequences": [(1, 20)], "tokens": 1, "head_dim": 80, "platform": "tpu", "cache_dtype": FP8},
