@@ -73,8 +73,8 @@ class Programs:
         self.admit = jit(_admit, donate_argnums=0, out_shardings=whole)
 
     def layers_for(self, tokens: int, quantized: bool) -> Any:
-        """In a batch that decodes, all loops are small, unless they expand weights. Matmuls keep their threads."""
-        return self._whole_loops if self._whole_loops and 1 < tokens <= 64 and not quantized else self.layers
+        """In a step of the default size, all loops are small, unless they expand weights. Matmuls keep threads."""
+        return self._whole_loops if self._whole_loops and 1 < tokens <= 256 and not quantized else self.layers
 
     def sequences(self, tokens: int) -> int:
         return min(tokens, self.limits.sequences)
