@@ -17,3 +17,4 @@ class AttentionOptions:
     interpret: bool = False  # run a Pallas kernel as ordinary JAX, without its accelerator
     ring: tuple[str, ...] = ()  # the mesh axes over which a row is split; the call must then be within shard_map
     gpu: Gpu | None = None  # for the Triton kernels
+    platform: str = "cpu"  # what the plain-JAX kernels are tuned for

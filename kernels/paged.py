@@ -1,8 +1,8 @@
 """Causal attention over a paged cache of keys and values (arXiv 2309.06180), for a ragged batch of sequences.
 
 The cache is one array, [layers, pages, page_size, KV * 2 * width]. A token is one row, which holds each key head's key
-and then its value, both padded from D to `width`. Writing a token is therefore one contiguous update, fetching a page
-is one copy, and a TPU tiles the last two axes without waste however few key heads a shard has. An int8 or fp8 cache
+and then its value, both padded from D to `width`. Writing a token is therefore one contiguous update, a page is
+contiguous too, and a TPU tiles the last two axes without waste however few key heads a shard has. An int8 or fp8 cache
 has the same shape, because each key and value carries its scale within it (see `paged_scaled`).
 """
 

@@ -7,7 +7,6 @@ queries and a block's keys, and G = H / KV.
 """
 
 import functools
-import math
 import operator
 from collections.abc import Callable
 from typing import NamedTuple
@@ -31,10 +30,11 @@ class _Size(NamedTuple):
     keys: int
 
 
-_SIZES = (_Size(1, 1, 4, 32), _Size(5, 32, 1, 128))
-_FEW_ROWS = 8  # queries of one key head. Up to here, laying keys out for a matmul costs more than the arithmetic.
+_SIZES = (_Size(1, 1, 4, 64), _Size(5, 32, 1, 128))
+_FEW_ROWS = 8  # queries of one key head. Up to here, laying keys out for a matmul costs a CPU more than the arithmetic.
+_FEW_KEYS = 32  # the block for a batch of such tiles, which then stays in a core's cache
 _RUN = 32  # XLA unrolls a shorter innermost loop, and then does not vectorize it
-_TERMS = 8  # keys in one written-out sum
+_TERMS = 8  # keys in a partial sum
 _LONE_KEYS = 128  # the block of a step with one token
 
 
@@ -84,8 +84,12 @@ def attend(
     def attend_batch(q: jax.Array, sequence: jax.Array, position: jax.Array, keys: int) -> jax.Array:
         """[B, bq, H, D] -> the same, by an online softmax over blocks of about `keys` keys."""
         batch, queries, _, head_dim = q.shape
-        pages = min(max((options.block_k or keys) // page_size, 1), reads.table.shape[1])
         stacked = q.swapaxes(1, 2).reshape(batch, kv_heads, -1, head_dim)  # [B, KV, G * bq, D]
+        few = options.platform == "cpu" and stacked.shape[2] <= _FEW_ROWS
+        keys = options.block_k or (_FEW_KEYS if few and batch > 1 else keys)
+        pages = min(max(keys // page_size, 1), reads.table.shape[1])
+        written_out = few and pages * page_size in range(_TERMS, _LONE_KEYS + 1, _TERMS)  # others make long programs
+        dot, mix = (_written_dot, _written_mix) if written_out else (_dot, _mix)
         last = position.max(1, keepdims=True)
         first_page = 0 if window is None else jnp.maximum(position[:, :1] - window + 1, 0) // page_size
 
@@ -100,10 +104,10 @@ def attend(
             distance = (position[:, :, None] - key[:, None, :])[:, None]  # [B, 1, bq, bk]
             seen = (distance >= 0) if window is None else (distance >= 0) & (distance < window)
             bias = None if slopes is None else -slopes[:, None, None] * distance
-            dots = _dots(stacked, kv)
+            dots = dot(stacked, kv)
             logits = softmax.logits(dots.reshape(batch, -1, *distance.shape[2:]), options, bias, seen)
             weights, shrink, peak, total = softmax.advance(logits.reshape(dots.shape), peak, total, axis=3)
-            return shrink * weighted + _mix(weights, kv), peak, total
+            return shrink * weighted + mix(weights, kv), peak, total
 
         steps = (last // page_size - first_page).max() // pages + 1
         zeros = jnp.zeros((*stacked.shape[:3], 1), jnp.float32)
@@ -125,27 +129,29 @@ def attend(
     return out
 
 
-def _dots(q: jax.Array, kv: jax.Array) -> jax.Array:
-    """Queries [B, KV, rows, D] times the keys of [B, bk, KV, 2 * D], as [B, KV, rows, bk].
-
-    For a few rows the sums are written out, here and in `_mix`: XLA vectorizes no fused reduction.
-    """
-    *_, rows, dim = q.shape
-    if rows > _FEW_ROWS:
-        return _einsum("bhqd,bkhd->bhqk", q, kv[..., :dim])
-    run = min(size for size in range(min(dim, _RUN), dim + 1) if dim % size == 0)
-    q, kv = q.astype(jnp.float32), kv.astype(jnp.float32)
-    sums = _sum(q[:, None, ..., i : i + run] * kv[:, :, :, None, i : i + run] for i in range(0, dim, run))
-    dots = jnp.matmul(sums.reshape(-1, run), jnp.ones(run), precision="highest")  # a sum() would take the fusion over
-    return jnp.moveaxis(dots.reshape(sums.shape[:-1]), 1, 3)
+def _dot(q: jax.Array, kv: jax.Array) -> jax.Array:
+    """Queries [B, KV, rows, D] times the keys of [B, bk, KV, 2 * D], as [B, KV, rows, bk]."""
+    return _einsum("bhqd,bkhd->bhqk", q, kv[..., : q.shape[-1]])
 
 
 def _mix(weights: jax.Array, kv: jax.Array) -> jax.Array:
     """Weights [B, KV, rows, bk] times the values of [B, bk, KV, 2 * D], as [B, KV, rows, D]."""
-    (*_, rows, keys), dim = weights.shape, kv.shape[-1] // 2
-    if rows > _FEW_ROWS:
-        return _einsum("bhqk,bkhd->bhqd", weights.astype(kv.dtype), kv[..., dim:])
-    apart, run = jax.lax.optimization_barrier, keys // math.gcd(keys, _TERMS)
+    return _einsum("bhqk,bkhd->bhqd", weights.astype(kv.dtype), kv[..., kv.shape[-1] // 2 :])
+
+
+def _written_dot(q: jax.Array, kv: jax.Array) -> jax.Array:
+    """`_dot` on the keys as they lie. The sum is written out, because XLA vectorizes no fused reduction."""
+    q, kv, dim = q.astype(jnp.float32), kv.astype(jnp.float32), q.shape[-1]
+    run = min(size for size in range(min(dim, _RUN), dim + 1) if dim % size == 0)
+    sums = _sum(q[:, None, ..., i : i + run] * kv[:, :, :, None, i : i + run] for i in range(0, dim, run))
+    dots = sums.reshape(-1, run) @ jnp.ones(run)  # a sum() would take the fusion over
+    return jnp.moveaxis(dots.reshape(sums.shape[:-1]), 1, 3)
+
+
+def _written_mix(weights: jax.Array, kv: jax.Array) -> jax.Array:
+    """`_mix` in the same way."""
+    keys, dim = weights.shape[-1], kv.shape[-1] // 2
+    apart, run = jax.lax.optimization_barrier, keys // _TERMS
     weights = apart(jnp.moveaxis(weights, 3, 1)[..., None])
     sums = apart(_sum(weights[:, i : i + run] * kv[:, i : i + run, :, None, dim:] for i in range(0, keys, run)))
     return _sum(sums[:, i] for i in range(run))

@@ -86,7 +86,7 @@ def make_context(model: ConfigDict, arch: Architecture, layout: Layout, pipeline
     return Context(
         layout=layout,
         dtype=dtype,
-        attention=AttentionOptions(kernel, arch.scale, arch.attention_cap, *blocks, on_cpu, ring, gpu),
+        attention=AttentionOptions(kernel, arch.scale, arch.attention_cap, *blocks, on_cpu, ring, gpu, layout.platform),
         remat=model.remat if model.remat != "auto" else "minimal" if on_cpu else "full",
         head_chunk=model.head_chunk,
         mlp_chunk=model.mlp_chunk,

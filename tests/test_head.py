@@ -11,7 +11,7 @@ from meshlm.layers.head import Head, _chunking
 from meshlm.sharding import make_layout
 
 
-@pytest.mark.parametrize(("vocabulary", "chunk", "tensor"), [(384, 128, 1), (389, 128, 1), (390, 50, 2), (389, 500, 2)])
+@pytest.mark.parametrize(("vocabulary", "chunk", "tensor"), [(336, 128, 1), (389, 128, 1), (390, 50, 2), (389, 500, 2)])
 def test_chunked_log_probs_and_gradients_equal_a_whole_softmax(llama, vocabulary, chunk, tensor):
     model, _, context = load(llama, **{"model.head_chunk": chunk})
     context = dataclasses.replace(

@@ -159,8 +159,8 @@ def test_matches_the_formula(kernel, case):
     check(kernel, **CASES[case])
 
 
-@pytest.mark.parametrize("shape", [{"head_dim": 96, "page_size": 5}, {"heads": (18, 2)}])
-def test_decoding_in_several_runs_and_with_many_heads_to_a_key_head(shape):
+@pytest.mark.parametrize("shape", [{"head_dim": 96}, {"page_size": 5}, {"heads": (18, 2)}])
+def test_decoding_by_written_out_sums_and_by_matmuls(shape):
     check("blockwise", [(1, 70), (2, 9), (1, 31)], 4, poisoned=2, **shape)
 
 
@@ -246,7 +246,7 @@ def compile_layers(
     mesh = Mesh(devices, ("tensor",))
     cache_dtype = cache_dtype or dtype
     like = paged.cache_like(3, 8192, page, heads[1], head_dim, cache_dtype, devices[0].platform)
-    options = AttentionOptions(kernel, head_dim**-0.5, 50.0 if features else None)
+    options = AttentionOptions(kernel, head_dim**-0.5, 50.0 if features else None, platform=devices[0].platform)
 
     def step(q, cache, *batch):
         plan = paged.plan(*batch, tokens, page, kernel)

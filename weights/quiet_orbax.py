@@ -8,7 +8,7 @@ from collections.abc import Coroutine
 from types import ModuleType
 from typing import Any
 
-DRAIN_SECONDS = 60  # a transfer that hangs must not hold back the error
+DRAIN_SECONDS = 60  # a slow transfer holds back the error for no longer
 
 
 @functools.cache
@@ -24,10 +24,9 @@ def load() -> ModuleType:
 
 
 async def _drained(work: Coroutine[Any, Any, Any]) -> Any:
-    """Raises only when the other transfers have ended.
+    """Raises only when the other transfers on its event loop have ended.
 
-    Orbax closes its event loop at the first failure. Each transfer that ends after that prints a traceback, and a
-    write can put back a folder that was just removed.
+    Orbax closes the loop at the first failure, and each transfer that ends after that prints a traceback.
     """
     try:
         return await work
