@@ -95,7 +95,7 @@ def test_neither_models_logits_exist_whole(settings):
     batch = program.batch_like(program.worst_shape()._replace(slots=112))
     text = program.accumulate.lower(*[program.state_like.params] * 2, program.fixed_like, batch).as_text()
     widths = {int(width) for width in re.findall(r"x112x(\d+)xf32", text)}
-    assert max(widths) == 256
+    assert max(widths) == 208  # one of two chunks
 
 
 def test_an_adapter_with_a_quantized_bfloat16_teacher_resumes_exactly_without_it(settings, tmp_path):
