@@ -25,7 +25,7 @@ from .serving.prompts import encode_chat, encode_for_reward, encode_prompt
 from .serving.request import FIELDS, Backend, Sampling, Update, complete
 from .serving.scoring import RewardModel, load_reward_model
 from .training.feed import Work
-from .training.job import Job, prepare
+from .training.job import Job, deadline_from_now, prepare
 from .training.loop import Loop, Stopped
 from .training.metrics import Line
 from .training.objective import Objective
@@ -216,7 +216,9 @@ class Trainer:
         Ctrl-C finishes the step and saves it; a second one does not wait.
         """
         with self:
+            deadline = deadline_from_now(self.config)  # a notebook may have waited since the trainer was made
             loop = self._open()
+            loop.job = dataclasses.replace(loop.job, deadline=deadline)
             with runtime.deferred_interrupt() as interrupted:
                 try:
                     loop.run(interrupted.is_set)

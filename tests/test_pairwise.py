@@ -25,7 +25,7 @@ FACTORS = {
     "objective": ["pretrain", "sft", "dpo", "orpo", "reward", "distill", "grpo", "video"],
     "lora": [0, 2],
     "quant": ["none", "weights=nf4", "train_bits=int8"],
-    "mesh": ["fsdp", "tensor", "context", "stage"],
+    "mesh": ["data", "fsdp", "expert", "tensor", "context", "stage"],
 }
 OBJECTIVES = {
     "grpo": {
@@ -55,13 +55,20 @@ def covering():
         yield every[best]
 
 
+def cases():
+    """CI runs the refusal and one job of each objective, and in these, every mesh."""
+    in_ci = set(zip(FACTORS["objective"], itertools.cycle(FACTORS["mesh"])))
+    for job in covering():
+        pair = job["objective"], job["mesh"]
+        yield pytest.param(job, marks=() if refusal(job) or pair in in_ci else pytest.mark.exhaustive)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("job", list(covering()), ids=lambda job: "-".join(map(str, job.values())))
-@pytest.mark.sampled(8)
+@pytest.mark.parametrize("job", list(cases()), ids=lambda job: "-".join(map(str, job.values())))
 def test_a_combination_trains_or_is_refused(job, settings, tmp_path):
     settings |= {"model.source": str(write_case(tmp_path / "model", job["family"])), "lora.rank": job["lora"]}
-    layers = open_source(settings["model.source"]).arch.runs
-    size = max(map(len, layers)) if job["mesh"] == "stage" else 2
+    arch = open_source(settings["model.source"]).arch
+    size = {"stage": max(map(len, arch.runs)), "expert": arch.experts.count if arch.experts else 2}.get(job["mesh"], 2)
     settings |= {
         "objective.name": job["objective"],
         f"mesh.{job['mesh']}": size,

@@ -51,8 +51,12 @@ class Job:
     rollouts: Rollouts | None = None
 
 
+def deadline_from_now(config: ConfigDict) -> float | None:
+    return time.monotonic() + _seconds(config.train.time_limit) if config.train.time_limit else None
+
+
 def prepare(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> Job:
-    deadline = time.monotonic() + _seconds(config.train.time_limit) if config.train.time_limit else None
+    deadline = deadline_from_now(config)
     if not config.data.eval and (config.eval.only or "eval_" in config.checkpoint.best):
         raise UserError(f"{'eval.only' if config.eval.only else 'checkpoint.best'} needs data.eval.")
     folder, layout = RunFolder(config), make_layout(config.mesh, devices or runtime.devices())
