@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NEWEST := .venv/newest/bin
 
-.PHONY: demo test test-slow test-exhaustive test-newest lint
+.PHONY: demo test test-slow test-exhaustive test-newest lint tpu-compiler
 
 demo: .venv/requirements.installed
 	$(BIN)/python train.py --config=configs/smol_dpo.py
@@ -10,11 +10,11 @@ demo: .venv/requirements.installed
 test: .venv/requirements-test.installed
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile
 
-test-slow: .venv/cuda-plugin.installed
-	$(BIN)/python -m pytest -q -n 2 --maxschedchunk=1 -m "slow and not exhaustive" --durations=30
+test-slow: .venv/cuda-plugin.installed tpu-compiler
+	$(BIN)/python -m pytest -q -rfEs -n 2 --maxschedchunk=1 -m "slow and not exhaustive" --durations=30
 
-test-exhaustive: .venv/cuda-plugin.installed
-	$(BIN)/python -m pytest -q -n 2 --maxschedchunk=1 -m exhaustive
+test-exhaustive: .venv/cuda-plugin.installed tpu-compiler
+	$(BIN)/python -m pytest -q -rfEs -n 2 --maxschedchunk=1 -m exhaustive
 
 # The quick tests and the GPU lowering again, with Python 3.12 and the newest JAX. conda-forge has PyTorch without CUDA.
 test-newest: .venv/newest.installed
@@ -39,6 +39,11 @@ lint: .venv/requirements-test.installed
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+# It exists for x86 Linux only, and not every package index offers it. The version keeps pip from trying older JAXes.
+tpu-compiler: .venv/requirements-test.installed
+	$(BIN)/python -m pip install --quiet $$($(BIN)/python -c "import jax; print(f'jax[tpu]=={jax.__version__}')") \
+		|| echo "WARNING: libtpu could not be installed. NOTHING WILL BE COMPILED FOR TPUs: those tests are skipped."
 
 # jax-triton needs the plug-in's Python part to lower a step for CUDA, and none of the libraries that it depends on.
 # It is kept apart, because without a GPU it prints a notice at every import of JAX.

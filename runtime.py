@@ -1,6 +1,7 @@
 """Settings of the process, which the scripts make before JAX's first computation."""
 
 import contextlib
+import importlib.util
 import os
 import pkgutil
 import signal
@@ -11,7 +12,7 @@ from typing import Any, NoReturn
 
 import jax
 import jax.extend
-from jax._src import xla_bridge
+from jax._src import hardware_utils, xla_bridge
 from ml_collections import ConfigDict
 
 from .configs import base
@@ -50,7 +51,7 @@ def compiler_options(layout: Layout) -> dict[str, Any]:
 
 
 def pass_over_absent_tpus() -> None:
-    """The TPU library is installed for --plan. Left alone, JAX would start it on any machine, and it prints errors."""
+    """Where the TPU library is installed for --plan, JAX would start it without a TPU, and it prints errors."""
 
     def absent() -> NoReturn:
         raise RuntimeError("this machine has no TPU")
@@ -65,6 +66,9 @@ def start(platform: str) -> None:
     pass_over_absent_tpus()
     cache_compilations()
     choose_platform(platform)
+    chips, _ = hardware_utils.num_available_tpu_chips_and_device_id()
+    if chips and not jax.config.values["jax_platforms"] and importlib.util.find_spec("libtpu") is None:
+        raise UserError('This machine has TPUs, but not their library: pip install "jax[tpu]", or set platform to cpu.')
 
 
 def share_cores(config: ConfigDict) -> None:

@@ -51,7 +51,7 @@ mkdir -p ~/meshlm; tar -xzf ~/meshlm.tar.gz -C ~/meshlm
 cmp -s ~/meshlm/requirements.txt installed && exit
 [ -x tools/bin/uv ] || python3 -m pip install --quiet --target tools uv  # the images have Python 3.10, which is too old
 [ -d venv ] || tools/bin/uv venv --quiet --seed --python 3.12 venv
-tools/bin/uv pip install --quiet --python venv/bin/python -r ~/meshlm/requirements.txt
+tools/bin/uv pip install --quiet --python venv/bin/python -r ~/meshlm/requirements.txt "jax[tpu]"
 cp ~/meshlm/requirements.txt installed
 """
 START = """

@@ -1,4 +1,5 @@
 import collections
+import importlib.util
 import os
 import random
 import tempfile
@@ -56,6 +57,11 @@ def quick_compilation(request, monkeypatch):
     quick = request.node.get_closest_marker("optimized") is None
     jax.config.update("jax_disable_most_optimizations", quick)
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(int(quick)))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("tpu_compiler") and importlib.util.find_spec("libtpu") is None:
+        pytest.skip("not compiled for a TPU: libtpu is not installed")
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects

@@ -1,9 +1,12 @@
 """The Python API, against the scripts' own code and transformers."""
 
+import contextlib
 import dataclasses
 import json
 import logging
 import signal
+import sys
+import types
 
 import datasets
 import jax
@@ -14,6 +17,7 @@ from test_engine import PROMPTS, SMALL, their_greedy
 from tiny import column, random_tokens, run, script, their_logits, their_model
 
 import meshlm
+from meshlm import runtime
 from meshlm.configs.loading import flatten
 from meshlm.training.job import prepare
 
@@ -196,3 +200,23 @@ def test_a_platform_that_comes_too_late_is_refused(llama):
 def test_a_section_given_as_a_value_is_called_a_section():
     with pytest.raises(meshlm.UserError, match=r"lora is a section of the config. Set its keys, such as lora\."):
         meshlm.make_config(lora=8)
+
+
+def test_the_time_limit_counts_from_fit(settings, monkeypatch):
+    with monkeypatch.context() as long_ago:
+        long_ago.setattr("meshlm.training.job.time", types.SimpleNamespace(monotonic=lambda: -1e6))
+        trainer = meshlm.Trainer(settings | {"train.time_limit": "1h"}, **ONE)
+    assert len(trainer.fit()) == 4
+    assert len(meshlm.Trainer(settings | {"train.time_limit": "0.001s", "train.steps": 2}, **ONE).fit()) == 1
+
+
+@pytest.mark.parametrize(("chips", "platform"), [(4, ""), (4, "cpu"), (0, "")])
+def test_a_tpu_machine_without_the_library_does_not_fall_back_to_its_cpu(monkeypatch, chips, platform):
+    monkeypatch.setitem(sys.modules, "libtpu", None)
+    monkeypatch.setattr(runtime.hardware_utils, "num_available_tpu_chips_and_device_id", lambda: (chips, None))
+    config = types.SimpleNamespace(values=jax.config.values | {"jax_platforms": platform}, update=lambda *_: None)
+    monkeypatch.setattr(runtime, "jax", types.SimpleNamespace(config=config))
+    monkeypatch.setattr(runtime, "pass_over_absent_tpus", lambda: None)
+    refused = pytest.raises(meshlm.UserError, match=r"jax\[tpu\]")
+    with refused if chips and not platform else contextlib.nullcontext():
+        runtime.start("")

@@ -1,5 +1,4 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -12,11 +11,6 @@ from meshlm.errors import UserError
 from meshlm.serving.beam import beam_search
 from meshlm.serving.engine import load_engine
 from meshlm.serving.request import BadRequest, Sampling, complete
-from meshlm.serving.sampler import slot_of
-from meshlm.serving.sizing import size_engine
-from meshlm.sharding import bytes_per_device
-from meshlm.training.topologies import find_topology
-from meshlm.weights.sources import open_preset
 
 SMALL = {"serve.page_size": 4, "serve.step_tokens": 16, "serve.max_sequences": 4, "serve.max_length": 48}
 GREEDY = Sampling(max_tokens=12, temperature=0, ignore_eos=True)
@@ -201,30 +195,3 @@ def test_the_cache_follows_its_budget_and_dtype(llama, tmp_path):
     assert pages(**{"serve.cache_fraction": 1e-5}) < pages(**{"serve.cache_fraction": 2e-5})
     with pytest.raises(UserError, match=r"Set serve\.cache_bytes to"):
         engine_for(llama, **{"serve.cache_bytes": 5 * page})
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("topology", ["v5e-8", "v6e-8"])
-@pytest.mark.optimized
-@pytest.mark.sampled(1)
-def test_the_8b_step_compiles_with_no_temporary_near_the_cache(topology):
-    chip, devices = (found := find_topology(topology)).chip, found.devices()
-    config = load_config()
-    programs, weights, longest = size_engine(config, open_preset("llama3.1-8b").arch, 128256, devices, chip.memory)
-    whole = programs.context.layout.sharding()
-
-    def like(*shape, dtype=jnp.int32):
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=whole)
-
-    ends = {name: each for name, each in weights.items() if not name.startswith("blocks.")}
-    stack = {name.removeprefix("blocks.0."): each for name, each in weights.items() if name not in ends}
-    slots = jax.tree.map(lambda one: like(257, *one.shape, dtype=one.dtype), slot_of(Sampling(), [], 0, longest))
-    begin = programs.begin.lower(ends, slots.history, like(programs.packed_size(2048, longest)), 2048)
-    layers = programs.layers.lower(programs.cache_like, [stack], like(), *begin.out_info, True)
-    rows = programs.row_buckets[-1]
-    draw = programs.draw.lower(slots, ends, like(rows, 4096, dtype=jnp.bfloat16), like(4, rows))
-    cache = bytes_per_device(programs.cache_like)
-    assert cache > chip.memory / 2 and "tpu_custom_call" in layers.as_text()
-    temporaries = [lowered.compile().memory_analysis().temp_size_in_bytes for lowered in (begin, layers, draw)]
-    print(topology, "cache:", cache, "temporaries:", temporaries)
-    assert max(temporaries) < cache / 20

@@ -117,6 +117,7 @@ TARGETS = {  # slice, M, E, N, K, dtype
 @pytest.mark.slow
 @pytest.mark.parametrize("case", TARGETS)
 @pytest.mark.optimized
+@pytest.mark.tpu_compiler
 def test_megablox_compiles(case):
     chips, m, e, n, k, dtype = TARGETS[case]
     chip = NamedSharding(Mesh(find_topology(chips).devices()[:1], ("chip",)), PartitionSpec())

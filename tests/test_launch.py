@@ -129,7 +129,7 @@ def test_a_run_creates_installs_and_hands_on_its_words_as_they_are(cloud):
     assert copied == {"requirements.txt", ".gitignore", "new file"}
 
     assert "new file" in cloud.launch("run", "--", "ls")  # on the same TPU, with nothing to install
-    assert len(cloud.calls("create")) == 1 and cloud.read("tools").count("requirements.txt") == 2
+    assert len(cloud.calls("create")) == 1 and cloud.read("tools").count("requirements.txt jax[tpu]") == 2
     cloud.launch("delete")
     assert not cloud.read("request")
 

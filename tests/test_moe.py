@@ -53,6 +53,7 @@ def test_a_mixture_trains_alike_on_any_machine(settings):
 @pytest.mark.slow
 @pytest.mark.optimized
 @pytest.mark.exhaustive
+@pytest.mark.tpu_compiler
 def test_mixtral_compiles_for_a_slice_with_a_sparse_grouped_matmul(tmp_path):
     settings = ["--config=mixtral_sft", f"--config.run_dir={tmp_path}"]
     script("train.py", *settings, "--plan=v5p-32", XLA_FLAGS=f"--xla_dump_to={tmp_path / 'dump'}", HF_HUB_OFFLINE="1")

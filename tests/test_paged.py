@@ -319,6 +319,7 @@ TPU_CASES = {
 @pytest.mark.parametrize("case", TPU_CASES)
 @pytest.mark.optimized
 @pytest.mark.sampled(6)
+@pytest.mark.tpu_compiler
 def test_compiles_for_tpus_without_copying_the_cache(case):
     generation, chips, changes = TPU_CASES[case]
     settings = LLAMA_8B | changes

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -170,6 +171,7 @@ def test_nested_loops_multiply_a_collective_and_an_unknown_one_is_marked():
 @pytest.mark.parametrize("name", ["v4-8", "v5e-4", "v5p-8", "v6e-4", "tpu7x-8", "2xv5e-4"])
 @pytest.mark.optimized
 @pytest.mark.sampled(2)
+@pytest.mark.tpu_compiler
 def test_each_generation_compiles_with_its_flags(name, capfd):
     topology = find_topology(name)
     layout = topology.layout({"fsdp": -1})
@@ -184,6 +186,7 @@ def test_each_generation_compiles_with_its_flags(name, capfd):
 
 @pytest.mark.slow
 @pytest.mark.optimized
+@pytest.mark.tpu_compiler
 def test_a_gather_of_all_layers_is_found():
     compilation, params = scanned(find_topology("v5e-4").layout({"fsdp": -1}), gather_first=True)
     assert gathered_whole(compilation.collectives, params) == ["blocks.0.weight"]
@@ -191,6 +194,7 @@ def test_a_gather_of_all_layers_is_found():
 
 @pytest.mark.slow
 @pytest.mark.optimized
+@pytest.mark.tpu_compiler
 def test_an_involuntary_rematerialization_is_found():
     output = script("-c", BAD_RESHARDING)  # a new process, as the TPU library settles where it logs when it is loaded
     assert "found: True" in output and "Involuntary full rematerialization" in output
@@ -199,6 +203,7 @@ def test_an_involuntary_rematerialization_is_found():
 
 @pytest.mark.slow
 @pytest.mark.optimized
+@pytest.mark.tpu_compiler
 def test_a_program_that_the_compiler_refuses_has_a_size():
     like = jax.ShapeDtypeStruct((4096, 1024, 1024), jnp.float32, sharding=find_topology("v5e-1").layout({}).sharding())
     compilation = compile_and_read(jax.jit(jnp.sin).lower(like))
@@ -207,6 +212,7 @@ def test_a_program_that_the_compiler_refuses_has_a_size():
 
 @pytest.mark.slow
 @pytest.mark.optimized
+@pytest.mark.tpu_compiler
 def test_the_compiler_keeps_what_is_offloaded_off_the_chip(configure, monkeypatch):
     monkeypatch.setitem(PRESETS, "toy", TOY)
     settings = dict(model__preset="toy", data__max_length=256, train__batch_size=1)
@@ -218,6 +224,7 @@ def test_the_compiler_keeps_what_is_offloaded_off_the_chip(configure, monkeypatc
 
 @pytest.mark.slow
 @pytest.mark.optimized
+@pytest.mark.tpu_compiler
 def test_autofit_through_the_script(tmp_path):
     start = f"import train, meshlm.configs.presets as p; p.PRESETS['toy'] = {TOY}; train.run()"
     settings = {"run_dir": tmp_path, "model.preset": "toy", "data.max_length": 256, "train.batch_size": 16}
@@ -239,3 +246,9 @@ def test_a_teacher_out_of_reach_is_planned_by_its_preset(configure, monkeypatch)
     assert (models.source.arch.mlp_size, models.reference.arch.mlp_size) == (14336, 11008)
     with pytest.raises(Unreachable):
         planner.open_sources(configure(**settings))
+
+
+def test_a_tpus_plan_without_the_compiler_says_what_to_install(configure, monkeypatch):
+    monkeypatch.setitem(sys.modules, "libtpu", None)
+    with pytest.raises(UserError, match=r'pip install "jax\[tpu\]"'):
+        planner.plan(configure(), "v6e-8")

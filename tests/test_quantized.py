@@ -250,6 +250,7 @@ def compile_for_tpu(layout, format, x_shape, out, dtype, axes):
 @pytest.mark.parametrize("case", TARGETS)
 @pytest.mark.optimized
 @pytest.mark.sampled(5)
+@pytest.mark.tpu_compiler
 def test_tpu_kernels_compile(case):
     chips, format, tokens, out, inputs, dtype = TARGETS[case]
     layout = make_layout({}, find_topology(chips).devices()[:1])
@@ -260,6 +261,7 @@ def test_tpu_kernels_compile(case):
 
 @pytest.mark.slow
 @pytest.mark.optimized
+@pytest.mark.tpu_compiler
 def test_a_tpu_mesh_gathers_the_packed_weight():
     layout = make_layout({"fsdp": 2, "tensor": 2}, find_topology("v5e-4").devices())
     text = compile_for_tpu(layout, Format("nf4"), (2, 16, 14336), 4096, jnp.bfloat16, ("embed", "mlp")).as_text()

@@ -80,6 +80,7 @@ def test_the_demo_learns_and_its_export_gives_the_same_logits(tmp_path):
     "name", ["llama8b_dpo", "pretrain_2048", pytest.param("llama8b_qlora", marks=pytest.mark.exhaustive)]
 )
 @pytest.mark.optimized
+@pytest.mark.tpu_compiler
 def test_a_recipe_plans_to_fit(name):
     """end_to_end/plans.py has the other recipes."""
     plan, faults = plans.check(name)
