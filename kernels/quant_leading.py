@@ -4,6 +4,7 @@ The weights are then the left operand, which a CPU does not repack, and a core m
 """
 
 import functools
+import itertools
 import math
 import operator
 from typing import Any
@@ -31,20 +32,32 @@ def product(x: jax.Array, parts: Parts, format: Format) -> jax.Array:
 
 
 def _one_row(x: jax.Array, codes: jax.Array, scales: jax.Array, format: Format) -> jax.Array:
-    """Codes are unpacked in registers, inside a sum that is written out: XLA vectorizes no fused reduction."""
+    """Codes are unpacked in registers, inside a sum that is written out: XLA vectorizes no fused reduction.
+
+    Its terms are the runs of a `group` of blocks, cut into `pieces` if they are few. What is left is a loop over
+    neighbouring bytes. It has to be the result's last axis: merged with another, it stays scalar under AVX-512.
+    """
     (out, blocks), width = scales.shape, x.shape[-1]
-    lanes = math.gcd(width, _LANES)
-    step = math.gcd(width // lanes, _TERMS // format.runs)
-    codes = codes.reshape(out, blocks, format.planes, -1, step, lanes)
+    lanes, most = math.gcd(width, _LANES), _TERMS // format.runs
+    group = _largest_divisor(blocks, most)
+    pieces = _largest_divisor(width // lanes, most // group)
+    codes = codes.reshape(out, -1, group, format.planes, pieces, width // pieces)
+    scales = scales.reshape(out, -1, group, 1)
     # Only a product keeps what makes x out of the loop, which would repeat it for each output. A barrier does not.
-    x = (x.reshape(-1, lanes) @ jnp.eye(lanes)).reshape(blocks, format.runs, -1, step, lanes)
-    terms = (
-        x[:, run, :, i] * unpack([codes[:, :, plane, :, i] for plane in range(format.planes)], run, format, exact=False)
-        for i in range(step)
-        for run in range(format.runs)
-    )
-    sums = _apart((_sum(terms) * scales[..., None, None]).reshape(out, -1))
-    return (sums @ jnp.ones(sums.shape[1]))[None]  # a sum() would take the fusion over
+    x = (x.reshape(-1, lanes) @ jnp.eye(lanes)).reshape(-1, group, format.runs, pieces, width // pieces)
+
+    def term(block: int, run: int, piece: int) -> jax.Array:
+        planes = [codes[:, :, block, plane, piece] for plane in range(format.planes)]
+        return x[:, block, run, piece] * unpack(planes, run, format, exact=False)
+
+    places = list(itertools.product(range(format.runs), range(pieces)))
+    sums = _sum(scales[:, :, block] * _sum(term(block, *place) for place in places) for block in range(group))
+    sums = _apart(sums.reshape(-1, width // pieces))
+    return (sums @ jnp.ones(width // pieces)).reshape(1, out, -1).sum(-1)  # a sum() first would take the fusion over
+
+
+def _largest_divisor(number: int, most: int) -> int:
+    return max(divisor for divisor in range(1, most + 1) if number % divisor == 0)
 
 
 def _in_tiles(x: jax.Array, codes: jax.Array, scales: jax.Array, format: Format) -> jax.Array:
@@ -55,11 +68,12 @@ def _in_tiles(x: jax.Array, codes: jax.Array, scales: jax.Array, format: Format)
     count = max(math.ceil(out / max(_TILE // (blocks * format.block), 4 * rows)), 2)
     size = math.ceil(out / count)
     cut = functools.partial(lax.dynamic_slice, allow_negative_indices=False)
+    # Planes are parted before the loop. Interleaved, they keep its unpacking scalar under AVX-512.
+    whole = _apart([codes.reshape(out, blocks, format.planes, width)[:, :, plane] for plane in range(format.planes)])
 
     def tile(index: Any, y: jax.Array) -> jax.Array:
         first = jnp.minimum(index * size, out - size)  # the last tile may overlap the one before
-        whole = codes.reshape(out, blocks, format.planes, width)
-        planes = [cut(whole, (first, 0, plane, 0), (size, blocks, 1, width))[:, :, 0] for plane in range(format.planes)]
+        planes = [cut(plane, (first, 0, 0), (size, blocks, width)) for plane in whole]
         scale = cut(scales, (first, 0), (size, blocks))[..., None]
         values = (_apart(unpack(planes, run, format, exact=False) * scale).reshape(size, -1) for run in range(runs))
         return lax.dynamic_update_slice(y, _sum(map(jnp.matmul, values, columns)), (first, 0))

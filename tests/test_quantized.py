@@ -143,6 +143,16 @@ def test_the_form_in_which_a_cpu_serves(format, monkeypatch):
         np.testing.assert_allclose(y, expected, atol=1e-5 * np.abs(expected).max())
 
 
+@pytest.mark.parametrize(
+    ("kind", "blocks"), [("int8", 17), ("int8", 18), ("int4", 11), ("int4", 22), ("int6", 9), ("int6", 10)]
+)
+def test_one_row_of_more_blocks_than_one_sum_holds(kind, blocks):
+    format, matrix, x = Format(kind), normal(5, 64 * blocks), normal(1, 64 * blocks, seed=1)
+    weight, expected = LeadingQuantized.of(on_host(matrix, format)), x @ rounded(matrix, format).T
+    y = jax.jit(lambda each, x: each.matmul(x, Use(jnp.float32)))(weight, x)
+    np.testing.assert_allclose(y, expected, atol=1e-5 * np.abs(expected).max())
+
+
 @pytest.mark.parametrize("tokens", [(1, 1), (2, 3)])
 @pytest.mark.parametrize("name", FORMATS)
 def test_product_and_gradient(name, tokens):
