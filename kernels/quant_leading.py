@@ -1,4 +1,4 @@
-"""x times a quantized matrix whose parts are transposed, to [out, ...]: the form in which a CPU serves.
+"""x times a quantized matrix whose parts are arranged with the outputs first: the form in which a CPU serves.
 
 The weights are then the left operand, which a CPU does not repack, and a core multiplies what it has expanded.
 """
@@ -23,9 +23,28 @@ _apart = lax.optimization_barrier  # or the compiler moves transposes and reshap
 _sum = functools.partial(functools.reduce, operator.add)
 
 
+@functools.partial(jax.jit, static_argnames="format")
+def arrange(parts: Parts, format: Format) -> Parts:
+    """Parts as [..., out, n], and an output's codes plane by plane: interleaved, they unpack slowly under AVX-512."""
+    parts = {name: part.swapaxes(-1, -2) for name, part in parts.items()}
+    return parts | {"codes": _regroup(parts["codes"], (-1, format.planes, format.block // format.runs))}
+
+
+@functools.partial(jax.jit, static_argnames="format")
+def restore(parts: Parts, format: Format) -> Parts:
+    """The inverse of `arrange`."""
+    parts = parts | {"codes": _regroup(parts["codes"], (format.planes, -1, format.block // format.runs))}
+    return {name: part.swapaxes(-1, -2) for name, part in parts.items()}
+
+
+def _regroup(codes: jax.Array, axes: tuple[int, int, int]) -> jax.Array:
+    """Reads the last axis as three, and swaps the first two of them."""
+    return codes.reshape(*codes.shape[:-1], *axes).swapaxes(-3, -2).reshape(codes.shape)
+
+
 @functools.partial(jax.jit, static_argnames="format")  # traced once for all layers of a shape
 def product(x: jax.Array, parts: Parts, format: Format) -> jax.Array:
-    """float32 [rows, blocks · block] -> [rows, out]."""
+    """float32 [rows, blocks · block] -> [rows, out], with arranged parts."""
     scales = block_scales(parts)
     x = x.reshape(len(x), scales.shape[1], format.runs, format.block // format.runs)
     return (_one_row if len(x) == 1 else _in_tiles)(x, parts["codes"], scales, format)
@@ -41,13 +60,13 @@ def _one_row(x: jax.Array, codes: jax.Array, scales: jax.Array, format: Format) 
     lanes, most = math.gcd(width, _LANES), _TERMS // format.runs
     group = _largest_divisor(blocks, most)
     pieces = _largest_divisor(width // lanes, most // group)
-    codes = codes.reshape(out, -1, group, format.planes, pieces, width // pieces)
+    codes = codes.reshape(out, format.planes, -1, group, pieces, width // pieces)
     scales = scales.reshape(out, -1, group, 1)
     # Only a product keeps what makes x out of the loop, which would repeat it for each output. A barrier does not.
     x = (x.reshape(-1, lanes) @ jnp.eye(lanes)).reshape(-1, group, format.runs, pieces, width // pieces)
 
     def term(block: int, run: int, piece: int) -> jax.Array:
-        planes = [codes[:, :, block, plane, piece] for plane in range(format.planes)]
+        planes = [codes[:, plane, :, block, piece] for plane in range(format.planes)]
         return x[:, block, run, piece] * unpack(planes, run, format, exact=False)
 
     places = list(itertools.product(range(format.runs), range(pieces)))
@@ -68,12 +87,11 @@ def _in_tiles(x: jax.Array, codes: jax.Array, scales: jax.Array, format: Format)
     count = max(math.ceil(out / max(_TILE // (blocks * format.block), 4 * rows)), 2)
     size = math.ceil(out / count)
     cut = functools.partial(lax.dynamic_slice, allow_negative_indices=False)
-    # Planes are parted before the loop. Interleaved, they keep its unpacking scalar under AVX-512.
-    whole = _apart([codes.reshape(out, blocks, format.planes, width)[:, :, plane] for plane in range(format.planes)])
 
     def tile(index: Any, y: jax.Array) -> jax.Array:
         first = jnp.minimum(index * size, out - size)  # the last tile may overlap the one before
-        planes = [cut(plane, (first, 0, 0), (size, blocks, width)) for plane in whole]
+        whole = codes.reshape(out, format.planes, blocks, width)  # outside the loop, this can copy all the codes
+        planes = [cut(whole, (first, plane, 0, 0), (size, 1, blocks, width))[:, 0] for plane in range(format.planes)]
         scale = cut(scales, (first, 0), (size, blocks))[..., None]
         values = (_apart(unpack(planes, run, format, exact=False) * scale).reshape(size, -1) for run in range(runs))
         return lax.dynamic_update_slice(y, _sum(map(jnp.matmul, values, columns)), (first, 0))

@@ -68,42 +68,44 @@ class Quantized(Weight):
         return jax.tree.map(lambda part: jax.lax.dynamic_slice_in_dim(part, start, count, part.ndim - 1), self)
 
 
-@jax.tree_util.register_dataclass
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["parts"], meta_fields=["format", "inputs", "plain"])
 @dataclasses.dataclass(frozen=True)
 class LeadingQuantized(Weight):
-    """A quantized weight with its parts transposed, as one CPU device serves it. It has no gradient."""
+    """A quantized weight with its outputs first, as one CPU device serves it. It has no gradient."""
 
-    transposed: Quantized
+    parts: Parts  # as kernels/quant_leading.py arranges them
+    format: Format
+    inputs: int
+    plain: np.dtype
 
     @classmethod
     def of(cls, weight: Quantized) -> "LeadingQuantized":
-        return cls(_transpose(weight))
+        return cls(quant_leading.arrange(weight.parts, weight.format), weight.format, weight.inputs, weight.plain)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.transposed.parts["codes"].shape[:-1], self.transposed.inputs)
+        return (*self.parts["codes"].shape[:-1], self.inputs)
 
     @property
     def dtype(self) -> np.dtype:
-        return self.transposed.plain
+        return self.plain
 
     def materialize(self) -> jax.Array:
-        return _transpose(self.transposed).materialize()
+        return self._restored().materialize()
 
     def matmul(self, x: jax.Array, use: Use) -> jax.Array:
         if use.platform != "cpu":  # model.matmul=triton, in its interpreter
-            return _transpose(self.transposed).matmul(x, use)
-        format = self.transposed.format
-        rows = in_blocks(x.reshape(-1, x.shape[-1]).astype(jnp.float32), format.block)
-        y = quant_leading.product(rows.reshape(len(rows), -1), self.transposed.parts, format)
+            return self._restored().matmul(x, use)
+        rows = in_blocks(x.reshape(-1, x.shape[-1]).astype(jnp.float32), self.format.block)
+        y = quant_leading.product(rows.reshape(len(rows), -1), self.parts, self.format)
         return y.astype(use.dtype).reshape(*x.shape[:-1], -1)
 
     def __getitem__(self, ids: jax.Array) -> jax.Array:
         rows = jax.tree.map(lambda part: part[jnp.ravel(ids)], self).materialize()
         return rows.reshape(*jnp.shape(ids), -1)
 
-
-_transpose = jax.jit(functools.partial(jax.tree.map, lambda part: part.swapaxes(-1, -2)))
+    def _restored(self) -> Quantized:
+        return Quantized(quant_leading.restore(self.parts, self.format), self.format, self.inputs, self.plain)
 
 
 def quantize(array: jax.Array | np.ndarray, format: Format, dtype: DTypeLike | None = None) -> Quantized:

@@ -153,6 +153,18 @@ def test_one_row_of_more_blocks_than_one_sum_holds(kind, blocks):
     np.testing.assert_allclose(y, expected, atol=1e-5 * np.abs(expected).max())
 
 
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("kind", ["int8", "int6", "int4"])
+def test_a_cpu_serves_without_copying_the_codes(kind, rows):
+    weight = jax.eval_shape(lambda: LeadingQuantized.of(quantize(jnp.zeros((4096, 4096)), Format(kind))))
+
+    def chain(weights, x):
+        return functools.reduce(lambda x, each: each.matmul(x, Use(jnp.float32)), weights, x)
+
+    memory = jax.jit(chain).lower([weight] * 4, normal(rows, 4096)).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < memory.argument_size_in_bytes / 2
+
+
 @pytest.mark.parametrize("tokens", [(1, 1), (2, 3)])
 @pytest.mark.parametrize("name", FORMATS)
 def test_product_and_gradient(name, tokens):
