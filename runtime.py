@@ -42,7 +42,7 @@ _BY_TPU: dict[str, dict[str, Any]] = {  # by device_kind
 
 def compiler_options(layout: Layout) -> dict[str, Any]:
     """XLA's options for the devices that `layout` is on."""
-    if layout.platform == "cpu":
+    if layout.on_cpu:
         return {"xla_cpu_prefer_vector_width": 512}  # where the processor has them; the default is 256
     if layout.platform != "tpu":
         return {}
@@ -137,8 +137,7 @@ def host_memory() -> int:
     return total
 
 
-def device_memory(device: jax.Device) -> int | None:
-    """Bytes that one device can hold, where it says. Virtual CPU devices share the host's."""
-    if device.platform == "cpu":
-        return host_memory() // jax.local_device_count()
-    return (device.memory_stats() or {}).get("bytes_limit")
+def device_memory(layout: Layout) -> int | None:
+    """Returns the bytes that one device can hold, or None if it does not say. CPU devices share the host's memory."""
+    stats = layout.mesh.local_devices[0].memory_stats() or {}  # another host's device cannot be asked
+    return stats.get("bytes_limit", host_memory() // jax.local_device_count() if layout.on_cpu else None)

@@ -38,6 +38,12 @@ class Layout:
     platform: str  # what the program is compiled for, which in a plan is not what this process runs on
     rules: tuple[tuple[str, tuple[str, ...]], ...] = tuple(RULES.items())
     architecture: str = ""  # of GPUs, such as sm_90 or gfx942
+    emulated: bool = False  # CPU devices stand in for the platform's, and its kernels run in their interpreters
+
+    @property
+    def on_cpu(self) -> bool:
+        """Whether CPUs do the arithmetic, for their own sake or in an accelerator's place."""
+        return self.platform == "cpu" or self.emulated
 
     def mesh_axes(self, axis: str) -> tuple[str, ...]:
         """Those that split the logical `axis`."""

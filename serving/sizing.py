@@ -57,7 +57,7 @@ def size_engine(
     if serve.max_length > arch.max_positions:
         log.warning("serve.max_length is past the %d positions that the model was made for.", arch.max_positions)
 
-    memory, held = memory or device_memory(layout.mesh.devices.flat[0]), bytes_per_device(weights)
+    memory, held = memory or device_memory(layout), bytes_per_device(weights)
     if memory is None and not serve.cache_bytes:
         raise UserError("This device does not tell its memory. Set serve.cache_bytes.")
     if memory is not None and held + serve.cache_bytes >= memory:

@@ -66,7 +66,7 @@ def advice(program: Program) -> str:
 
 def check_fit(program: Program, tokens: int = 0) -> None:
     devices = program.layout.mesh.devices
-    limit = device_memory(devices.flat[0])
+    limit = device_memory(program.layout)
     parts = resident(program) | {"activations": 0 if program.context.offload else saved_activations(program, tokens)}
     if limit is not None and sum(parts.values()) > limit:
         listed = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in parts.items() if size)

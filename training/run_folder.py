@@ -22,7 +22,8 @@ from ..errors import UserError
 from ..inputs.tokenizer import Tokenizer
 from ..layers.forms import Forms
 from ..weights.checkpoints import saved_steps
-from ..weights.hub import mark, read_json
+from ..weights.hub import read_json
+from ..weights.marks import mark
 from ..weights.sources import Source, is_ours
 from .objective import make_objective
 

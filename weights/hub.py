@@ -2,7 +2,6 @@
 
 import dataclasses
 import fnmatch
-import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -11,8 +10,6 @@ from typing import Any
 
 from .. import storage
 from ..errors import UserError, suggest
-
-_SOURCE_FILES = ("*.safetensors", "*.bin", "token*.json", "*.jinja", "*.model", "checkpoints/*/_CHECKPOINT_METADATA")
 
 
 class Unreachable(UserError):
@@ -113,14 +110,3 @@ def _snapshot(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
         raise Unreachable(
             f"The hub did not give {name} ({cause}). Check the name and the network; if it is gated, {access}."
         ) from error
-
-
-def mark(path: Path) -> str:
-    """A hash of some stretches of each file, since weights are too large to read whole."""
-    digest = hashlib.sha256()
-    for file in [path] if path.is_file() else sorted(file for pattern in _SOURCE_FILES for file in path.glob(pattern)):
-        with file.open("rb") as stream:
-            for start in range(0, size := file.stat().st_size, max(size // 16, 2**16)):
-                stream.seek(start)
-                digest.update(stream.read(2**16))
-    return digest.hexdigest()[:16]

@@ -25,8 +25,9 @@ from . import derived, peft
 from .checkpoint_parts import CheckpointWeights
 from .checkpoints import ranked_steps, read_record, saved_steps
 from .family import Family, Fields, read_architecture
-from .hub import Repository, locate, mark, read_json, write_json
+from .hub import Repository, locate, read_json, write_json
 from .mapping import MappedWeights, Weights, links
+from .marks import mark
 from .safetensors_io import LazyTensor, open_tensors
 
 FORMAT = 1  # of run folders and converted folders
