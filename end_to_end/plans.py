@@ -45,6 +45,7 @@ def check(name: str) -> tuple[dict[str, Any], list[str]]:
         measure([sys.executable, "train.py", *flags], HF_HUB_OFFLINE="1")
         plan = json.loads((Path(folder) / "plan.json").read_text())
     faults = {
+        "is only estimated, as libtpu is not installed": plan["memory_by"] != "compiler",
         "does not fit": not plan["fits"],
         f"needs more than {case.most_gb} GB": plan["peak_bytes_per_device"] >= case.most_gb * 1e9,
         "gathers all layers": plan["gathers_all_layers"],

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from meshlm.configs.loading import load_config
 from meshlm.configs.presets import PRESETS
 from meshlm.errors import UserError
 from meshlm.runtime import compiler_options
+from meshlm.sharding import make_layout
 from meshlm.training import autofit, hlo, planner
 from meshlm.training.chips import TPUS, peak_flops
 from meshlm.training.compilation import _copy_of_stderr, compile_and_read, gathered_whole
@@ -59,13 +61,21 @@ def test_names_of_topologies(name, grid, devices):
 
 @pytest.mark.parametrize("name", ["", "v9-8", "v5e-12", "v5p-1", "v5p:4x4", "v5e:0x4", "h100", "h100-0", "0xv5e-8"])
 def test_a_wrong_name_is_the_users_mistake(name):
-    with pytest.raises(UserError, match="--plan="):
+    with pytest.raises(UserError, match="There is no slice"):
         find_topology(name)
+
+
+def test_hosts_are_counted_as_cloud_tpu_builds_them():
+    hosts = {"v5e-1": 1, "v5e-8": 1, "v6e-8": 1, "v6e-16": 4, "v6e-256": 64, "2xv5e-8": 2, "2xv5e-16": 8, "v4-8": 1}
+    hosts |= {"v5p-16": 2, "v5p:4x4x4": 16, "tpu7x-16": 2, "t4-1": 1, "h100-8": 1, "h100-12": 2}
+    assert {name: find_topology(name).hosts for name in hosts} == hosts
 
 
 def test_peak_flops_by_device_kind():
     kinds = ("TPU v5 lite", "TPU v5", "NVIDIA A100-SXM4-40GB", "NVIDIA H100 80GB HBM3", "TPU v4 lite", "cpu")
     assert [peak_flops(kind) for kind in kinds] == [197e12, 459e12, 312e12, 989e12, None, None]
+    kinds = ("NVIDIA L4", "Tesla T4", "NVIDIA A10G", "NVIDIA GeForce RTX 4090", "NVIDIA L40S")
+    assert [peak_flops(kind) for kind in kinds] == [121e12, 65e12, 70e12, 165e12, None]
 
 
 def test_a_gpus_plan_is_an_estimate(configure, tmp_path, caplog):
@@ -248,7 +258,44 @@ def test_a_teacher_out_of_reach_is_planned_by_its_preset(configure, monkeypatch)
         planner.open_sources(configure(**settings))
 
 
-def test_a_tpus_plan_without_the_compiler_says_what_to_install(configure, monkeypatch):
+@pytest.fixture
+def no_libtpu(monkeypatch):
     monkeypatch.setitem(sys.modules, "libtpu", None)
-    with pytest.raises(UserError, match=r'pip install "jax\[tpu\]"'):
-        planner.plan(configure(), "v6e-8")
+
+
+def test_a_tpus_plan_without_the_compiler_is_labelled_an_estimate(configure, no_libtpu, caplog):
+    caplog.set_level("INFO", "meshlm")
+    result = planner.plan(configure(), "v6e-8")
+    assert (result["fits"], result["memory_by"], result["attention"]) == (True, "estimate", "flash")
+    assert result["bytes_per_device"]["optimizer"] == pytest.approx(WEIGHTS_8B, rel=0.01)
+    assert "an analytic estimate" in caplog.text and 'pip install "jax[tpu]"' in caplog.text
+    assert not planner.plan(configure(), "v5e-4")["fits"]
+
+
+def test_autofit_for_a_tpu_without_the_compiler_leaves_a_margin(configure, no_libtpu):
+    result = autofit.autofit(configure(), "v5p:2x1x1")
+    assert result["memory_by"] == "estimate"
+    assert result["peak_bytes_per_device"] <= 0.9 * result["limit_bytes_per_device"]
+
+
+@pytest.mark.parametrize("sizes", [{"fsdp": -1}, {"fsdp": -1, "tensor": 2}, {"data": 4, "fsdp": -1}, {"fsdp": 8}])
+def test_an_estimate_lays_the_mesh_over_slices_as_real_devices_get_it(sizes, no_libtpu, monkeypatch):
+    def shape(lay_out):
+        try:
+            return dict(lay_out().mesh.shape)
+        except UserError as error:
+            return str(error)
+
+    def hybrid_mesh(within, across, *_, **__):
+        return np.reshape(jax.devices(), np.multiply(within, across))
+
+    monkeypatch.setattr("jax.experimental.mesh_utils.create_hybrid_device_mesh", hybrid_mesh)
+    devices = [types.SimpleNamespace(platform="tpu", slice_index=index // 4) for index in range(8)]
+    assert shape(lambda: find_topology("2xv5e-4").layout(sizes)) == shape(lambda: make_layout(sizes, devices))
+
+
+def test_a_t4s_plan_counts_bfloat16_at_the_float32_rate_and_says_so(configure):
+    half, brain = (planner.plan(configure(model__dtype=dtype), "t4-8") for dtype in ("float16", "auto"))
+    assert brain["estimate"]["compute_seconds"] == pytest.approx(half["estimate"]["compute_seconds"] * 65 / 8.1)
+    assert "model.dtype=float16" in brain["notes"][0] and not half["notes"]
+    assert half["attention"] == "blockwise" and planner.plan(configure(), "l4-8")["attention"] == "triton"

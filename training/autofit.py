@@ -12,9 +12,9 @@ from ml_collections import ConfigDict
 from ..errors import UserError
 from ..layers.context import REMAT
 from ..sharding import MESH_AXES, abstract_layout
-from .estimate import Estimate, Estimator
+from .estimate import Estimate
 from .models import Models, build_program
-from .planner import Plan, make_plan, open_sources, report
+from .planner import Plan, make_estimator, make_plan, open_sources, report
 from .program import Program
 from .topologies import Topology, find_topology
 
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 MOST_COMPILATIONS = 4  # each takes minutes for a large model
 MOST_TENSOR = 16  # beyond this the all-reduces take longer than the matmuls between them
-GPU_SHARE = 0.9  # of the memory: a margin, because no compiler confirms the estimate
+ESTIMATED_SHARE = 0.9  # of the memory: a margin, where no compiler confirms the estimate
 LEAST_PIECE = 128  # tokens; a shorter piece of a row is padded to this
 
 
@@ -39,7 +39,7 @@ def autofit(config: ConfigDict, name: str) -> Plan:
     topology = find_topology(name)
     models = open_sources(config)
     ranked = rank(config, topology, models)
-    budget = topology.limit if topology.platform == "tpu" else int(GPU_SHARE * topology.limit)
+    budget = topology.limit if topology.has_compiler else int(ESTIMATED_SHARE * topology.limit)
     log.info("Estimated %d settings, of which %d should fit.", len(ranked), len(_within(ranked, budget)))
 
     leanest = min(ranked, key=lambda each: each.estimate.peak)
@@ -84,7 +84,7 @@ def rank(config: ConfigDict, topology: Topology, models: Models) -> list[Candida
         except UserError as error:
             refusal = error
             continue
-        estimator = Estimator(program, topology, length)
+        estimator = make_estimator(program, topology, length)
         for remat in (each for each in REMAT if each != "none" or not config.model.offload):
             for doublings in itertools.count():
                 row_tokens = program.packer.row_tokens << doublings

@@ -1,20 +1,21 @@
 """What each accelerator can do, per JAX device.
 
 The TPUs' rates are those of JAX's tpu_info.py, their memory is what the compiler allows, and their links are from
-"How to Scale Your Model". The GPUs' are the makers' figures for the SXM and OAM boards, without sparsity.
+"How to Scale Your Model". The GPUs' are the makers' figures, without sparsity and with float32 accumulation. The large
+ones are the SXM and OAM boards. The L4, T4, A10G and RTX 4090 have no NVLink, so their link is PCIe.
 """
 
 import dataclasses
 import re
 
-GIB = 2**30
+MIB, GIB = 2**20, 2**30
 
 
 @dataclasses.dataclass(frozen=True)
 class Chip:
     kind: str  # a pattern for `device.device_kind`
     memory: int  # bytes of HBM
-    flops: float  # per second, in bfloat16
+    flops: float  # per second, in bfloat16; or in float16, where the chip has no hardware for bfloat16
     bandwidth: float  # of the HBM, in bytes per second
     link: float  # bytes per second, one way: along one axis of a slice, or to the other GPUs of a host
     network: float  # the same to other slices or hosts. A typical value: it depends on the data centre
@@ -22,6 +23,11 @@ class Chip:
     cores: int = 1  # what one chip adds to the number in a slice's name
     devices: int = 1  # on one chip
     architecture: str = ""  # of a GPU
+    float32_flops: float = 0  # only of a chip whose tensor cores take nothing but float16
+
+    def emulates(self, dtype: str) -> bool:
+        """Returns whether matmuls in `dtype` bypass the tensor cores, and run at `float32_flops`."""
+        return bool(self.float32_flops) and dtype != "float16"
 
 
 TPUS = {
@@ -37,6 +43,10 @@ GPUS = {
     "h100": Chip("NVIDIA H100 80GB HBM3", 80 * GIB, 989e12, 3.35e12, 450e9, 50e9, architecture="sm_90"),
     "h200": Chip("NVIDIA H200", 140 * GIB, 989e12, 4.8e12, 450e9, 50e9, architecture="sm_90"),
     "b200": Chip("NVIDIA B200", 179 * GIB, 2250e12, 8e12, 900e9, 50e9, architecture="sm_100"),  # 192 GB
+    "l4": Chip("NVIDIA L4", 23034 * MIB, 121e12, 0.3e12, 32e9, 1.5e9, architecture="sm_89"),
+    "t4": Chip("(Tesla|NVIDIA) T4", 15 * GIB, 65e12, 0.32e12, 16e9, 1.5e9, architecture="sm_75", float32_flops=8.1e12),
+    "a10g": Chip("NVIDIA A10G", 23028 * MIB, 70e12, 0.6e12, 32e9, 1.5e9, architecture="sm_86"),
+    "rtx4090": Chip("NVIDIA GeForce RTX 4090", 24564 * MIB, 165e12, 1.008e12, 32e9, 1.5e9, architecture="sm_89"),
     "mi300x": Chip("AMD Instinct MI300X.*", 192 * GIB, 1307e12, 5.3e12, 448e9, 50e9, architecture="gfx942"),
 }
 
@@ -46,5 +56,5 @@ def find_chip(device_kind: str) -> Chip | None:
 
 
 def peak_flops(device_kind: str) -> float | None:
-    """One device's bfloat16 FLOP/s, or None for a device that is not in the tables."""
+    """Returns one device's 16-bit FLOP/s, or None for a device that is not in the tables."""
     return chip.flops if (chip := find_chip(device_kind)) else None

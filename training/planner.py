@@ -1,6 +1,8 @@
 """`--plan`: a step's memory, work and traffic on a TPU slice or on GPUs, without them, the weights or the data."""
 
+import dataclasses
 import logging
+from collections.abc import Callable
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -46,9 +48,24 @@ def open_sources(config: ConfigDict) -> Models:
     return models_for(config, make_objective(config), source, None)
 
 
+def make_estimator(program: Program, topology: Topology, length: int) -> Callable[[Program], Estimate]:
+    """Returns an Estimator that also knows of chips without tensor cores for the program's dtype."""
+    estimator, chip, dtype = Estimator(program, topology, length), topology.chip, program.context.dtype
+    if not chip.emulates(dtype.name):
+        return estimator
+    assumed_flops = chip.flops * 2 / dtype.itemsize
+
+    def at_float32_rate(variant: Program) -> Estimate:
+        estimate = estimator(variant)
+        seconds = estimate.compute_seconds * assumed_flops / chip.float32_flops
+        return dataclasses.replace(estimate, compute_seconds=seconds)
+
+    return at_float32_rate
+
+
 def make_plan(program: Program, topology: Topology, model: str, length: int) -> Plan:
     """Plans the worst case, in which every sequence has `length` tokens and nothing is shared."""
-    estimate = Estimator(program, topology, length)(program)
+    estimate = make_estimator(program, topology, length)(program)
     flops = program.batch_size * program.objective.sequences * flops_per_sequence(program, length)
     result = {
         "topology": topology.name,
@@ -66,6 +83,7 @@ def make_plan(program: Program, topology: Topology, model: str, length: int) -> 
         "host_bytes_per_device": estimate.host,
         "flops_per_step": flops,
         **dict.fromkeys(("collectives", "largest_gather_bytes", "gathers_all_layers", "involuntary_rematerialization")),
+        "notes": _notes(program, topology),
         "estimate": {
             "peak_bytes_per_device": estimate.peak,
             "step_seconds": estimate.seconds,
@@ -76,7 +94,7 @@ def make_plan(program: Program, topology: Topology, model: str, length: int) -> 
             "sent_bytes": {cause: int(each.bytes) for cause, each in estimate.traffic.items()},
         },
     }
-    return result | _by_the_compiler(program, topology, estimate) if topology.platform == "tpu" else result
+    return result | _by_the_compiler(program, topology, estimate) if topology.has_compiler else result
 
 
 def report(config: ConfigDict, result: Plan) -> None:
@@ -92,6 +110,8 @@ def report(config: ConfigDict, result: Plan) -> None:
         *(result["peak_bytes_per_device"] / 1e9, result["limit_bytes_per_device"] / 1e9),
         "It fits." if result["fits"] else "It does not fit.",
     )
+    for note in result["notes"]:
+        log.info("%s", note)
     if result["collectives"]:
         log.info("Collectives per step and device:")
         for kind, each in result["collectives"].items():
@@ -111,6 +131,25 @@ def report(config: ConfigDict, result: Plan) -> None:
         100 * roofline["mfu"],
     )
     log.info("%.3g FLOPs per step, with the %s kernel. Wrote %s.", result["flops_per_step"], result["attention"], file)
+
+
+def _notes(program: Program, topology: Topology) -> list[str]:
+    """Returns what a reader must know to judge the plan's figures."""
+    notes = []
+    if topology.platform == "tpu" and not topology.has_compiler:
+        notes.append(
+            "The TPU compiler is not installed, so the memory is estimated from shapes. For the compiler's own figure,"
+            ' on x86 Linux: pip install "jax[tpu]"'
+        )
+    chip, dtype = topology.chip, program.context.dtype.name
+    if chip.emulates(dtype):
+        copies = " It makes float32 copies to do so, which the estimate leaves out." if dtype == "bfloat16" else ""
+        notes.append(
+            f"The {topology.generation.upper()} has no hardware for {dtype} matmuls, and does them in float32,"
+            f" {chip.flops / chip.float32_flops:.0f} times slower than in float16.{copies}"
+            " Try --config.model.dtype=float16."
+        )
+    return notes
 
 
 def _by_the_compiler(program: Program, topology: Topology, estimate: Estimate) -> Plan:

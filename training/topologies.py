@@ -12,10 +12,11 @@ import jax
 from jax.experimental import topologies
 
 from ..errors import UserError
-from ..sharding import Layout, abstract_layout, make_layout
+from ..sharding import MESH_AXES, Layout, abstract_layout, make_layout
 from .chips import GPUS, TPUS, Chip
 
 GPUS_PER_HOST = 8
+TPU_CHIPS_PER_HOST = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,21 @@ class Topology:
         return self.slices * math.prod(self.grid) * self.chip.devices
 
     @property
+    def hosts(self) -> int:
+        """The number of machines, each of which runs one process."""
+        chips = math.prod(self.grid)
+        if self.platform == "gpu":
+            return math.ceil(chips / GPUS_PER_HOST)
+        if self.generation in ("v5e", "v6e") and chips <= 8:  # Cloud TPU gives up to eight of these to one VM
+            return self.slices
+        return self.slices * math.ceil(chips / TPU_CHIPS_PER_HOST)
+
+    @property
+    def has_compiler(self) -> bool:
+        """Whether this machine can compile for the devices. Only TPUs have such a compiler, in libtpu."""
+        return self.platform == "tpu" and importlib.util.find_spec("libtpu") is not None
+
+    @property
     def island(self) -> int:
         """How many devices reach each other without the network."""
         return self.device_count // self.slices if self.platform == "tpu" else GPUS_PER_HOST
@@ -51,15 +67,21 @@ class Topology:
         return int(self.chip.memory * float(share))
 
     def layout(self, sizes: Mapping[str, Any]) -> Layout:
-        """On TPUs it can be compiled for. On GPUs it only gives the sizes of shards."""
-        if self.platform == "tpu":
+        """Returns the layout that a job gets there. Without a compiler it only gives the sizes of shards."""
+        if self.has_compiler:
             return make_layout(sizes, self.devices())
-        return abstract_layout(sizes, self.device_count, self.platform, self.chip.architecture)
+        # These are make_layout's rules for real slices: only `data` goes across them, and a -1 fills one of them.
+        if self.slices > 1 and sizes.get("data", 1) == 1 and -1 in [sizes.get(name) for name in MESH_AXES]:
+            sizes = {**sizes, "data": self.slices}
+        layout = abstract_layout(sizes, self.device_count, self.platform, self.chip.architecture)
+        if (data := layout.mesh.shape["data"]) % self.slices:
+            raise UserError(
+                f"mesh.data={data} cannot be laid over {self.slices} slices. Use {self.slices} or a multiple of it."
+            )
+        return layout
 
     def devices(self) -> list[jax.Device]:
-        if importlib.util.find_spec("libtpu") is None:
-            raise UserError('--plan needs the TPU compiler, which runs on Linux without a TPU: pip install "jax[tpu]"')
-
+        """Returns TPU devices that can be compiled for, though not run on. It needs libtpu."""
         # Without these, the library asks a cloud metadata server about the machine and locks it against others.
         os.environ["TPU_SKIP_MDS_QUERY"] = "1"
         for variable, value in {
@@ -80,7 +102,7 @@ class Topology:
         try:
             return topologies.get_topology_desc(f"{self.generation}:{grid}", "tpu", **options).devices
         except RuntimeError as error:
-            raise UserError(f"--plan={self.name}: the TPU compiler knows no such slice: {error}") from error
+            raise UserError(f"The TPU compiler knows no slice {self.name!r}: {error}") from error
 
 
 def find_topology(name: str) -> Topology:
@@ -91,13 +113,13 @@ def find_topology(name: str) -> Topology:
     match = re.fullmatch(r"(?:([1-9]\d*)x)?(\w+)(?:-(\d+)|:([1-9]\d*(?:x[1-9]\d*)+))", text)
     if not match or match[2] not in TPUS:
         raise UserError(
-            f"--plan={name}: write GENERATION-SIZE, such as v6e-8 or h100-8, and several TPU slices as 2xv5e-16."
-            f" The generations are {', '.join(TPUS | GPUS)}."
+            f"There is no slice {name!r}. Write GENERATION-SIZE, such as v6e-8 or h100-8, and several TPU slices as"
+            f" 2xv5e-16. The generations are {', '.join(TPUS | GPUS)}."
         )
     chip = TPUS[match[2]]
     grid = [int(size) for size in match[4].split("x")] if match[4] else _grid(name, chip, int(match[3]))
     if len(grid) != chip.dimensions:
-        raise UserError(f"--plan={name}: a grid of {match[2]} chips has {chip.dimensions} dimensions.")
+        raise UserError(f"There is no slice {name!r}: a grid of {match[2]} chips has {chip.dimensions} dimensions.")
     return Topology(name, match[2], tuple(grid), int(match[1] or 1))
 
 
@@ -106,7 +128,8 @@ def _grid(name: str, chip: Chip, size: int) -> list[int]:
     chips = size // chip.cores
     if size % chip.cores or chips < 1 or chips & (chips - 1):
         raise UserError(
-            f"--plan={name}: the size must be a power of two, from {chip.cores}; or give a grid (v5p:4x4x12)."
+            f"There is no slice {name!r}. The size must be a power of two, from {chip.cores}; or give a grid, such as"
+            " v5p:4x4x12."
         )
     grid = [1] * chip.dimensions
     for doubling in range(chips.bit_length() - 1):
