@@ -23,6 +23,9 @@ class _Indexed:
     def size(self) -> int:
         return 0
 
+    def stated_rows(self) -> int:
+        return len(self.rows)
+
     def mark(self) -> bytes:
         texts = [each for row in self._sample() for each in row.values() if isinstance(each, str | list)]
         return repr((len(self.rows), texts)).encode()
@@ -52,6 +55,11 @@ class _Streamed:
     def size(self) -> int:
         split = (self.whole.info.splits or {}).get(str(self.whole.split))
         return (split.num_bytes or 0) // self.whole.num_shards if split else 0
+
+    def stated_rows(self) -> int | None:
+        """The hub states only the split's total, so each shard claims an even part of it."""
+        split = (self.whole.info.splits or {}).get(str(self.whole.split))
+        return len(range(self.index, split.num_examples, self.whole.num_shards)) if split else None
 
     def mark(self) -> bytes:
         return b""  # a hub data set is known by its size, its number of shards and its first examples

@@ -41,6 +41,9 @@ class Shard(Protocol):
     def size(self) -> int:
         """Its bytes as stored, or 0 where that is unknown."""
 
+    def stated_rows(self) -> int | None:
+        """Returns the number of rows that its metadata gives, or None where only reading them would tell."""
+
     def mark(self) -> bytes:
         """Something quick to find that differs for other data."""
 

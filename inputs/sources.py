@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -19,6 +20,7 @@ from .shards import is_empty, open_shards
 
 _MIXED_SHARDS = 8  # their blocks are shuffled together; listing those of all shards would open every file
 _MARKED_SHARDS = 16
+_MOST_COUNTED_SHARDS = 256  # each must be opened for its metadata
 _FIELDS = {
     "source": "a path, URL, hub id or tfds:NAME",
     "weight": "a number above 0",
@@ -81,6 +83,13 @@ class Source:
                 return None
             records.append(record)
         return records
+
+    def stated_rows(self) -> int | None:
+        """Returns the number of rows if the source's metadata has it, for a progress bar."""
+        counts = [shard.stated_rows() for shard in self.shards[:_MOST_COUNTED_SHARDS]]
+        if None in counts or len(counts) < len(self.shards) or self.filter:
+            return self.limit or None
+        return min(sum(filter(None, counts)), self.limit or sys.maxsize)
 
     def mark(self) -> bytes:
         """A hash of every shard's size, and of stretches of some."""

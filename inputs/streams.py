@@ -11,7 +11,7 @@ import itertools
 import json
 import logging
 import math
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 from ..errors import UserError
@@ -46,6 +46,10 @@ class Loaded:
     corpus: Corpus
     seed: tuple[int, ...] | None
 
+    @property
+    def size(self) -> int:
+        return len(self.corpus.examples)
+
     def fingerprint(self) -> str:
         return hash_examples(self.corpus.examples)
 
@@ -67,6 +71,11 @@ class Stream:
     options: EncodeOptions
     seed: tuple[int, ...] | None
     window_tokens: int
+    size: int | None = None  # the number of examples in one epoch, where they have been counted
+
+    def shuffle(self, epoch: int) -> Shuffle | None:
+        """Returns the order of the blocks in that epoch. At about four bytes a token, a window draws on 16 of them."""
+        return Shuffle((*self.seed, epoch), math.ceil(self.window_tokens / 4)) if self.seed else None
 
     def head(self) -> Corpus:
         corpus = Corpus()
@@ -104,10 +113,8 @@ class Stream:
             return permuted(examples, (*self.seed, epoch, 0, number)) if self.seed else examples, own, following
 
         for epoch in itertools.count(position["epoch"]):
-            # At about four bytes a token, a window then draws on 16 blocks.
-            shuffle = Shuffle((*self.seed, epoch), math.ceil(most / 4)) if self.seed else None
             examples: list[Example] = []
-            records, tokens = self.source.records(start[0], shuffle), 0
+            records, tokens = self.source.records(start[0], self.shuffle(epoch)), 0
             for place, example in encode(records, self.tokenizer, self.options, counts, start[1]):
                 if tokens >= most:
                     yield window({"epoch": epoch, "window": number + 1, "place": list(place)})
@@ -134,9 +141,15 @@ class Mixture:
         parts = [(member.source.weight / total, member.fingerprint()) for member in self.members]
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
+    def with_sizes(self, count: Callable[[Stream], int]) -> "Mixture":
+        """Returns this mixture with the size of each stream, as `count` gives it."""
+        return Mixture(
+            [dataclasses.replace(each, size=count(each)) if isinstance(each, Stream) else each for each in self.members]
+        )
+
     def length(self, epochs: float) -> int | None:
-        """The examples until a source has made `epochs` passes; None if one is streamed."""
-        sizes = [len(member.corpus.examples) for member in self.members if isinstance(member, Loaded)]
+        """Returns how many examples come until a source has made `epochs` passes, or None if a size is unknown."""
+        sizes = [member.size for member in self.members if member.size is not None]
         if len(sizes) < len(self.members):
             return None
         counts = [math.ceil(epochs * size) for size in sizes]

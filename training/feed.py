@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import logging
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,9 +19,11 @@ from ..inputs.examples import Edit, Example, completed, edited
 from ..inputs.order import Order
 from ..inputs.sources import find_sources
 from ..inputs.streams import Loaded, Mixture, Stream, hash_examples
+from ..inputs.survey import count_examples
 from ..inputs.tokenizer import Tokenizer
 from .objective import Batch
 from .program import Program
+from .schedules import needs_last_step
 
 log = logging.getLogger(__name__)
 SAMPLED_STEPS = 64  # the shapes are fitted to this many steps at most
@@ -69,7 +71,7 @@ class Feed:
         seed: int = 0,
         edit: Edit | None = None,
     ):
-        self._key, self._mixture, self._extent, self._program, self._seed = key, mixture, extent, program, seed
+        self._key, self.mixture, self._extent, self._program, self._seed = key, mixture, extent, program, seed
         self.examples: Sequence[Example] = ()
         self.order: Order | None = None
         self.reference: np.ndarray | None = None  # [examples, sequences], where it is computed beforehand
@@ -95,13 +97,13 @@ class Feed:
         """
 
         def work() -> Generator[Work, None, None]:
-            with contextlib.closing(self._choose(self._mixture, start, stop, position)) as steps:
+            with contextlib.closing(self._choose(self.mixture, start, stop, position)) as steps:
                 yield from (self._prepare(chosen, step) for step, chosen in enumerate(steps, start))
 
         return ahead(work(), 2)
 
     def fingerprint(self) -> str:
-        return hash_examples(self.examples) if self.order else self._mixture.fingerprint()
+        return hash_examples(self.examples) if self.order else self.mixture.fingerprint()
 
     def _choose(self, mixture: Mixture, start: int, stop: int | None, position: Any) -> Generator[_Chosen, None, None]:
         stop = self.length if stop is None else stop
@@ -121,7 +123,7 @@ class Feed:
     def _sample(self) -> Generator[list[Example], None, None]:
         # In the files' order, a stream has no window to fill first.
         members = [
-            dataclasses.replace(each, seed=None) if isinstance(each, Stream) else each for each in self._mixture.members
+            dataclasses.replace(each, seed=None) if isinstance(each, Stream) else each for each in self.mixture.members
         ]
         stop, tokens = min(self.length or SAMPLED_STEPS, SAMPLED_STEPS), 0
         with contextlib.closing(self._choose(Mixture(members), 0, stop, None)) as steps:
@@ -191,20 +193,26 @@ def _to_devices(array: np.ndarray, like: jax.ShapeDtypeStruct) -> jax.Array:
     return jax.make_array_from_callback(array.shape, like.sharding, array.__getitem__)
 
 
-def make_feeds(config: ConfigDict, tokenizer: Tokenizer, program: Program) -> tuple[dict[str, Feed], int | None]:
-    """The feeds by config key, and the number of steps; None for a stream that ends after `train.epochs` passes."""
+def make_feeds(
+    config: ConfigDict,
+    tokenizer: Tokenizer,
+    program: Program,
+    count: Callable[[Stream], int] = count_examples,
+) -> tuple[dict[str, Feed], int | None]:
+    """Returns the feeds by config key, and the number of steps.
+
+    `count` gives a stream's examples in one epoch. It is called only where the schedule or a part of an epoch depends
+    on that. Otherwise the number of steps is None, and the run ends with its data.
+    """
     train, feeds = config.train, {}
     if not config.eval.only:
-        mixture = open_mixture(config, "train", tokenizer, program)
-        if not train.steps and train.epochs % 1 and mixture.length(1) is None:
-            raise UserError(
-                f"train.epochs is {train.epochs}, but the data is streamed, so its length is unknown."
-                " Give whole epochs, set train.steps, or raise data.stream_bytes."
-            )
-        extent = _Extent(train.batch_size, math.inf if train.steps else train.epochs, train.steps)
-        feeds["data.train"] = Feed("data.train", mixture, extent, program, train.shapes, config.seed, config.data.edit)
         if config.data.edit and program.precomputes:
             raise UserError("data.edit changes the examples, which objective.precompute_reference scores only once.")
+        mixture = open_mixture(config, "train", tokenizer, program)
+        if not train.steps and (train.epochs % 1 or needs_last_step(config.optimizer)):
+            mixture = mixture.with_sizes(count)
+        extent = _Extent(train.batch_size, math.inf if train.steps else train.epochs, train.steps)
+        feeds["data.train"] = Feed("data.train", mixture, extent, program, train.shapes, config.seed, config.data.edit)
     if config.data.eval:
         extent = _Extent(config.eval.batch_size or train.batch_size, 1, config.eval.steps)
         feeds["data.eval"] = Feed("data.eval", open_mixture(config, "eval", tokenizer, program), extent, program, 1)
@@ -247,6 +255,11 @@ def open_mixture(config: ConfigDict, part: str, tokenizer: Tokenizer, program: P
 
 def _check_ids(key: str, examples: Sequence[Example], program: Program) -> None:
     largest = max(int(sequence.tokens.max(initial=0)) for example in examples for sequence in example)
+    check_largest_id(key, largest, program)
+
+
+def check_largest_id(key: str, largest: int, program: Program) -> None:
+    """Refuses a token id that the policy or the reference has no embedding for."""
     for scorer in filter(None, (program.policy, program.reference)):
         if largest >= (size := scorer.model.arch.vocab_size + scorer.model.arch.vision_codes):
             raise UserError(

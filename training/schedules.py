@@ -16,16 +16,23 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 }
 
 
+def needs_last_step(config: ConfigDict) -> bool:
+    """Returns whether the schedule in the `optimizer` section depends on the length of the run."""
+    return config.schedule == "wsd" or (config.schedule in ("linear", "cosine") and not config.decay_steps)
+
+
 def make_schedule(config: ConfigDict, steps: int | None) -> Callable[[int], float]:
-    """The rate, by the number of updates already made. A warm-up starts at zero. `steps` may be unknown."""
+    """Returns the rate as a function of the updates already made. A warm-up starts at zero.
+
+    `steps` may be None unless `needs_last_step`.
+    """
     if callable(config.schedule):
         return lambda step: _call(config.schedule, step)
     check_choice("optimizer.schedule", config.schedule, _DECAYS)
     peak, final, warmup, decay = config.learning_rate, config.final_rate, config.warmup_steps, _DECAYS[config.schedule]
     if config.schedule == "constant" and (final or config.decay_steps):
         raise UserError("optimizer.final_rate and optimizer.decay_steps need an optimizer.schedule that decays.")
-    if steps is None and config.schedule != "constant":
-        raise UserError(f"optimizer.schedule={config.schedule} needs train.steps, as a stream's length is not known.")
+    assert steps is not None or not needs_last_step(config)
     length = config.decay_steps or max((steps or 0) // 10 if config.schedule == "wsd" else (steps or 0) - warmup, 1)
     start = max((steps or 0) - length, warmup) if config.schedule == "wsd" else warmup
 
