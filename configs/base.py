@@ -149,6 +149,7 @@ def get_config() -> ConfigDict:
     train.microbatch_tokens = 2048  # tokens per data-parallel shard at a time; raised if one example needs more
     train.shapes = 3  # batch shapes fitted to the data: more waste less on padding, and each costs a compilation
     train.pipeline_rows = 0  # rows that follow each other through mesh.stage in a microbatch; 0 is twice the stages
+    train.emulate = ""  # a chip, such as v6e or h100: CPUs take its dtype, remat and kernels, which they interpret
     train.max_skipped = 3  # steps that are not finite are skipped; this many in a row stop the run
 
     evaluation = config.eval = ConfigDict()

@@ -15,6 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
 
 from .gpu import Gpu
+from .pallas_call import call_pallas
 
 _LANES = 128
 
@@ -76,14 +77,16 @@ def _precision(x: jax.Array) -> contextlib.AbstractContextManager:
 def _megablox_product(x: jax.Array, weight: jax.Array, sizes: jax.Array, transpose: bool) -> jax.Array:
     """Each group's rows times its matrix, or its matrix transposed."""
     tiling = _megablox_tiling(x, len(sizes), weight.shape[1 if transpose else 2])
-    out = gmm(_pad_rows(x, tiling[0]), weight, sizes, x.dtype, tiling, transpose_rhs=transpose)[: len(x)]
+    kernel = functools.partial(gmm, preferred_element_type=x.dtype, tiling=tiling, transpose_rhs=transpose)
+    out = call_pallas(kernel, _pad_rows(x, tiling[0]), weight, sizes)[: len(x)]
     return jnp.where(jnp.arange(len(x))[:, None] < sizes.sum(), out, 0)  # the kernel never writes the other rows
 
 
 def _megablox_outer(a: jax.Array, b: jax.Array, sizes: jax.Array) -> jax.Array:
     """aᵀ b over each group's rows."""
     tiling = _megablox_tiling(a, len(sizes), b.shape[1])
-    return tgmm(_pad_rows(a, tiling[0]).T, _pad_rows(b, tiling[0]), sizes, a.dtype, tiling)
+    kernel = functools.partial(tgmm, preferred_element_type=a.dtype, tiling=tiling)
+    return call_pallas(kernel, _pad_rows(a, tiling[0]).T, _pad_rows(b, tiling[0]), sizes)
 
 
 def _megablox_tiling(x: jax.Array, groups: int, columns: int) -> tuple[int, int, int]:

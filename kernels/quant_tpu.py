@@ -11,6 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from .pallas_call import call_pallas
 from .quant_formats import Format, Parts, block_scales, encode_activations, unpack
 
 _LANES = 128
@@ -126,16 +127,21 @@ def _accumulate(
             out_ref[...] = total_ref[...].astype(dtype)
 
     arrays, specs = zip(*operands, strict=True)
-    return pl.pallas_call(
-        kernel,
-        jax.ShapeDtypeStruct(shape, dtype),
-        grid=(*map(pl.cdiv, shape, tile), steps),
-        in_specs=specs,
-        out_specs=pl.BlockSpec(tile, lambda r, n, k: (r, n)),
-        scratch_shapes=[pltpu.VMEM(tile, jnp.float32)],
-        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel", "arbitrary")),
-        name="quantized_matmul",
-    )(*arrays)
+
+    def call(*arrays: jax.Array, interpret: bool) -> jax.Array:
+        return pl.pallas_call(
+            kernel,
+            jax.ShapeDtypeStruct(shape, dtype),
+            grid=(*map(pl.cdiv, shape, tile), steps),
+            in_specs=specs,
+            out_specs=pl.BlockSpec(tile, lambda r, n, k: (r, n)),
+            scratch_shapes=[pltpu.VMEM(tile, jnp.float32)],
+            compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel", "arbitrary")),
+            interpret=interpret,
+            name="quantized_matmul",
+        )(*arrays)
+
+    return call_pallas(call, *arrays)
 
 
 def _pad(array: jax.Array, *multiples: int) -> jax.Array:

@@ -61,7 +61,7 @@ class Context:
 
 def make_context(model: ConfigDict, arch: Architecture, layout: Layout, pipeline_rows: int = 0) -> Context:
     """Settles the `auto` values of the config's `model` section for the platform that `layout` is on."""
-    on_cpu, stages = layout.platform == "cpu", layout.shards("layers")
+    accelerated, stages = layout.platform != "cpu", layout.shards("layers")
     check_choice("model.remat", model.remat, ["auto", *REMAT])
     if model.offload and model.remat == "none":
         raise UserError("model.offload moves what a remat policy saves. Set model.remat to another value than none.")
@@ -72,25 +72,39 @@ def make_context(model: ConfigDict, arch: Architecture, layout: Layout, pipeline
             raise UserError(
                 f"{layout.describe(axis)} does not divide the model's {count} {things}. Use {divisors(count)}."
             )
-    dtype = jnp.dtype(model.dtype if model.dtype != "auto" else "float32" if on_cpu else "bfloat16")
-    gpu = Gpu(INTERPRETER if on_cpu else layout.architecture, read_tiles(model.tiles))
-    blocks, ring, runs = (
-        (model.block_q, model.block_k),
-        layout.mesh_axes("length"),
-        isinstance(layout.mesh, jax.sharding.Mesh),
-    )
+    dtype = jnp.dtype(model.dtype if model.dtype != "auto" else "bfloat16" if accelerated else "float32")
+    tiles, ring = read_tiles(model.tiles), layout.mesh_axes("length")
     needs = Needs(
-        arch.head_dim, dtype, gpu, runs, blocks, arch.attention_cap is not None, bool(arch.alibi_slopes), bool(ring)
+        head_dim=arch.head_dim,
+        dtype=dtype,
+        gpu=Gpu(layout.architecture if accelerated else INTERPRETER, tiles),
+        runs=isinstance(layout.mesh, jax.sharding.Mesh) and not layout.emulated,
+        blocks=(model.block_q, model.block_k),
+        capped=arch.attention_cap is not None,
+        alibi=bool(arch.alibi_slopes),
+        ring=bool(ring),
     )
-    kernel = choose_attention(model.attention, layout.platform, needs)
+    # An emulated GPU's kernels are chosen as for the real one, and then run in the interpreter.
+    gpu = Gpu(INTERPRETER, tiles) if layout.on_cpu else needs.gpu
+    attention = AttentionOptions(
+        kernel=choose_attention(model.attention, layout.platform, needs),
+        scale=arch.scale,
+        soft_cap=arch.attention_cap,
+        block_q=model.block_q,
+        block_k=model.block_k,
+        interpret=layout.on_cpu,
+        ring=ring,
+        gpu=gpu,
+        platform=layout.platform,
+    )
     return Context(
         layout=layout,
         dtype=dtype,
-        attention=AttentionOptions(kernel, arch.scale, arch.attention_cap, *blocks, on_cpu, ring, gpu, layout.platform),
-        remat=model.remat if model.remat != "auto" else "minimal" if on_cpu else "full",
+        attention=attention,
+        remat=model.remat if model.remat != "auto" else "full" if accelerated else "minimal",
         head_chunk=model.head_chunk,
         mlp_chunk=model.mlp_chunk,
         offload=model.offload,
         pipeline_rows=(pipeline_rows or 2 * stages) if stages > 1 else 1,
-        matmuls=choose_matmul(model.matmul, layout.platform, needs),
+        matmuls=gpu if choose_matmul(model.matmul, layout.platform, needs) else None,
     )

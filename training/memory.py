@@ -56,7 +56,7 @@ def advice(program: Program) -> str:
         options.append("--config.objective.teacher_quant=int8")
     if program.fixed_like.reference and "precompute_reference" in program.objective.keys:
         options.append("--config.objective.precompute_reference=true, which keeps no reference model in memory")
-    if program.layout.platform == "cpu" and program.layout.mesh.size > 1:
+    if program.layout.on_cpu and program.layout.mesh.size > 1:
         options.append("JAX_NUM_CPU_DEVICES=1, since every virtual device holds a microbatch")
     if program.context.remat != "full":
         options.append("--config.model.remat=full")

@@ -57,7 +57,7 @@ def size_rollouts(config: ConfigDict, program: Program) -> Size:
     page = bytes_per_device(cache_like(model, context, 1, serve.page_size, dtype))
     pages = math.ceil(program.max_length / serve.page_size)
     cache = page * (1 + sequences * pages)
-    if layout.platform == "cpu":
+    if program.layout.on_cpu:
         cache = min(cache, max(CPU_CACHE_BYTES, page * (1 + pages)))
     held = {"engine's weights": bytes_per_device(weights), "engine's cache": serve.cache_bytes or cache}
     return Size(tensor, sequences, held)

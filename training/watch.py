@@ -69,9 +69,7 @@ class Speedometer:
 def _peak_flops(layout: Layout) -> float:
     """Of the whole mesh. Virtual CPU devices share their host's cores."""
     device = layout.mesh.local_devices[0]
-    count = (
-        len({each.process_index for each in layout.mesh.devices.flat}) if layout.platform == "cpu" else layout.mesh.size
-    )
+    count = len({each.process_index for each in layout.mesh.devices.flat}) if layout.on_cpu else layout.mesh.size
     return count * (peak_flops(device.device_kind) or matmul_rate(device))
 
 
@@ -89,14 +87,10 @@ def matmul_rate(device: jax.Device, size: int = 1024, repeats: int = 4) -> float
 
 
 def _memory(layout: Layout) -> Line:
-    """The most that any of this host's devices has held; for a CPU, that the process has."""
-    if layout.platform == "cpu":
-        return {
-            "peak_memory_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            * (1 if sys.platform == "darwin" else 1024)
-        }
-    peaks = [(device.memory_stats() or {}).get("peak_bytes_in_use") for device in layout.mesh.local_devices]
-    return {"peak_memory_bytes": max(filter(None, peaks))} if any(peaks) else {}
+    """Returns the most that any of this host's devices has held. CPUs do not say, and the process's peak serves."""
+    process = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = max((device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in layout.mesh.local_devices)
+    return {"peak_memory_bytes": peak or process} if peak or layout.on_cpu else {}
 
 
 def histograms(params: Params, layout: Layout) -> dict[str, Histogram]:
