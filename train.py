@@ -1,6 +1,6 @@
 """Trains a model.
 
-python train.py --config=configs/smol_dpo.py [--config.KEY=VALUE ...] [--plan=v6e-8]
+python train.py --config=configs/smol_dpo.py [--config.KEY=VALUE ...] [--plan=v6e-8] [--rehearse=v6e-16]
 
 configs/base.py lists the keys.
 """
@@ -16,6 +16,7 @@ from ml_collections import ConfigDict
 
 from meshlm import cli, hosts, runtime
 from meshlm.errors import UserError
+from meshlm.planning.rehearsal import rehearse
 from meshlm.training.autofit import autofit
 from meshlm.training.display import before_and_after
 from meshlm.training.job import prepare
@@ -27,6 +28,9 @@ PLAN = flags.DEFINE_string(
     "plan", None, "Do not train: report the memory and work on a slice, such as v6e-8 or h100-8."
 )
 AUTOFIT = flags.DEFINE_bool("autofit", False, "With --plan, search for the best mesh, remat and microbatch that fit.")
+REHEARSE = flags.DEFINE_string(
+    "rehearse", None, "Do not train: find out here whether the job will run to its end on a slice, such as v6e-16."
+)
 COORDINATOR = flags.DEFINE_string("coordinator", None, "HOST:PORT of process 0. TPU pods and Slurm need no such flags.")
 PROCESS_COUNT = flags.DEFINE_integer("process_count", None, "With --coordinator, how many processes the job has.")
 PROCESS_ID = flags.DEFINE_integer("process_id", None, "With --coordinator, which of them this is, from 0.")
@@ -34,8 +38,15 @@ HEARTBEAT = flags.DEFINE_integer("heartbeat_seconds", 100, "How long a host may 
 
 
 def main(config: ConfigDict) -> None:
-    if PLAN.value is not None:
+    if PLAN.value is not None or REHEARSE.value is not None:
         jax.config.update("jax_platforms", "cpu")  # leave any real accelerator to others
+    if REHEARSE.value is not None:
+        if PLAN.value is not None or AUTOFIT.value:
+            raise UserError("--rehearse makes its own plan. Give it without --plan and --autofit.")
+        overrides = cli.split_overrides(sys.argv)[1] | {"model.source": config.model.source}
+        would_run = rehearse(config, REHEARSE.value, recipe=flags.FLAGS.config, overrides=overrides)
+        sys.exit(0 if would_run else 1)
+    if PLAN.value is not None:
         (autofit if AUTOFIT.value else plan)(config, PLAN.value)
         return
     if AUTOFIT.value:

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from .. import runtime
 from ..configs.loading import plain
-from ..errors import UserError
+from ..errors import UserError, check_choice
 from ..inputs.sampling import sample_texts
 from ..inputs.tokenizer import Tokenizer
 from ..inputs.tokenizer_training import train_tokenizer
@@ -21,12 +21,14 @@ from ..weights.hub import Unreachable
 from ..weights.selection import select, with_factors
 from ..weights.sources import Source, is_ours, open_preset, open_source
 from ..weights.tokenizer_files import find_tokenizer, open_tokenizer, own_tokenizer
+from .chips import GPUS, TPUS
+from .disk import check_room, checkpoint_needs, download_needs
 from .feed import Feed, make_feeds
 from .memory import check_fit
 from .models import Models, build_program, models_for, open_model
 from .objective import Objective, make_objective, warn_of_unused_keys
 from .program import Program
-from .rewards import Rewards
+from .rewards import Rewards, open_reward_models
 from .rollouts import Rollouts
 from .run_folder import RunFolder
 from .schedules import make_schedule
@@ -59,11 +61,11 @@ def prepare(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> 
     deadline = deadline_from_now(config)
     if not config.data.eval and (config.eval.only or "eval_" in config.checkpoint.best):
         raise UserError(f"{'eval.only' if config.eval.only else 'checkpoint.best'} needs data.eval.")
-    folder, layout = RunFolder(config), make_layout(config.mesh, devices or runtime.devices())
+    folder, layout = RunFolder(config), _make_layout(config, devices or runtime.devices())
     if config.eval.only and folder.has_trained and not folder.step:
         raise UserError(f"eval.only: the run {folder.path} has no checkpoint. For its source, use a new run_dir.")
     objective = make_objective(config)
-    models, tokenizer = _reopen(objective, folder) if folder.step else _open(config, objective, layout)
+    models, tokenizer = _reopen(objective, folder) if folder.step else _open_or_explain(config, objective, layout)
     _, source, reference = models
     program = build_program(config, layout, models, folder.began_adapted(source))
     warn_of_unused_keys(objective, config)
@@ -76,7 +78,10 @@ def prepare(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> 
 
     if reference and reference is not source and not folder.step:
         _check_same_tokens(f"objective.{objective.reference_key}", reference, tokenizer)
+    # Access is checked before the data, whose examples may take minutes to count.
+    downloads = download_needs([source, reference, *(open_reward_models(config) if objective.rewarded else [])])
     feeds, steps = make_feeds(config, tokenizer, program)
+    check_room(downloads + checkpoint_needs(config, program, folder.path, steps))
     if not config.eval.only:
         check_fit(program, feeds["data.train"].shapes.fitted[-1].tokens)
     schedule = make_schedule(config.optimizer, 1 if config.eval.only else steps)
@@ -112,8 +117,9 @@ def _reopen(objective: Objective, folder: RunFolder) -> tuple[Models, Tokenizer]
     return Models(objective, source, reference), tokenizer
 
 
-def _open(config: ConfigDict, objective: Objective, layout: Layout) -> tuple[Models, Tokenizer]:
-    source = _open_or_explain(config, objective, layout)
+def open_models(config: ConfigDict, objective: Objective) -> tuple[Models, Tokenizer]:
+    """Opens the models of a new run without loading their weights, and opens or trains its tokenizer."""
+    source = open_model(config)
     if config.tokenizer.train_vocab and not config.tokenizer.source and not config.model.source:
         tokenizer = train_tokenizer(sample_texts(config.data, TOKENIZER_BYTES), config.tokenizer.train_vocab)
         tokenizer = tokenizer.with_template(config.tokenizer.chat_template)
@@ -121,13 +127,21 @@ def _open(config: ConfigDict, objective: Objective, layout: Layout) -> tuple[Mod
         own = {"vocab_size": tokenizer.vocab_size, "bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
         source = open_preset(config.model.preset, own | dict(config.model.fields))
     else:
-        try:
-            tokenizer = open_tokenizer(config.tokenizer, source)
-        except UserError:
-            _check_fits(config, objective, layout, source)  # which is the larger obstacle
-            raise
+        tokenizer = open_tokenizer(config.tokenizer, source)
     tokenizer = objective.fit_tokenizer(tokenizer)
     return models_for(config, objective, source, tokenizer), tokenizer
+
+
+def _make_layout(config: ConfigDict, devices: Sequence[jax.Device]) -> Layout:
+    """Returns the layout on these devices. With `train.emulate`, it makes the choices of that chip."""
+    layout = make_layout(config.mesh, devices)
+    if not (name := config.train.emulate):
+        return layout
+    check_choice("train.emulate", name, TPUS | GPUS)
+    if not layout.on_cpu:
+        raise UserError(f"train.emulate is for CPUs, and this job is on {layout.platform}. Leave it empty.")
+    platform = "tpu" if name in TPUS else "gpu"
+    return dataclasses.replace(layout, platform=platform, architecture=(TPUS | GPUS)[name].architecture, emulated=True)
 
 
 def _seconds(text: str) -> float:
@@ -146,8 +160,15 @@ def _announce(config: ConfigDict, source: Source, program: Program, steps: int |
     axes = "".join(f" {axis}={size}" for axis, size in mesh.shape.items() if size > 1)
     log.info(
         "%s on %s: %s on %d %s device(s)%s, in %s, with %s attention and remat=%s.",
-        *(plain(config.objective.name), source.name, length, mesh.size, program.layout.platform, axes),
-        *(context.dtype, context.attention.kernel, context.remat),
+        plain(config.objective.name),
+        source.name,
+        length,
+        mesh.size,
+        f"emulated {config.train.emulate}" if program.layout.emulated else program.layout.platform,
+        axes,
+        context.dtype,
+        context.attention.kernel,
+        context.remat,
     )
     if forms.lora:
         count = sum(each.size for each in program.state_like.params.values())
@@ -161,19 +182,17 @@ def _announce(config: ConfigDict, source: Source, program: Program, steps: int |
         log.info("%s", describe_formats(forms.quantized, context))
 
 
-def _check_fits(config: ConfigDict, objective: Objective, layout: Layout, source: Source) -> None:
-    check_fit(build_program(config, layout, models_for(config, objective, source, None)))
-
-
-def _open_or_explain(config: ConfigDict, objective: Objective, layout: Layout) -> Source:
-    """Where the source is out of reach and its preset would not fit anyway, says both."""
+def _open_or_explain(config: ConfigDict, objective: Objective, layout: Layout) -> tuple[Models, Tokenizer]:
+    """Where a source is out of reach and the preset would not fit anyway, the error says both."""
     try:
-        return open_model(config)
+        return open_models(config, objective)
     except Unreachable as unreachable:
         if config.model.preset:
             preset = open_preset(config.model.preset, config.model.fields)
             try:
-                _check_fits(config, objective, layout, preset)
+                check_fit(build_program(config, layout, models_for(config, objective, preset, None)))
+            except Unreachable:
+                raise unreachable from None
             except UserError as error:
                 raise UserError(f"{unreachable}\nGoing by model.preset={preset.name}: {error}") from error
         raise

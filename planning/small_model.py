@@ -1,0 +1,111 @@
+"""A model of the same family and features as a given one, small enough to train on a laptop."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..layers.architecture import Architecture
+from ..layers.decoder import Decoder
+from ..layers.parameters import specs
+from ..weights.family import read_architecture
+from ..weights.hub import write_json
+from ..weights.mapping import Index, export_tensors
+from ..weights.safetensors_io import write_tensors
+from ..weights.sources import Source
+from ..weights.tokenizer_files import own_tokenizer
+
+HEADS = 4
+HEAD_DIM = 16
+MLP_SIZE = 128
+EXPERTS = 4
+
+# The names that the families give each size in config.json.
+_FIELD_NAMES = {
+    "layers": ("num_hidden_layers", "n_layers", "n_layer"),
+    "hidden": ("hidden_size", "d_model", "n_embd", "n_embed"),
+    "heads": ("num_attention_heads", "n_heads", "n_head"),
+    "kv_heads": ("num_key_value_heads", "num_kv_heads", "kv_n_heads"),
+    "head_dim": ("head_dim", "query_pre_attn_scalar"),
+    "mlp": (
+        *("intermediate_size", "ffn_hidden_size", "n_inner"),
+        *("moe_intermediate_size", "shared_expert_intermediate_size"),
+    ),
+    "experts": ("num_local_experts", "num_experts", "moe_num_experts"),
+    "active_experts": ("num_experts_per_tok", "moe_top_k"),
+}
+
+
+def small_fields(source: Source, stages: int = 1, keep_depth: bool = False) -> dict[str, Any]:
+    """Returns the fields of the source's config.json that must change to shrink it. The vocabulary stays whole.
+
+    Heads and experts can still be split in two, and the layers among `stages` pipeline stages.
+    """
+    arch = source.arch
+    # LongRoPE lists a factor for each pair of a head's dimensions.
+    head_dim = arch.head_dim if any(rope.kind == "longrope" for rope in arch.ropes) else HEAD_DIM
+    sizes = {
+        "layers": arch.num_layers if keep_depth else _least_depth(arch, stages),
+        "hidden": HEADS * head_dim,
+        "heads": HEADS,
+        "kv_heads": HEADS if arch.num_kv_heads == arch.num_heads else min(arch.num_kv_heads, HEADS // 2),
+        "head_dim": head_dim,
+        "mlp": MLP_SIZE,
+        "experts": EXPERTS,
+        "active_experts": min(arch.experts.active, EXPERTS // 2) if arch.experts else 0,
+    }
+    values = {name: sizes[size] for size, names in _FIELD_NAMES.items() for name in names}
+    if source.config.get("layer_types"):
+        values["layer_types"] = source.config["layer_types"][: sizes["layers"]]
+
+    def shrink(fields: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: shrink(value) if isinstance(value, dict) else value and values.get(name, value)
+            for name, value in fields.items()
+        }
+
+    return {name: value for name, value in shrink(source.config).items() if value != source.config[name]}
+
+
+def write_small_model(source: Source, folder: Path, stages: int = 1, keep_depth: bool = False) -> None:
+    """Writes a Hugging Face folder with the source's own tokenizer, and random weights of the small sizes."""
+    config = source.config | small_fields(source, stages, keep_depth)
+    family, arch = read_architecture(config, f"the small copy of {source.name}")
+    write_json(folder / "config.json", config)
+    write_json(folder / "generation_config.json", source.generation_config)
+    write_tensors(folder, export_tensors(_RandomWeights.draw(arch), family, arch, "bfloat16"), shard_bytes=2**30)
+    if tokenizer := own_tokenizer(source):
+        tokenizer.save(folder)
+
+
+def _least_depth(arch: Architecture, stages: int) -> int:
+    """Returns the fewest first layers that include every kind of layer, with two or more for each stage."""
+    ropes = arch.ropes or (None,)
+    kinds = [
+        (arch.windows[layer % len(arch.windows)], ropes[layer % len(ropes)], arch.experts_in(layer))
+        for layer in range(arch.num_layers)
+    ]
+    if stages > 1 and len(arch.runs) > 1:  # a shorter model's longest run might not divide among the stages
+        return arch.num_layers
+    depth = max(2 * stages, *(kinds.index(kind) + 1 for kind in kinds))
+    return min(depth + -depth % stages, arch.num_layers)
+
+
+@dataclasses.dataclass(frozen=True)
+class _RandomWeights:
+    """The `Weights` of a model as it is before any training."""
+
+    arrays: dict[str, np.ndarray]
+
+    @classmethod
+    def draw(cls, arch: Architecture) -> "_RandomWeights":
+        generator, every = np.random.default_rng(0), specs(Decoder(arch))
+        return cls({name: generator.normal(spec.fill, spec.std, spec.shape) for name, spec in every.items()})
+
+    def dtype(self, name: str) -> np.dtype:
+        return self.arrays[name].dtype
+
+    def read(self, name: str, index: Index, dtype: np.dtype) -> np.ndarray:
+        return self.arrays[name][index].astype(dtype)
