@@ -18,6 +18,7 @@ from ..errors import UserError
 from ..inputs.tokenizer import NO_TOKENIZER, SET_SOURCE, Tokenizer
 from ..weights.family import CLASSIFIER
 from ..weights.hub import locate, read_json
+from ..weights.safetensors_io import fetch_weights
 from ..weights.sources import is_ours
 from ..weights.tokenizer_files import find_tokenizer, named_tokenizer
 from .output import Output
@@ -171,9 +172,9 @@ def load_torch_backend(config: ConfigDict) -> TorchBackend:
     tokenizer = named_tokenizer(section) if section.source else find_tokenizer(repository, section.chat_template)
     if tokenizer is None:
         raise UserError(f"{repository.name} {NO_TOKENIZER} {SET_SOURCE}")
-    repository.fetch(["generation_config.json", "*.index.json"])
-    if not repository.fetch(["model*.safetensors"]):
-        repository.fetch(["pytorch_model*.bin"])
+    repository.fetch(["generation_config.json"])
+    if repository.remote or repository.bucket:
+        fetch_weights(repository)
 
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     dtype = config.model.dtype

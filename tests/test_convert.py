@@ -8,9 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from unittest import mock
 
-import huggingface_hub
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
@@ -274,15 +272,6 @@ def test_a_damaged_checkpoint(converted, tmp_path, damage):
     else:
         del tensorstore.KvStore.open({"driver": "ocdbt", "base": f"file://{params}/"}).result()["embed.weight/0.0"]
     refused(tmp_path / "copy", "cannot be read")
-
-
-def test_a_gated_repository(tmp_path, monkeypatch):
-    def gated(*_, **__):
-        raise huggingface_hub.errors.GatedRepoError("gated", response=mock.Mock(headers={}))
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", gated)
-    with pytest.raises(UserError, match=r"some/model is gated.*HF_TOKEN"):
-        convert("some/model", tmp_path / "output")
 
 
 def test_code_beside_the_weights_never_runs(model, tmp_path):

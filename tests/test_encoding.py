@@ -16,7 +16,9 @@ from transformers import AutoTokenizer
 
 from meshlm.errors import UserError
 from meshlm.inputs.encoding import EncodeOptions, describe
-from meshlm.inputs.tokenizer import TOKENIZER_FILES, Tokenizer
+from meshlm.inputs.tokenizer import Tokenizer
+from meshlm.weights.hub import locate
+from meshlm.weights.tokenizer_files import find_tokenizer
 
 MAX_LENGTH = 48
 CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
@@ -259,9 +261,8 @@ def test_importing_loads_no_heavy_library():
 
 @pytest.mark.slow
 def test_the_real_smollm2_tokenizer_equals_trl(load):
-    from huggingface_hub import snapshot_download
-
-    folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=list(TOKENIZER_FILES))
+    find_tokenizer(repository := locate("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.source"))
+    folder = repository.folder
     rows = [dict(zip(("prompt", "chosen", "rejected"), triple, strict=True)) for triple in random_triples()]
     assert labels(load(rows, paired=True, max_length=64, folder=folder)[0]) == trl_dpo(
         [as_messages(row) for row in rows], folder, 64

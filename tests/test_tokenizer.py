@@ -1,6 +1,5 @@
 import json
 import random
-from pathlib import Path
 
 import pytest
 import tokenizers
@@ -9,7 +8,9 @@ from tokenizers import normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
 from meshlm.errors import UserError
-from meshlm.inputs.tokenizer import TOKENIZER_FILES, Tokenizer
+from meshlm.inputs.tokenizer import Tokenizer
+from meshlm.weights.hub import locate
+from meshlm.weights.tokenizer_files import find_tokenizer
 
 CHAT = [{"role": "user", "content": "What is <é> & 空?"}, {"role": "assistant", "content": "The sky."}]
 TOOLS = [{"name": "f", "description": "<é> & 'x'"}]
@@ -174,6 +175,5 @@ def test_a_folder_without_a_tokenizer_is_a_users_error(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
 def test_real_tokenizers_equal_transformers(tmp_path, name):
-    from huggingface_hub import snapshot_download
-
-    check_load_and_save(Path(snapshot_download(name, allow_patterns=list(TOKENIZER_FILES))), tmp_path)
+    find_tokenizer(repository := locate(name, "tokenizer.source"))
+    check_load_and_save(repository.folder, tmp_path)

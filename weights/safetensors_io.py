@@ -2,11 +2,10 @@
 
 import dataclasses
 import functools
-import glob
 import json
 import math
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import ml_dtypes
@@ -18,6 +17,8 @@ from .hub import Repository, read_json, write_json
 from .torch_io import read_torch_file
 
 INDEX = "model.safetensors.index.json"
+_MODEL_FILES = ("model.safetensors", "pytorch_model.bin")  # either may be in shards, with an index
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _DTYPES = {"F32": np.dtype("float32"), "F16": np.dtype("float16"), "BF16": np.dtype(ml_dtypes.bfloat16)}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
@@ -35,37 +36,68 @@ class LazyTensor:
 
 def open_tensors(repository: Repository, ignored: Callable[[str], object]) -> dict[str, LazyTensor]:
     """The tensors of a repository, by name. Reading one maps its file, so only the parts that are used are read."""
-    for single, open_file in (("model.safetensors", _open_file), ("pytorch_model.bin", _open_torch_file)):
-        tensors: dict[str, LazyTensor] = {}
-        files = _weight_files(repository, single)
-        for file in files:
-            found = open_file(file, ignored)
-            if twice := found.keys() & tensors.keys():
-                raise UserError(f"{file} holds {min(twice)}, and so does another shard. Download or copy them again.")
-            tensors |= found
-        if files:
-            return tensors
-    raise UserError(f"{repository.name} has no weights: no model.safetensors, pytorch_model.bin or index of shards.")
+    tensors: dict[str, LazyTensor] = {}
+    for file in fetch_weights(repository):
+        found = open_file(file, ignored)
+        if twice := found.keys() & tensors.keys():
+            raise UserError(f"{file} holds {min(twice)}, and so does another shard. Download or copy them again.")
+        tensors |= found
+    return tensors
 
 
-def _weight_files(repository: Repository, single: str) -> list[Path]:
-    """The shards that the index of `single` lists, or else that file, or else nothing."""
-    if not (index := repository.fetch([f"{single}.index.json"])):
-        return repository.fetch([single])
-    weight_map = read_json(index[0]).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map:
-        raise UserError(f"{index[0]} has no weight_map from tensors to files.")
-    names = sorted({str(name) for name in weight_map.values()})
-    if paths := [name for name in names if Path(name).name != name]:
-        raise UserError(f"{index[0]} lists the path {paths[0]}. Shards must be files in the folder of their index.")
-    files = repository.fetch([glob.escape(name) for name in names])
-    if missing := set(names) - {file.name for file in files}:
-        raise UserError(f"{index[0]} lists {min(missing)}, which is not in that folder.")
+def fetch_weights(repository: Repository) -> list[Path]:
+    """Returns a model's weight files, after downloading any that are not here yet."""
+    names = list(_find_weights(repository, _MODEL_FILES))
+    if len(files := repository.fetch(names)) < len(names):
+        lost = min(set(names) - {file.name for file in files})
+        raise repository.missing(f"{repository.name} lists {lost}, but the download did not find it. Try again.")
     return files
 
 
-def open_file(file: Path) -> dict[str, LazyTensor]:
-    return (_open_file if file.suffix == ".safetensors" else _open_torch_file)(file, lambda name: False)
+def pending_download_bytes(repository: Repository) -> int:
+    """Returns the bytes of weights that loading would still download to the disk of `repository.folder`.
+
+    It downloads no weights. It raises `Unreachable` if they are gated or missing. An adapter's base is not counted,
+    since that is another repository.
+    """
+    if not (repository.remote or repository.bucket):
+        return 0
+    adapter_files = _ADAPTER_FILES if repository.fetch(["adapter_config.json"]) else ()
+    return sum(_find_weights(repository, (*_MODEL_FILES, *adapter_files)).values())
+
+
+def _find_weights(repository: Repository, candidates: Sequence[str]) -> dict[str, int]:
+    """Returns the files of the first candidate that exists, whole or in shards, and the bytes to download for each."""
+    for single in candidates:
+        if index := repository.fetch([f"{single}.index.json"]):
+            names = _shard_names(index[0])
+            sizes = repository.download_sizes(names)
+            if missing := set(names) - sizes.keys():
+                raise repository.missing(
+                    f"{repository.name}: {index[0].name} lists {min(missing)}, which is not in that folder. Use a"
+                    " complete copy of the model."
+                )
+            return {name: sizes[name] for name in names}
+        if sizes := repository.download_sizes([single]):
+            return sizes
+    raise repository.missing(
+        f"{repository.name} has no weights: no model.safetensors, pytorch_model.bin or index of shards. Name a model"
+        " that has one of these."
+    )
+
+
+def _shard_names(index: Path) -> list[str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise UserError(f"{index} has no weight_map from tensors to files.")
+    names = sorted({str(name) for name in weight_map.values()})
+    if paths := [name for name in names if Path(name).name != name]:
+        raise UserError(f"{index} lists the path {paths[0]}. Shards must be files in the folder of their index.")
+    return names
+
+
+def open_file(file: Path, ignored: Callable[[str], object] = lambda name: False) -> dict[str, LazyTensor]:
+    return (_open_file if file.suffix == ".safetensors" else _open_torch_file)(file, ignored)
 
 
 def _open_torch_file(file: Path, ignored: Callable[[str], object]) -> dict[str, LazyTensor]:

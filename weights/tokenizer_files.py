@@ -8,11 +8,15 @@ from ..inputs.tokenizer import NO_TOKENIZER, SET_SOURCE, TOKENIZER_FILES, VOCABU
 from .hub import Repository, locate
 from .sources import Source, is_ours
 
+# Without a listing, further templates are found only under the names that transformers documents.
+_TEMPLATE_NAMES = ("default", "tool_use", "rag")
+_FILE_NAMES = list(dict.fromkeys(file.replace("*", name) for file in TOKENIZER_FILES for name in _TEMPLATE_NAMES))
+
 
 def find_tokenizer(repository: Repository | None, chat_template: str = "") -> Tokenizer | None:
     if repository is None:
         return None
-    repository.fetch(TOKENIZER_FILES)
+    repository.fetch(_FILE_NAMES)
     folder = repository.folder / "tokenizer" if is_ours(repository.folder) else repository.folder
     found = any((folder / name).exists() for name in VOCABULARY_FILES)
     return Tokenizer.load(storage.local(folder), chat_template) if found else None
