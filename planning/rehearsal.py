@@ -7,6 +7,7 @@ small models on a few CPU devices, is stopped, and resumes, and convert.py expor
 import logging
 import math
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -190,10 +191,13 @@ class Rehearsal:
             hosts.terminate_one()
             hosts.wait_for_exit(128 + signal.SIGTERM)
             lines = _checked_metrics(hosts)
+            # The job's own account of what it ran, such as "in bfloat16, with flash attention".
+            arithmetic = re.findall(r"device\(s\).*, (in \w+, with \w+ attention)", hosts.output())[0]
         self.stopped_at = saved_steps(self.folder / "run")[-1]
         held_out = "".join(f" held-out loss {line['eval_loss']:.3f}," for line in lines[:1] if "eval_loss" in line)
         first_loss = next(line["loss"] for line in lines if "step" in line)
-        return f"{setting}:{held_out} first loss {first_loss:.3f}, saved at step {self.stopped_at} on SIGTERM."
+        saved = f"saved at step {self.stopped_at} on SIGTERM"
+        return f"{setting}, {arithmetic}:{held_out} first loss {first_loss:.3f}, {saved}."
 
     def resume(self) -> str:
         last = self.stopped_at + 1
@@ -224,6 +228,8 @@ class Rehearsal:
             "Whether the hosts have your credentials, your data, a shared run_dir and the disk that is listed above."
             " The job checks these before its first step.",
         ]
+        if self.small and self.models.objective.group:
+            limits.append(f"Answers of full length. The small model's ended after {small_job.ANSWER_TOKENS} tokens.")
         if self.small and self.small.plain_kernels:
             limits.append("Triton's kernels. Triton is not installed here, so plain JAX stood in for them.")
         return limits

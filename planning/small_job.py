@@ -22,7 +22,8 @@ from meshlm.training.rewards import open_reward_models
 from meshlm.training.topologies import Topology
 
 _VARIABLE = "MESHLM_REHEARSAL"  # the environment carries the job, since a data link may hold a secret
-STEP_TOKENS = 2**15  # a step's batch is cut down to about this many tokens, if every sequence had full length
+STEP_TOKENS = 2**14  # a step's batch is cut down to about this many tokens, if every sequence had full length
+ANSWER_TOKENS = 8  # a model with random weights never ends an answer by itself
 UNREACHED_STEP = 10**6  # the first launch is stopped long before it
 
 
@@ -155,4 +156,5 @@ def _small_batch(config: ConfigDict, program: Program, mesh: Mapping[str, int]) 
         "data.max_length": length,
         "train.batch_size": batch_size,
         "eval.batch_size": min(config.eval.batch_size or batch_size, batch_size),
+        "sampling.max_tokens": min(config.sampling.max_tokens or ANSWER_TOKENS, ANSWER_TOKENS),
     }

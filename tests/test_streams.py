@@ -14,6 +14,7 @@ import types
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import datasets
+import jax
 import numpy as np
 import pyarrow
 import pyarrow.ipc
@@ -30,8 +31,10 @@ from meshlm.errors import UserError
 from meshlm.inputs import text, text_formats
 from meshlm.inputs.sampling import sample_texts
 from meshlm.inputs.streams import Stream
+from meshlm.inputs.survey import count_examples, survey
 from meshlm.inputs.tokenizer import Tokenizer
 from meshlm.training.feed import open_mixture
+from meshlm.training.job import prepare
 from meshlm.training.objective import Objective
 
 RNG = random.Random(0)
@@ -214,6 +217,44 @@ def test_a_resume_does_not_read_what_was_consumed_and_notices_changed_data(mix, 
         next(mixture.batches(100, 1, steps[-2][1]))
 
 
+@pytest.mark.parametrize("joined", [False, True])
+@pytest.mark.parametrize("source", ["a.jsonl", "a.txt", "organisation/name"])
+def test_a_survey_counts_the_examples_that_an_epoch_gives(mix, source, joined):
+    mixture = mix(source, joined, shuffle=True, **STREAMED)
+    found, examples = survey(mixture.members[0]), every(mixture)
+    assert found.examples == len(examples) and found.rows == (1 if source == "a.txt" else 90)
+    assert found.tokens == sum(len(tokens) for ((tokens, _),) in examples)
+
+
+def test_a_count_leaves_out_dropped_rows_and_is_kept_until_the_data_or_its_options_change(mix, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    file, passes = tmp_path / "rows.jsonl", []
+    monkeypatch.setattr("meshlm.inputs.survey.survey", lambda stream: passes.append(stream) or survey(stream))
+    rows = [{"prompt": "blue " * (100 if number >= 80 else 1), "completion": "sky"} for number in range(90)]
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    def count(**options):
+        return count_examples(mix(file, **STREAMED | {"max_length": 64} | options).members[0])
+
+    assert (count(), count(), len(passes)) == (80, 80, 1)
+    assert count(max_length=512) == 90
+    file.write_text(file.read_text() * 2)
+    assert count() == 160
+    for longest, expected in ((10, 160), (1000, 180)):  # the first examples, and so the fingerprints, are the same
+        entry = {"source": str(file), "filter": lambda row, longest=longest: len(row["prompt"]) < longest}
+        assert count_examples(mix(mixture=[entry], max_length=512, **STREAMED).members[0]) == expected
+
+
+@pytest.mark.parametrize(("schedule", "epochs", "steps"), [("cosine", 1.0, 4), ("wsd", 2.0, 7), ("constant", 0.5, 2)])
+def test_epochs_of_a_stream_work_with_any_schedule(settings, schedule, epochs, steps):
+    settings |= {"data.stream_bytes": 0, "train.steps": 0, "train.epochs": epochs, "optimizer.schedule": schedule}
+    job = prepare(load_config(overrides=settings), jax.devices()[:1])
+    works = list(job.feeds["data.train"].steps())
+    assert job.steps == len(works) == steps and works[-1].last
+    assert sum(len(work.numbers) for work in works) == 14 * epochs
+    assert job.schedule(steps) == pytest.approx(3e-4 if schedule == "constant" else 0)
+
+
 def test_workers_end_with_their_iterator(mix):
     batches = mix("a.jsonl", **STREAMED).batches(4, math.inf)
     before = set(threading.enumerate())
@@ -316,7 +357,6 @@ def test_a_streamed_run_resumes_to_the_same_losses_and_refuses_other_data(settin
     (tmp_path / "other.jsonl").write_text(json.dumps({"prompt": "What", "chosen": "sky", "rejected": "blue"}))
     for changes, message in [
         ({"data.train": str(tmp_path / "other.jsonl")}, "gives other examples"),
-        ({"train.epochs": 2.5}, "its length is unknown"),
         ({"run_dir": str(tmp_path / "new"), "objective.precompute_reference": True}, "streamed"),
     ]:
         with pytest.raises(UserError, match=message):
