@@ -87,6 +87,7 @@ def make_small_job(
         "train.start_step": 0,
         "train.time_limit": "",
         "checkpoint.every": 2,
+        "checkpoint.keep": config.checkpoint.keep or 2,  # no disk has room for all up to that step
         "checkpoint.last": True,
         "eval.steps": 1,
         "log.every": 1,

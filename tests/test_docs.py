@@ -95,7 +95,7 @@ OTHER_PAGES = ["grpo", "models", "preferences", "quantization", "serving", "trai
     ["README", "docs/tutorial", *(pytest.param(f"docs/{name}", marks=pytest.mark.exhaustive) for name in OTHER_PAGES)],
 )
 def test_a_pages_commands_run(home, page):
-    """Plans, `eval`, video, several hosts and the scripts of end_to_end/ have tests of their own."""
+    """Plans, rehearsals, `eval`, video, several hosts and the scripts of end_to_end/ have tests of their own."""
     for name in ("my_rows.csv", "faq.csv", "held.csv"):
         (home / name).write_text('Question,Answer\nWhat is blue,The sky\n"Green, or blue",Green\n')
     (home / "pairs.csv").write_text("Question,Chosen,Rejected\nWhat is blue,The sky,Green\n")
@@ -107,7 +107,7 @@ def test_a_pages_commands_run(home, page):
         shutil.copytree(home / SMOL, home / name)
     before = set(home.rglob("*"))
     for _, script, *arguments in commands(ROOT / f"{page}.md"):
-        if script == "-m" or "eval" in arguments or any("--plan" in each for each in arguments):
+        if script == "-m" or "eval" in arguments or any(re.match("--plan|--rehearse", each) for each in arguments):
             continue
         short = ["--config.train.steps=4", "--config.train.shapes=1"] if script == "train.py" else []
         short += ["--config.sampling.max_tokens=4", *["--config.serve.step_tokens=4"] * (script == "serve.py")]
