@@ -111,6 +111,11 @@ def copy_file(file: Path, to: Path) -> None:
         write(to, file.read_bytes())
 
 
+def cache_folder() -> Path:
+    """Returns the folder for what can be computed again, such as compiled programs."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "meshlm"
+
+
 def scratch() -> Path:
     """A new local folder that lasts as long as the process."""
     folder = tempfile.mkdtemp(prefix="meshlm-")

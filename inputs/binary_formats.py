@@ -21,11 +21,11 @@ def _arrow_errors(name: str, kind: str) -> Iterator[None]:
         raise UserError(f"{name}: not a valid {kind} file: {error}") from error
 
 
-def parquet_groups(name: str, stream: BinaryIO) -> int:
+def parquet_metadata(name: str, stream: BinaryIO) -> Any:
     import pyarrow.parquet
 
     with _arrow_errors(name, "Parquet"):
-        return pyarrow.parquet.ParquetFile(stream).num_row_groups
+        return pyarrow.parquet.ParquetFile(stream).metadata
 
 
 def read_parquet(name: str, stream: BinaryIO, block: int | None, cursor: Cursor) -> Iterator[Record]:

@@ -50,6 +50,12 @@ class File:
     def size(self) -> int:
         return self._facts[0]
 
+    def stated_rows(self) -> int | None:
+        if self._format != ".parquet" or not self._facts[1]:
+            return None
+        with self._open(unpack=True) as stream:
+            return binary_formats.parquet_metadata(self._name, stream).num_rows
+
     def mark(self) -> bytes:
         size, seeks = self._facts
         digest = hashlib.sha256()
@@ -69,7 +75,7 @@ class File:
             return [None]
         if self._format == ".parquet":
             with self._open(unpack=True) as stream:
-                return list(range(binary_formats.parquet_groups(self._name, stream)))
+                return list(range(binary_formats.parquet_metadata(self._name, stream).num_row_groups))
         if self.size() <= size or self._joint is None:
             return [None]
         return [(start, start + size) for start in range(0, self.size(), size)]

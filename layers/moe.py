@@ -51,7 +51,9 @@ class MoE(nnx.Module):
             sizes = jnp.bincount(chosen.ravel(), length=self.settings.count)
             rows, tags = jax.tree.map(lambda each: each.reshape(len(order) // active, -1)[order // active], (x, tag))
             if owners > 1:
-                exchange = Exchange.plan(sizes, layout.mesh_axes("experts"), layout.platform)
+                exchange = Exchange.plan(
+                    sizes, layout.mesh_axes("experts"), "cpu" if layout.on_cpu else layout.platform
+                )
                 most = owners * len(order) // active * min(active, len(exchange.sizes))  # if all choose ours
                 (rows, tags), sizes = jax.tree.map(lambda each: exchange.send(each, most), (rows, tags)), exchange.sizes
             grouped = use._replace(layout=None, tag=None if tag is None else tags[:, 0], sizes=sizes, layer=layer)

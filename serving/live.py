@@ -40,7 +40,9 @@ class LiveWeights:
         devices = list(trainer.mesh.devices.flat)
         self._meshes = mesh(devices), mesh(sorted(devices, key=lambda device: device.process_index))
         own = [device for device in devices if device.process_index == jax.process_index()]
-        self.layout = Layout(mesh(own[:tensor]), trainer.platform, architecture=trainer.architecture)
+        self.layout = Layout(
+            mesh(own[:tensor]), trainer.platform, architecture=trainer.architecture, emulated=trainer.emulated
+        )
 
     def follow(self, params: Params) -> None:
         """These are what `load` reads from now on; {} lets go of them."""

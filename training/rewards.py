@@ -19,7 +19,7 @@ from ..layers.parameters import abstract
 from ..serving.prompts import encode_for_reward
 from ..serving.scoring import RewardModel
 from ..sharding import Layout, bytes_per_device
-from ..weights.sources import open_source
+from ..weights.sources import Source, open_source
 from ..weights.tokenizer_files import own_tokenizer
 from . import reward_functions
 from .program import Program
@@ -75,9 +75,13 @@ class Rewards:
         return np.sum([each.weight * np.nan_to_num(parts[each.name]) for each in self._entries], 0), parts
 
 
+def open_reward_models(config: ConfigDict) -> list[Source]:
+    return [open_source(each.model, each.key) for each in _entries(config.objective.rewards) if each.model]
+
+
 def reward_model_bytes(config: ConfigDict, program: Program) -> dict[str, int]:
     """Per device, as if none were quantized."""
-    sources = [open_source(each.model, each.key) for each in _entries(config.objective.rewards) if each.model]
+    sources = open_reward_models(config)
     weights = [abstract(each.specs, program.layout, program.context.dtype) for each in sources]
     return {"reward models": bytes_per_device(weights)} if sources else {}
 
