@@ -10,7 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from .architecture import Architecture, Experts
 from .attention import NO_WINDOW, Attend, Attention, LayerData
 from .context import Context
-from .dense import Dense, Embedding
+from .dense import Dense, Embedding, cast
 from .head import Head
 from .mlp import MLP, in_chunks
 from .moe import MoE, Routing
@@ -101,11 +101,11 @@ class Decoder(nnx.Module):
         self, tokens: jax.Array, position: jax.Array, rope_length: jax.Array, context: Context, tag: Any = None
     ) -> tuple[jax.Array, PerToken]:
         """The first layer's input."""
-        arch = self.arch
-        x = self.embed(tokens) if self.vision is None else self.vision(tokens, self.embed)
-        x = x.astype(context.dtype) * arch.embed_scale
+        arch, use = self.arch, context.use()
+        x = self.embed(tokens, use) if self.vision is None else self.vision(tokens, self.embed, use)
+        x *= arch.embed_scale
         if self.positions is not None:
-            x += self.positions(position).astype(context.dtype)
+            x += self.positions(position, use)
         rotations = [rotation(rope, arch.rope_dim, position, rope_length) for rope in dict.fromkeys(arch.ropes)]
         return context.layout.constrain(x, "batch", None, None), PerToken(
             jnp.stack(rotations, 1) if rotations else None, tag
@@ -114,7 +114,8 @@ class Decoder(nnx.Module):
     def reward(self, hidden: jax.Array) -> jax.Array:
         """A reward model's score at each position, in float32."""
         assert self.score is not None
-        return jnp.sum(hidden.astype(jnp.float32) * self.score.weight.get_value()[0].astype(jnp.float32), -1)
+        weight = cast(self.score.weight.get_value()[0], hidden.dtype)  # as it is rounded where the model is served
+        return jnp.sum(hidden.astype(jnp.float32) * weight.astype(jnp.float32), -1)
 
     def vision_head(self) -> Head:
         assert self.vision is not None

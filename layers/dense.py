@@ -55,7 +55,11 @@ def matmul(x: jax.Array, weight: jax.Array | Weight, use: Use) -> jax.Array:
 
 
 def cast(weight: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """Rounding apart changes no value, but keeps the TPU compiler from casting all layers' weights before the scan."""
+    """Returns `weight` in `dtype`, with a rounding to bfloat16 that the compiler keeps.
+
+    XLA may skip the rounding of a plain cast, and float32 weights would then give other results than their bfloat16
+    copy in a reference model. The TPU compiler would also cast all layers' weights before the scan.
+    """
     if weight.dtype == jnp.float32 and dtype == jnp.bfloat16:
         weight = jax.lax.reduce_precision(weight, exponent_bits=8, mantissa_bits=7)
     return weight.astype(dtype)
@@ -106,7 +110,9 @@ class Dense(nnx.Module):
 
 class Embedding(nnx.Module):
     def __init__(self, entries: int, width: int, axis: str | None, std: float):
-        self.weight = parameter((entries, width), (axis, "embed"), std)
+        self.axes = (axis, "embed")
+        self.weight = parameter((entries, width), self.axes, std)
 
-    def __call__(self, ids: jax.Array) -> jax.Array:
-        return self.weight.get_value()[ids]
+    def __call__(self, ids: jax.Array, use: Use) -> jax.Array:
+        """Returns the rows of ids [batch, tokens], as [batch, tokens, width] in `use.dtype`."""
+        return cast(self.weight.get_value()[ids], use.dtype)

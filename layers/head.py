@@ -15,6 +15,37 @@ from .weight import Use, Weight, is_weight
 
 
 @dataclasses.dataclass(frozen=True)
+class Chunk:
+    """A part of the vocabulary: the same `size` rows of each of its shards, which have `entries` rows each."""
+
+    first: jax.Array  # the first row that no earlier chunk had
+    size: int
+    entries: int
+    shards: int
+
+    @property
+    def start(self) -> jax.Array:
+        """The first row. The last chunk overlaps the one before, because padding would copy the weight."""
+        return jnp.minimum(self.first, self.entries - self.size)
+
+    @property
+    def new(self) -> jax.Array | None:
+        """A mask of the chunk's logits that is false for those of an earlier chunk, or None if no chunks overlap."""
+        if self.entries % self.size == 0:
+            return None
+        return jnp.tile(self.start + jnp.arange(self.size) >= self.first, self.shards)
+
+    def pick(self, logits: jax.Array, slot: jax.Array, token: jax.Array) -> jax.Array:
+        """Returns each target's logit as [batch, targets, shards], with zeros where another chunk or shard has it."""
+        shard, row = jnp.divmod(token, self.entries)
+        column = jnp.clip(row - self.start, 0, self.size - 1)
+        by_shard = logits.reshape(*logits.shape[:2], self.shards, self.size)
+        picked = jax.vmap(lambda each, slot, column: each[slot, :, column])(by_shard, slot, column)
+        here = (self.first <= row) & (row < self.first + self.size)
+        return jnp.where(here[..., None] & (shard[..., None] == jnp.arange(self.shards)), picked, 0)
+
+
+@dataclasses.dataclass(frozen=True)
 class Head:
     weight: jax.Array | Weight  # [vocabulary, hidden]
     bias: jax.Array | None  # [vocabulary]
@@ -38,37 +69,35 @@ class Head:
         mean_log_prob   over the whole vocabulary
         correct         1 if no token is likelier
         """
-        rows = context.layout.constrain(self.weight[token].astype(hidden.dtype), "batch", None, None)
-        picked = jnp.take_along_axis(hidden, slot[..., None], 1, mode="promise_in_bounds")
-        product = jnp.sum(picked.astype(jnp.float32) * rows.astype(jnp.float32), -1)
-        logit = self._finish(product, None if self.bias is None else self.bias[token])
-        per_slot = self._over_vocabulary(hidden, context, "mean_log_prob" in more)
-        normalizer, top, total = jax.tree.map(
-            lambda x: jnp.take_along_axis(x, slot, 1, mode="promise_in_bounds"), per_slot
+        with_sum = "mean_log_prob" in more
+
+        # The target's logit is read from the logits that are normalized. A second product of its row would round
+        # differently, and a confident model's log-probability and gradient are the small differences of the two.
+        def reduce(logits: list[jax.Array], chunk: Chunk) -> tuple[Any, ...]:
+            total = logits[0].sum(-1, where=chunk.new) if with_sum else None
+            return chunk.pick(logits[0], slot, token), *normalizer_and_top(logits[0], chunk.new), total
+
+        def at_targets(per_slot: jax.Array) -> jax.Array:
+            return jnp.take_along_axis(per_slot, slot, 1, mode="promise_in_bounds")
+
+        picked, normalizers, tops, totals = over_vocabulary([(self, hidden)], context, reduce)
+        logit, normalizer, top = (
+            picked.sum((0, -1)),
+            at_targets(jax.nn.logsumexp(normalizers, 0)),
+            at_targets(tops.max(0)),
         )
         scores = {
             "log_prob": logit - normalizer,
             "z": normalizer**2,
-            "mean_log_prob": None if total is None else total / self.arch.vocab_size - normalizer,
-            # The two are the same sum in another order.
+            "mean_log_prob": at_targets(totals.sum(0)) / self.arch.vocab_size - normalizer if with_sum else None,
+            # The compiler may repeat the scaling and capping for each use, with other float32 instructions.
             "correct": (logit >= top - 1e-5 * (1 + jnp.abs(top))).astype(jnp.float32),
         }
         return {name: scores[name] for name in ("log_prob", *more)}
 
-    def _over_vocabulary(self, hidden: jax.Array, context: Context, with_sum: bool) -> tuple[Any, Any, Any]:
-        """The log-sum-exp, the largest and the sum of the logits, each [batch, slots]."""
-
-        def reduce(logits: list[jax.Array], new: Any) -> tuple[Any, Any, Any]:
-            return *normalizer_and_top(logits[0], new), logits[0].sum(-1, where=new) if with_sum else None
-
-        normalizer, top, total = over_vocabulary([(self, hidden)], context, reduce)
-        return jax.nn.logsumexp(normalizer, 0), top.max(0), total.sum(0) if with_sum else None
-
     def _product(self, hidden: jax.Array, weight: Any, bias: jax.Array | None, context: Context | None) -> jax.Array:
         use = context.use(dtype=jnp.float32, axes=("vocab", "embed")) if context else Use(jnp.float32)
-        return self._finish(matmul(hidden, weight, use), bias)
-
-    def _finish(self, product: jax.Array, bias: jax.Array | None) -> jax.Array:
+        product = matmul(hidden, weight, use)
         logits = (product if bias is None else product + bias) * self.arch.logit_scale
         cap = self.arch.logit_cap
         logits = logits if cap is None else cap * jnp.tanh(logits / cap)
@@ -76,11 +105,11 @@ class Head:
 
 
 def over_vocabulary(
-    heads: Sequence[tuple[Head, jax.Array]], context: Context, reduce: Callable[[list[jax.Array], Any], Any]
+    heads: Sequence[tuple[Head, jax.Array]], context: Context, reduce: Callable[[list[jax.Array], Chunk], Any]
 ) -> Any:
-    """Stacks `reduce(logits, new)` over chunks of the ids that all the heads, each with its hidden states, have.
+    """Stacks `reduce(logits, chunk)` over chunks of the ids that all the heads, each with its hidden states, have.
 
-    `logits` has [batch, slots, chunk] for each head. `new`, unless it is None, is false for ids of an earlier chunk.
+    `logits` has [batch, slots, chunk] for each head.
 
     The chunks divide the vocabulary, not the tokens. Each row of the weight is then gathered once per pass, and its
     gradient is written once, where chunks of tokens would each add into a whole unsharded gradient.
@@ -95,8 +124,9 @@ def over_vocabulary(
     wholes = [(head.weight, head.bias) for head, _ in heads]
     wholes = jax.tree.map(lambda each: each.reshape(shards, -1, *each.shape[1:]), wholes) if shards > 1 else wholes
 
-    def chunk(first: jax.Array) -> Any:
-        start = jnp.minimum(first, entries - size)  # the last chunk overlaps the one before; padding would copy
+    def reduce_chunk(first: jax.Array) -> Any:
+        chunk = Chunk(first=first, size=size, entries=entries, shards=shards)
+        start = chunk.start
 
         def rows(array: Any) -> Any:
             if is_weight(array):
@@ -108,9 +138,9 @@ def over_vocabulary(
             layout.constrain(head._product(hidden, weight, bias, context), "batch", None, "vocab")
             for (head, hidden), (weight, bias) in zip(heads, jax.tree.map(rows, wholes, is_leaf=is_weight), strict=True)
         ]
-        return reduce(logits, jnp.tile(start + jnp.arange(size) >= first, shards) if entries % size else None)
+        return reduce(logits, chunk)
 
-    return jax.lax.map(jax.checkpoint(chunk, prevent_cse=False), size * jnp.arange(count))
+    return jax.lax.map(jax.checkpoint(reduce_chunk, prevent_cse=False), size * jnp.arange(count))
 
 
 def normalizer_and_top(logits: jax.Array, new: jax.Array | None) -> tuple[jax.Array, jax.Array]:

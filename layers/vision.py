@@ -9,6 +9,7 @@ from flax import nnx
 from .architecture import Architecture
 from .dense import Dense, Embedding
 from .head import Head
+from .weight import Use
 
 
 class Vision(nnx.Module):
@@ -19,9 +20,10 @@ class Vision(nnx.Module):
         self.embed = Embedding(arch.vision_codes, arch.hidden_size, "vocab", arch.init_std)
         self.head = Dense(arch.hidden_size, arch.vision_codes, ("embed", "vocab"), arch.init_std)
 
-    def __call__(self, tokens: jax.Array, text: Embedding) -> jax.Array:
+    def __call__(self, tokens: jax.Array, text: Embedding, use: Use) -> jax.Array:
         code = tokens - self.arch.vocab_size
-        return jnp.where(code[..., None] < 0, text(jnp.where(code < 0, tokens, 0)), self.embed(jnp.maximum(code, 0)))
+        words, codes = text(jnp.where(code < 0, tokens, 0), use), self.embed(jnp.maximum(code, 0), use)
+        return jnp.where(code[..., None] < 0, words, codes)
 
     def output_head(self) -> Head:
         return Head(
