@@ -33,7 +33,11 @@ class MoE(nnx.Module):
 
     def __call__(self, x: jax.Array, context: Context, use: Use) -> tuple[jax.Array, Routing]:
         logits = self.router(x, use._replace(dtype=jnp.float32))
-        share, chosen = jax.lax.top_k(jax.nn.softmax(logits), self.settings.active)
+        probabilities, rows = jax.nn.softmax(logits), context.layout.spec(x.shape, ("batch",))
+        # For a top-k of its own, the partitioner would gather every device's tokens.
+        choose = context.layout.per_device(lambda each: jax.lax.top_k(each, self.settings.active)[1], rows, rows)
+        chosen = choose(jax.lax.stop_gradient(probabilities))
+        share = jnp.take_along_axis(probabilities, chosen, -1, mode="promise_in_bounds")
         if self.settings.normalize:
             share /= jnp.linalg.norm(share, self.settings.normalize, axis=-1, keepdims=True)
         y = self._mix(x, share, chosen, context, use)

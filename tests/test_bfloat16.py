@@ -64,10 +64,14 @@ def by_place(completion_ids, **_):
 
 @pytest.fixture
 def jobs(settings, llama, learnt, sequences, tmp_path):
-    """The settings of a job for each objective, on the rows that the model has learnt."""
+    """The settings of a job for each objective, on the rows that the model has learnt.
+
+    The rows are repeated, because the compiler keeps the roundings around a small product.
+    """
+    sequences, captions = sequences * 8, TEXTS * 8
     texts = write_lines(tmp_path / "texts.jsonl", [{"input_ids": each} for each in sequences])
     prompts = write_lines(tmp_path / "prompts.jsonl", [{"prompt_ids": each[:3]} for each in sequences])
-    clips = write_lines(tmp_path / "clips.jsonl", [{"caption": text, "codes": [[1, 2, 3, 4]]} for text in TEXTS])
+    clips = write_lines(tmp_path / "clips.jsonl", [{"caption": text, "codes": [[1, 2, 3, 4]]} for text in captions])
     pairs = write_lines(
         tmp_path / "pairs.jsonl",
         [{"prompt_ids": each[:3], "chosen_ids": each[3:], "rejected_ids": each[:2:-1]} for each in sequences],
@@ -84,12 +88,13 @@ def jobs(settings, llama, learnt, sequences, tmp_path):
             "objective.reference": str(llama),
             "objective.rewards": [by_place],
             "objective.group_size": 2,
+            "serve.step_tokens": 16,  # so that the engine compiles few sizes
             "sampling.max_tokens": 6,
             "sampling.temperature": 0.7,
         },
         "video": {"data.train": clips, "video.codes": 10, "video.frame_codes": 4},
     }
-    common = settings | {"model.source": str(learnt), "train.batch_size": 3, "model.head_chunk": 256}
+    common = settings | {"model.source": str(learnt), "train.batch_size": 24, "data.share_prefixes": False}
     return {name: common | {"objective.name": name} | changes for name, changes in own.items()}
 
 
@@ -97,7 +102,8 @@ def jobs(settings, llama, learnt, sequences, tmp_path):
     "objective",
     [
         "sft",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in "pretrain dpo orpo reward distill grpo video".split()),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("pretrain", "dpo", "orpo", "reward", "distill")),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("grpo", "video")),
     ],
 )
 def test_held_out_figures_in_bfloat16_are_those_in_float32(jobs, objective):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ..sharding import MESH_AXES, Layout, bytes_per_device
 from . import flops, memory
 from .program import Program
+from .replicas import Replicas
 from .topologies import Topology
 
 HOST_LINK = 16e9  # bytes per second between a device and its host's memory, over PCIe
@@ -138,7 +139,8 @@ class Estimator:
 
     def _traffic(self, program: Program, microbatches: int, turns: int, tokens: int, passes: int) -> dict[str, Traffic]:
         arch, layout = self.arch, self.layout
-        batch, layers = layout.mesh_axes("batch"), turns * arch.num_layers / self.stages
+        replicas, layers = Replicas(layout), turns * arch.num_layers / self.stages
+        batch = replicas.inner_layout.mesh_axes("batch")
         stream = tokens * arch.hidden_size * self.width
         keys = 2 * tokens * program.context.kv_heads(arch) * arch.head_dim * self.width / layout.shards("heads")
         forwards = 1 + (program.context.remat == "full") + bool(self.reference_flops)
@@ -149,12 +151,13 @@ class Estimator:
             ("tensor", layout.mesh_axes("heads"), layers * passes * 4 * stream),  # two all-reduces a layer
             ("context", layout.mesh_axes("length"), layers * (forwards + 3) * keys * ring),  # with float32 gradients
             ("stage", layout.mesh_axes("layers"), turns * 2 * stream + microbatches * 4 * stream * self.stages),
+            ("replicas", replicas.axes, 2 * self.resident["gradients"]),  # one all-reduce, after the last microbatch
         ]
         if arch.experts:
             items.append(("expert", layout.mesh_axes("experts"), layers * passes * 2 * arch.experts.active * stream))
         for (in_layer, over), size in self.gathers.items():
             times = turns if in_layer else microbatches
-            # Layers' experts differ along their own axis; every other copy's gradient is summed with an all-reduce.
+            # Layers' experts differ along their own axis; a replica's other copies are summed with an all-reduce.
             apart = layout.mesh_axes("experts") if in_layer else ()
             copies = tuple(name for name in batch if name not in over + apart)
             items.append(("weights", over, times * (2 + bool(self.reference_flops)) * size))

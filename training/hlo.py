@@ -6,11 +6,15 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 KINDS = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "ragged-all-to-all", "collective-permute")
 
 _INSTRUCTION = re.compile(r"\s+(ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\(([^)]*)\)(.*)")
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 _CALLEES = re.compile(r"(?:calls|to_apply|body|\w+_computation|branch_computations)=(%[\w.-]+|\{[^}]*\})")
+
+Groups = tuple[tuple[int, ...], ...]  # of devices, by their places in the flattened mesh
 
 
 class Array(NamedTuple):
@@ -24,6 +28,7 @@ class Collective:
     arrays: tuple[Array, ...]  # on one device: what it yields, or for a reduce-scatter what it takes
     runs: int  # in one run of the program
     exact: bool  # False inside a branch or a loop of unknown length, which count once
+    groups: Groups | None = None  # that exchange data, or a permutation's pairs; None where the text names none
 
     @property
     def bytes(self) -> int:
@@ -64,11 +69,12 @@ def collectives(text: str) -> list[Collective]:
                 if chain[2] and chain in chains:
                     continue
                 chains.add(chain)
+                groups = _groups((each if kind == each.opcode else computation[each.inputs[0]]).attributes)
                 if kind == "reduce-scatter" == each.opcode:
-                    yield Collective(kind, _operands(computation, each), runs, exact)
+                    yield Collective(kind, _operands(computation, each), runs, exact, groups)
                 else:  # before TPU7x, a reduce-scatter is an all-reduce and a slice in a fusion of that name
                     fused = kind == "all-reduce" and name.startswith("all-reduce-scatter")
-                    yield Collective("reduce-scatter" if fused else kind, _arrays(each.type), runs, exact)
+                    yield Collective("reduce-scatter" if fused else kind, _arrays(each.type), runs, exact, groups)
             elif kind == "send" == each.opcode and "megascale" in each.attributes:
                 yield Collective("between-slices", _operands(computation, each), runs, exact)
             elif kind == "while":
@@ -98,6 +104,40 @@ def _parse(text: str) -> dict[str, _Computation]:
 def _arrays(types: str) -> tuple[Array, ...]:
     found = [(int(bits or 8), tuple(map(int, filter(None, dims.split(","))))) for bits, dims in _ARRAY.findall(types)]
     return tuple(Array(shape, math.prod(shape) * bits // 8) for bits, shape in found)
+
+
+def _groups(attributes: str) -> Groups | None:
+    """Reads a collective's groups of devices: a list, the rows of a transposed range, or some axes of a mesh."""
+    if listed := re.search(r"(?:replica_groups|source_target_pairs)=\{((?:\{[\d,]*\},? ?)+)\}", attributes):
+        return tuple(tuple(_numbers(group)) for group in re.findall(r"\{[\d,]*\}", listed[1]))
+    if compact := re.search(r"replica_groups=\[(\d+),\d+\]<=([][\d,T()]+)", attributes):
+        return tuple(map(tuple, _devices(compact[2]).reshape(int(compact[1]), -1).tolist()))
+    meshed = re.search(r"replica_groups=mesh\[(.*?)\](?:, device_ids=\((.*?)\))? \{(.*?)\}", attributes)
+    if not meshed:
+        return None
+    sizes = {name: int(size) for name, size in re.findall(r"'(\w+)'=(\d+)", meshed[1])}
+    places = np.arange(math.prod(sizes.values()))
+    coordinates = dict(zip(sizes, np.unravel_index(places, tuple(sizes.values())), strict=True))
+    # A group's members differ along the named axes. 'x':(2)4 is the factor of 4 that follows a factor of 2 in x.
+    for name, before, size in re.findall(r"'(\w+)'(?::\((\d+)\)(\d+))?", meshed[3]):
+        size = int(size or sizes[name])
+        stride = sizes[name] // int(before or 1) // size
+        coordinates[name] = coordinates[name] - coordinates[name] // stride % size * stride
+    first = np.ravel_multi_index(tuple(coordinates.values()), tuple(sizes.values()))
+    devices = _devices(meshed[2]) if meshed[2] else places
+    return tuple(tuple(devices[first == each].tolist()) for each in np.unique(first))
+
+
+def _devices(text: str) -> np.ndarray:
+    """Reads a list of devices, or a range in the form [2,4]T(1,0): reshaped, transposed and flattened again."""
+    if not text.startswith("["):
+        return np.array(_numbers(text))
+    shape, _, order = map(_numbers, text.partition("T"))
+    return np.arange(math.prod(shape)).reshape(shape).transpose(order or range(len(shape))).ravel()
+
+
+def _numbers(text: str) -> list[int]:
+    return [int(each) for each in re.findall(r"\d+", text)]
 
 
 def _operands(computation: _Computation, instruction: _Instruction) -> tuple[Array, ...]:

@@ -66,24 +66,28 @@ class Program:
         router_weights = {"balance_loss": config.moe.balance_weight, "router_z_loss": config.moe.z_weight}
         self._scales = self.context.dtype == jnp.float16
         step = Step(
-            *(self.policy, self.reference, self.objective, optimizer, config.optimizer.clip_norm, router_weights),
-            *(
-                self.packer.same_row(),
-                config.optimizer.offload,
-                self._scales * config.train.loss_scale,
-                config.log.lean,
-            ),
+            policy=self.policy,
+            reference=self.reference,
+            objective=self.objective,
+            optimizer=optimizer,
+            clip_norm=config.optimizer.clip_norm,
+            router_weights=router_weights,
+            same_row=self.packer.same_row(),
+            offloaded=config.optimizer.offload,
+            loss_scale=config.train.loss_scale if self._scales else 0.0,
+            lean=config.log.lean,
         )
         moments = _placed(jax.eval_shape(step.init_optimizer, params), params, whole, config.optimizer.offload)
-        self.state_like = State(params, moments, params)
+        gradient = step.replicas.gradient_like(params)
+        self.state_like = State(params, moments, gradient)
 
         state = jax.tree.map(lambda each: each.sharding, self.state_like)
         jit = functools.partial(jax.jit, compiler_options=compiler_options(layout))
         self.init_optimizer = jit(step.init_optimizer, out_shardings=state.optimizer)
-        self.zeros = jit(lambda: optax.tree.zeros_like(params), out_shardings=state.gradient)
+        self.zeros = jit(lambda: optax.tree.zeros_like(gradient), out_shardings=state.gradient)
         # Clearing within `update` would make the compiler copy the gradient first.
         self.clear = jit(optax.tree.zeros_like, donate_argnums=0, keep_unused=True, out_shardings=state.gradient)
-        self.accumulate = jit(step.accumulate, donate_argnums=0, out_shardings=(state.params, whole))
+        self.accumulate = jit(step.accumulate, donate_argnums=0, out_shardings=(state.gradient, whole))
         self.update = jit(step.update, donate_argnums=0, out_shardings=(state, whole))
         self.evaluate = jit(step.evaluate, out_shardings=whole)
         self.log_probs = jit(step.log_probs)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +12,13 @@ import optax
 from ..layers.attention import attend_in_rows
 from ..layers.context import Context
 from ..layers.decoder import Decoder
+from ..layers.dense import Redirected
 from ..layers.forms import Forms
 from ..layers.moe import Routing
-from ..layers.parameters import Params, bind
-from .objective import Batch, Mean, Means, Objective, Readout, Scores
+from ..layers.parameters import Params, bind, specs
+from ..sharding import Layout
+from .objective import Batch, Mean, Means, Objective, PerTarget, Readout, Scores
+from .replicas import Replicas
 from .router_losses import router_means
 
 LEAST_LOSS_SCALE = 2.0**-14
@@ -39,7 +41,7 @@ class Scaled(NamedTuple):
 class State(NamedTuple):
     params: Params
     optimizer: Any
-    gradient: Params  # zero between steps
+    gradient: Params  # each replica's own (see `Replicas`); zero between steps
 
 
 class Fixed(NamedTuple):
@@ -48,6 +50,14 @@ class Fixed(NamedTuple):
     frozen: Params
     reference: Params | None = None  # a run that is its own reference keeps here only the start of what trains
     loss_scale: Any = None
+
+
+class _Forward(NamedTuple):
+    """What the models make of a microbatch. Every array begins with the rows' axis."""
+
+    values: PerTarget  # the policy's, as the objective reads them
+    reference: jax.Array | None  # the reference's log-probabilities, unless the objective reads that model itself
+    routing: Routing | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +80,10 @@ class Scorer:
         hidden, _, routing = model(rows.tokens, rows.position, rows.rope_length, attend, self.context, tag=tag)
         hidden = jnp.take_along_axis(hidden, rows.slot_index[..., None], 1, mode="promise_in_bounds")
         return Readout(model, self.context.layout.constrain(hidden, "batch", None, None), batch, self.context), routing
+
+    def on(self, layout: Layout) -> "Scorer":
+        """Returns the same scorer with its arrays placed by `layout`."""
+        return dataclasses.replace(self, context=dataclasses.replace(self.context, layout=layout))
 
     def per_sequence(self, values: jax.Array, batch: Batch) -> jax.Array:
         """Sums [rows, targets] into [examples, sequences]. Padding has the number -1, and is dropped."""
@@ -97,26 +111,29 @@ class Step:
     loss_scale: float = 0.0  # at the start; 0 for none
     lean: bool = False
 
+    @property
+    def replicas(self) -> Replicas:
+        return Replicas(self.policy.context.layout)
+
     def evaluate(self, params: Params, fixed: Fixed, batch: Batch) -> Means:
-        return self._means(fixed, batch, training=False)(params)
+        return self._means(params, fixed, batch)
 
     def log_probs(self, params: Params, fixed: Fixed, batch: Batch) -> jax.Array:
-        """Of each target, as the objective reads them."""
-        ours = self.policy.run(fixed.frozen | params, batch)[0]
-        return (self.objective.read(ours, None) if self.objective.read else ours.scores())["log_prob"]
+        """Returns each target's log-probability, as the objective reads it."""
+        fixed = fixed._replace(reference=None)
+        return self._forward(params, fixed, batch).values["log_prob"]
 
     def accumulate(self, gradient: Params, params: Params, fixed: Fixed, batch: Batch) -> tuple[Params, Means]:
         """Adds each layer's gradient straight into `gradient`; a sum of two trees would hold the weights once more."""
-        compute = self._means(fixed, batch, training=True)
 
-        def loss(params: Params) -> tuple[jax.Array, Means]:
-            means = compute(params)
+        def loss(copies: Params) -> tuple[jax.Array, Means]:
+            means = self._means(params, fixed, batch, copies)
             extra = (weight * means[name].total for name, weight in self.router_weights.items() if name in means)
             return means["loss"].total + sum(extra), means
 
         backward: Any
         seed = jnp.float32(1) if fixed.loss_scale is None else fixed.loss_scale
-        _, backward, means = jax.vjp(loss, params, has_aux=True)
+        _, backward, means = jax.vjp(loss, self.replicas.broadcast(params), has_aux=True)
         # In place, JAX's scan is right only if each stacked weight reaches it once and untouched. Fused layers share A.
         if self.policy.forms.lora:
             return optax.tree.add(gradient, backward(seed)[0]), means
@@ -131,12 +148,15 @@ class Step:
     def update(self, state: State, loss: Mean, rate: jax.Array) -> tuple[State, dict[str, jax.Array]]:
         """The next state, and figures to log. The gradient is a sum, and is divided by the loss's weight here.
 
+        This is the one place where gradients pass between replicas.
+
         If the loss or the gradient is not finite, neither is the gradient's norm, and the weights stay as they are.
         """
         scaled = state.optimizer if self.loss_scale else None
         before = scaled.state if scaled else state.optimizer
         scale = 1 / jnp.maximum(loss.weight, 1) / (scaled.scale if scaled else 1)
-        gradient = self._unless_held(state.gradient, state.params)
+        summed = self.replicas.sum(state.gradient)
+        gradient = self._unless_held(summed, state.params)
         squares = _squares(gradient)
         norm = jnp.where(jnp.isfinite(loss.total), scale * jnp.sqrt(sum(map(jnp.sum, squares.values()))), jnp.nan)
         figures = {"gradient_norm": norm}
@@ -156,7 +176,8 @@ class Step:
         params, after = optax.tree.where(jnp.isfinite(norm), (params, after), (state.params, before))
         if scaled:
             figures["loss_scale"], after = scaled.scale, scaled.next(after, jnp.isfinite(norm))
-        return State(params, after, state.gradient), figures
+        # The sum takes the place of its terms, so that it needs no memory of its own.
+        return State(params, after, self.replicas.broadcast(summed)), figures
 
     def _unless_held(self, tree: Params, params: Params) -> Params:
         """Zeros for frozen layers and for pruned weights. Those are the ones that are zero, so they need no mask."""
@@ -176,25 +197,61 @@ class Step:
             sums[module] = sums.get(module, 0) + each
         return sums
 
-    def _means(self, fixed: Fixed, batch: Batch, training: bool) -> Callable[[Params], Means]:
-        known, theirs, read = batch.reference, None, self.objective.read
-        if self.reference is not None and fixed.reference is not None and read:
-            theirs = self.reference.run(fixed.frozen | fixed.reference, batch)[0]
-        elif self.reference is not None and fixed.reference is not None:
-            known = self.reference(fixed.frozen | fixed.reference, batch)[0]
-        length = self.policy.per_sequence(jnp.ones(batch.rows.target_token.shape), batch)
+    def _means(self, params: Params, fixed: Fixed, batch: Batch, copies: Params | None = None) -> Means:
+        """Returns the objective's sums. It sees all replicas' rows, since an example's sequences may lie in several."""
+        values, reference, routing = self._forward(params, fixed, batch, copies)
+        sums = {name: self.policy.per_sequence(each, batch) for name, each in values.items()}
+        scores = Scores(
+            log_prob=sums.get("log_prob"),
+            length=self.policy.per_sequence(jnp.ones(batch.rows.target_token.shape), batch),
+            reference=batch.reference if reference is None else self.policy.per_sequence(reference, batch),
+            present=batch.present,
+            sums=sums,
+            given=batch.given or {},
+        )
+        parts = self.objective.parts(scores).ravel()
+        router = router_means(_swap_axes(routing), batch.rows, self.same_row, parts) if routing else {}
+        return self.objective.compute(scores) | router
 
-        def compute(params: Params) -> Means:
-            more = self.objective.sums + (() if self.lean else self.objective.optional_sums)
-            ours, routing = self.policy.run(fixed.frozen | params, batch, training)
-            values = read(ours, theirs) if read else ours.scores(more)
-            sums = {name: self.policy.per_sequence(each, batch) for name, each in values.items()}
-            scores = Scores(sums.get("log_prob"), length, known, batch.present, sums, batch.given or {})
-            parts = self.objective.parts(scores).ravel()
-            router = router_means(routing, batch.rows, self.same_row, parts) if routing else {}
-            return self.objective.compute(scores) | router
+    def _forward(self, params: Params, fixed: Fixed, batch: Batch, copies: Params | None = None) -> _Forward:
+        """Runs the reference and the policy on each replica's rows.
 
-        return compute
+        Training gives `copies`, which is `params` for each replica, and differentiates with respect to those.
+        """
+        layout, read = self.replicas.inner_layout, self.objective.read
+        more = self.objective.sums + (() if self.lean else self.objective.optional_sums)
+
+        def replica(own_copies: Params, per_row: dict[str, Any]) -> _Forward:
+            own, theirs = batch._replace(**per_row), None
+            if self.reference is not None and fixed.reference is not None:
+                theirs = self.reference.on(layout).run(fixed.frozen | fixed.reference, own)[0]
+            reference = None if theirs is None or read else theirs.scores()["log_prob"]
+            weights = fixed.frozen | params | self._differentiable(params, own_copies)
+            ours, routing = self.policy.on(layout).run(weights, own, training=copies is not None)
+            return _Forward(read(ours, theirs) if read else ours.scores(more), reference, _swap_axes(routing))
+
+        return self.replicas.map(replica, copies or {}, {"rows": batch.rows, "before": batch.before})
+
+    def _differentiable(self, params: Params, copies: Params) -> Params:
+        """Returns the weights that a replica multiplies by, whose gradient goes to its `copies`.
+
+        The blocks' matrices are read from `params`, because the compiler may really copy a stack that is broadcast.
+        """
+        if not self.replicas.axes:
+            return copies
+        return copies | {
+            name: Redirected(params[name], copies[name])
+            for name, spec in specs(self.policy.model).items()
+            if name in copies
+            and name.startswith("blocks.")
+            and spec.is_matrix
+            and name not in self.policy.forms.rounded
+        }
+
+
+def _swap_axes(routing: Any) -> Any:
+    """Turns the router's decisions from [layers, rows, ...] to [rows, layers, ...], or back."""
+    return jax.tree.map(lambda each: each.swapaxes(0, 1), routing)
 
 
 def _squares(gradient: Params) -> Params:
