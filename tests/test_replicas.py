@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from test_tpu_steps import kernels, lower, stand_in
 from tiny import run, write_model
 
 from meshlm.configs.loading import load_config
@@ -180,3 +181,17 @@ def test_replicas_give_the_losses_and_gradients_of_one_device(settings, tmp_path
         assert ours["loss"] == pytest.approx(theirs["loss"], abs=1e-4)
         for name in (name for name in theirs if name.startswith("gradient_norm")):
             assert ours[name] == pytest.approx(theirs[name], rel=1e-3), name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recipe", "mesh"), [("mixtral_sft", {"expert": 2, "fsdp": 2}), ("llama8b_qlora", {"fsdp": 4})]
+)
+@pytest.mark.sampled(1)
+def test_a_tpus_kernels_are_lowered_within_replicas(recipe, mesh):
+    config = load_config(recipe)
+    models = models_for(config, make_objective(config), open_preset(config.model.preset), None)
+    program = build_program(config, stand_in(mesh | {"data": 2}), models)
+    state, batch = program.state_like, program.batch_like(program.worst_shape())
+    lowered = lower(program.accumulate, state.gradient, state.params, program.fixed_like, batch)
+    assert kernels(lowered) > {"flash_forward", "flash_dq", "flash_dkv"}
