@@ -1,11 +1,32 @@
 """The error for a user's mistake, which the scripts print without a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+# A password may hold a slash, so a colon ends the host's name only if a port follows it.
+_CREDENTIALS = re.compile(r"(?<=://)(?:[^\s/?#]*|[^\s/?#:@\[]*:(?!\d+[/?#])[^\s@]*)@")
+# Only the web's schemes, since ? is a wildcard in gs:// and in paths. Quotes and punctuation after a URL are kept.
+_QUERY = re.compile(r"""(https?://[^\s?#]*)[?#]\S*?(?=['"`)\]},.:;]*(?:\s|$))""", re.IGNORECASE)
 
 
 class UserError(Exception):
     """Bad input. The message names the key, or the file and row, then the cause and the fix."""
+
+    def __str__(self) -> str:
+        return without_secrets(super().__str__())
+
+
+def without_secrets(text: str) -> str:
+    """Returns the text with its URLs cut down to scheme, host and path, so without signatures and passwords."""
+    if "://" not in text:
+        return text
+    return _QUERY.sub(r"\1", _CREDENTIALS.sub("", text))
+
+
+def public_url(url: str) -> str:
+    """Returns `without_secrets` of a text that is one URL, in whose path and query there may then be spaces."""
+    return without_secrets(url.replace(" ", "%20"))
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

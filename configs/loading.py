@@ -3,8 +3,10 @@
 import ast
 import functools
 import json
+import logging
 import math
 import os
+import re
 import runpy
 import traceback
 from collections.abc import Mapping
@@ -13,7 +15,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from ..errors import UserError, check_choice, suggest
+from ..errors import UserError, check_choice, public_url, suggest, without_secrets
 from . import base
 from .presets import PRESETS
 
@@ -91,13 +93,15 @@ def make_config(start: Any = "", changes: Mapping[str, Any] | None = None, **sec
 
 
 def save_config(config: ConfigDict, file: str | os.PathLike) -> None:
-    """As JSON, which `make_config` and `--config` read."""
+    """Writes the config as JSON, which `make_config` and `--config` read. URLs lose their secrets."""
     validate(config)
     for key, value in flatten(config).items():
         try:
-            json.dumps(value)
+            text = json.dumps(value)
         except TypeError:
             raise UserError(f"{key} holds a function or rows, which JSON cannot. Write a recipe instead.") from None
+        if without_secrets(text) != text:
+            logging.getLogger(__name__).warning("%s is saved without its URL's query and password.", key)
     Path(file).expanduser().write_text(json.dumps(plain(config), indent=2) + "\n")
 
 
@@ -145,7 +149,7 @@ def validate(config: ConfigDict) -> None:
 
 
 def plain(value: Any) -> Any:
-    """A config or a value as JSON holds it. Functions go by their names."""
+    """Returns a config or a value as it may be stored and shown: as JSON, with functions by name, and no secrets."""
     if isinstance(value, ConfigDict | Mapping):
         return {name: plain(each) for name, each in value.items()}
     if isinstance(value, list | tuple):
@@ -153,13 +157,15 @@ def plain(value: Any) -> Any:
     if isinstance(value, functools.partial):
         simple = str | int | float | None
         given = [
-            each if isinstance(each, simple) else type(each).__name__
+            plain(each) if isinstance(each, simple) else type(each).__name__
             for each in (*value.args, *value.keywords.values())
         ]
         return f"{plain(value.func)} with {given}"
     if callable(value):
         return f"function {getattr(value, '__qualname__', type(value).__name__)}"
-    return value if isinstance(value, str | int | float | None) else str(value)
+    if isinstance(value, int | float | None):
+        return value
+    return public_url(text) if re.match(r"(?i)https?://", text := str(value)) else without_secrets(text)
 
 
 def _check_kind(key: str, value: Any, default: Any) -> None:
@@ -169,7 +175,9 @@ def _check_kind(key: str, value: Any, default: Any) -> None:
     is_object = key in OBJECTS and (hasattr(value, "shards") if key in ("data.train", "data.eval") else callable(value))
     if not (is_object or isinstance(value, kinds)):
         hint = " For rows in memory, use meshlm.InMemory(rows)." if key in ("data.train", "data.eval") else ""
-        raise UserError(f"{key} is {repr(value)[:80]}; it must be of the same kind as {default!r}.{hint}")
+        raise UserError(
+            f"{key} is {without_secrets(repr(value))[:80]}; it must be of the same kind as {default!r}.{hint}"
+        )
 
 
 def _saved(file: str) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 import zstandard
 
 from .. import storage
-from ..errors import UserError
+from ..errors import UserError, public_url
 from . import binary_formats, text_formats
 from .records import Cursor, ReadOptions, Record, too_large
 from .text import Text, find_encoding
@@ -34,7 +34,7 @@ def is_url(source: str) -> bool:
 
 def format_of(name: Path | str) -> str:
     """The extension, without a compression's, a shard's number or a URL's query."""
-    name = str(name).partition("?")[0] if is_url(str(name)) else str(name)
+    name = public_url(str(name)) if is_url(str(name)) else str(name)
     return Path(re.sub(r"(-\d+-of-\d+)?(\.gz|\.zst)?$", "", name.lower())).suffix
 
 
@@ -43,7 +43,7 @@ class File:
 
     def __init__(self, place: Path | str, options: ReadOptions):
         self._place, self._options, self._format = str(place), options, format_of(place)
-        self._name = self._place.partition("?")[0] if is_url(self._place) else self._place  # a query may be a secret
+        self._name = public_url(self._place) if is_url(self._place) else self._place
         if self._format not in FORMATS:
             raise UserError(f"{self._name}: unknown format. Save it as one of {', '.join(FORMATS)}, or so with .gz.")
 

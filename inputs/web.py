@@ -1,11 +1,16 @@
 """A file behind an http(s) URL, read as one on a disk."""
 
+import base64
 import http.client
 import io
+import string
 import time
 import urllib.error
+import urllib.parse
 import urllib.request
 from typing import Any
+
+from ..errors import without_secrets
 
 _TRIES = 4
 
@@ -60,9 +65,27 @@ class WebFile(io.RawIOBase):
     def _connect(self) -> None:
         if self._response:
             self._response.close()
-        request = urllib.request.Request(self._url, headers={"Range": f"bytes={self._at}-", "User-Agent": "meshlm"})
+        # The libraries' own errors may quote the URL, so they are not chained.
         try:
-            self._response = urllib.request.urlopen(request, timeout=60)
-        except (ValueError, http.client.HTTPException) as error:
-            raise OSError(str(error)) from error
+            self._response = urllib.request.urlopen(self._request(), timeout=60)
+        except urllib.error.HTTPError as error:
+            hint = ". If the link is signed, it may have expired: give a new one." if error.code in (401, 403) else ""
+            raise OSError(without_secrets(str(error)) + hint) from None
+        except (ValueError, http.client.InvalidURL):
+            raise OSError("the URL is not valid. In a password, write / as %2F, ? as %3F and # as %23.") from None
+        except http.client.HTTPException as error:
+            raise OSError(without_secrets(str(error))) from None
         self._reached = self._at if self._response.status == 206 else 0
+
+    def _request(self) -> urllib.request.Request:
+        """Returns the request for the rest of the file. urllib would take user:password@ for a part of the host."""
+        parts = urllib.parse.urlsplit(self._url)
+        credentials, _, host = parts.netloc.rpartition("@")
+        path, query = (urllib.parse.quote(each, safe=string.punctuation) for each in (parts.path, parts.query))
+        url = urllib.parse.urlunsplit((parts.scheme, host, path, query, ""))
+        request = urllib.request.Request(url, headers={"Range": f"bytes={self._at}-", "User-Agent": "meshlm"})
+        if credentials:
+            pair = urllib.parse.unquote_to_bytes(credentials if ":" in credentials else f"{credentials}:")
+            # Unredirected, so that the password does not follow a redirect to another server.
+            request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(pair).decode()}")
+        return request
