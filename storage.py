@@ -2,10 +2,12 @@
 
 import atexit
 import contextlib
+import errno
 import fcntl
 import functools
 import glob
 import os
+import re
 import shutil
 import socket
 import tempfile
@@ -87,6 +89,23 @@ def write(file: Path, data: bytes) -> None:
     partial.replace(file)
 
 
+def version(file: Path) -> tuple[int, str, str | None]:
+    """Returns an object's size and generation in its bucket, and the CRC32C that the bucket has for it, in base64."""
+    info = _buckets().info(str(file))
+    return int(info["size"]), str(info["generation"]), info.get("crc32c")
+
+
+def error_number(error: BaseException | None) -> int | None:
+    """Returns the system's error behind `error` or its causes. TensorStore and Rust's libraries give it as text."""
+    while error:
+        if isinstance(error, OSError) and error.errno:
+            return error.errno
+        if found := re.search(r"(?:os_error_code='|\(os error )(\w+)", str(error)):
+            return int(found[1]) if found[1].isdigit() else getattr(errno, found[1], None)
+        error = error.__cause__
+    return None
+
+
 def remove(folder: Path) -> None:
     with contextlib.suppress(FileNotFoundError):
         if is_remote(folder):
@@ -96,7 +115,7 @@ def remove(folder: Path) -> None:
 
 
 def copy(folder: Path, to: Path) -> None:
-    """Copies a folder's files into, out of or within a bucket."""
+    """Copies a folder's files between disks and buckets."""
     for file in find(folder):
         copy_file(file, to / str(file).removeprefix(f"{folder}/"))
 
@@ -104,7 +123,10 @@ def copy(folder: Path, to: Path) -> None:
 def copy_file(file: Path, to: Path) -> None:
     if not is_remote(to):
         to.parent.mkdir(parents=True, exist_ok=True)
-        _buckets().get_file(str(file), str(to))
+        if is_remote(file):
+            _buckets().get_file(str(file), str(to))
+        else:
+            shutil.copyfile(file, to)
     elif is_remote(file):
         _buckets().cp_file(str(file), str(to))
     else:

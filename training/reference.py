@@ -40,10 +40,13 @@ def load_fixed(job: Job, with_frozen: bool = True) -> Fixed:
     return Fixed(frozen)
 
 
-def save_reference(job: Job, params: Params | None) -> None:
-    """Keeps the reference in the run folder, so that resuming does not depend on its source staying as it was."""
+def save_reference(job: Job, params: Params | None, cleanup: contextlib.ExitStack) -> Checkpoints | None:
+    """Keeps the reference in the run folder, so that resuming does not depend on its source staying as it was.
+
+    Returns the checkpoints that write its weights in the background, if it has any.
+    """
     if (reference := job.reference) is None:
-        return
+        return None
     folder = job.folder.path / "reference"
     formats = {name: each.format for name, each in (params or {}).items() if isinstance(each, Quantized)}
 
@@ -55,9 +58,11 @@ def save_reference(job: Job, params: Params | None) -> None:
                 storage.write(folder / f"{key}.npy", data.getvalue())
 
     hosts.on_first(describe)
-    if params:
-        with contextlib.closing(Checkpoints(folder)) as checkpoints:
-            checkpoints.save(0, params=stored_arrays(params))
+    if not params:
+        return None
+    checkpoints = cleanup.enter_context(contextlib.closing(Checkpoints(folder)))
+    checkpoints.save(0, params=stored_arrays(params))
+    return checkpoints
 
 
 def _read_scores(file: Path) -> np.ndarray:

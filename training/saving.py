@@ -38,7 +38,8 @@ class Progress:
 class Saver:
     def __init__(self, job: Job, cleanup: contextlib.ExitStack):
         self._job, self._config, self._cleanup = job, job.config.checkpoint, cleanup
-        self._reference_saved = job.folder.step > 0
+        self._reference_begun = job.folder.step > 0
+        self._reference: Checkpoints | None = None
         self.latest: int | None = None  # the last step that this process saved
         self._holds_frozen = job.program.policy.forms.lora is None  # an adapter's checkpoints name their base instead
 
@@ -59,13 +60,15 @@ class Saver:
         load = job.source.load_apart if forms.lora else job.source.load
         params = load({name: each for name, each in like.params.items() if name not in new}, seed)
         params |= initialize(forms.specs(program.policy.model), new, seed) if new else {}
+        if self._will_save():  # the reference is written during the first steps, so that no save waits for it
+            self._begin_reference(fixed)
         return Progress(job.config.train.start_step, self._state(params), fixed)
 
     def save(self, progress: Progress, figures: Line) -> None:
         """`figures` are the step's metrics, among them that of `checkpoint.best`; empty if there was no time."""
-        if not self._reference_saved:
-            save_reference(self._job, progress.fixed.reference)
-            self._reference_saved = True
+        self._begin_reference(progress.fixed)
+        if self._reference:
+            self._reference.wait()  # a checkpoint cannot be resumed without it
         record: dict[str, Any] = {
             "counters": dataclasses.asdict(progress.counters),
             "position": progress.position,
@@ -92,12 +95,23 @@ class Saver:
         return score if math.isfinite(score) else None
 
     def check(self) -> None:
+        if self._reference:
+            self._reference.check()
         if self.latest is not None:
             self._checkpoints.check()
 
     def wait(self) -> None:
         if self.latest is not None:
             self._checkpoints.wait()
+
+    def _will_save(self) -> bool:
+        every, steps = self._config.every, self._job.steps or math.inf
+        return not self._job.config.eval.only and (self._config.last or 0 < every <= steps)
+
+    def _begin_reference(self, fixed: Fixed) -> None:
+        if not self._reference_begun:
+            self._reference = save_reference(self._job, fixed.reference, self._cleanup)
+            self._reference_begun = True
 
     def _resume(self, fixed: Fixed) -> Progress:
         program, folder = self._job.program, self._job.folder.path

@@ -1,16 +1,18 @@
 """Orbax checkpoints: `checkpoints/STEP/params`, and in a run `checkpoints/STEP/optimizer`.
 
 `checkpoints/STEP/record` is a JSON object: the format's version, checksums, and whatever the saver adds.
+A file `kept/STEP` says why that step is never deleted.
 """
 
 import contextlib
-import errno
 import functools
 import itertools
+import json
 import logging
 import math
 import os
 import re
+import zlib
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -23,12 +25,13 @@ from etils import epath
 from .. import hosts, storage
 from ..errors import UserError
 from . import quiet_orbax
+from .checksums import Shape, TileSums, item_sum, tile_sums
 from .hub import read_json
 
 FORMAT = 2  # 1 had no record
 CHUNK_BYTES = 32 << 20  # a read of one layer or one shard touches little else
 SAVE_SECONDS = 3600  # Orbax gives up on a save after this long
-_COMMITTED = "commit_success.txt"
+COMMITTED = "commit_success.txt"
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +40,8 @@ class Damaged(UserError):
     def __init__(self, folder: Path, cause: object):
         self.cause = _first_line(cause)
         super().__init__(
-            f"The checkpoint {folder} cannot be read ({self.cause}). Move it away to use the one before it."
+            f"The checkpoint {folder} cannot be read ({self.cause}). Copy or convert it again. In a run, you can also"
+            " move it away to use the one before it."
         )
 
 
@@ -57,7 +61,29 @@ def read_record(folder: Path, step: int) -> dict[str, Any]:
         raise Damaged(path, error) from error
     if newer:
         raise UserError(f"{path} has format {record['format']}, and this meshlm reads up to {FORMAT}. Upgrade meshlm.")
+    if "crc32" in record and record.pop("crc32") != _crc32(record):
+        raise Damaged(path, "the checksum of its record is wrong")
     return record
+
+
+def make_record(fields: Mapping[str, Any], sums: Mapping[str, Mapping[str, TileSums]]) -> dict[str, Any]:
+    """Returns a checkpoint's record. `sums` are by item, and then by the array's name in the store."""
+    stored = {item: {name: each.to_json() for name, each in arrays.items()} for item, arrays in sums.items()}
+    record = json.loads(json.dumps({**fields, "format": FORMAT, "tile_sums": stored}))  # as it will be read back
+    return record | {"crc32": _crc32(record)}
+
+
+def recorded_sums(record: Mapping[str, Any], item: str) -> dict[str, TileSums]:
+    """Returns the sums of an item's arrays, by name. Older checkpoints have none."""
+    return {name: TileSums.from_json(each) for name, each in record.get("tile_sums", {}).get(item, {}).items()}
+
+
+def keep_step(folder: Path, step: int, reason: str) -> None:
+    """Exempts a step from `checkpoint.keep`, also in a job that is running now."""
+    file = folder / "kept" / str(step)
+    reasons = file.read_text().splitlines() if file.exists() else []
+    if reason not in reasons:
+        storage.write(file, "".join(f"{each}\n" for each in [*reasons, reason]).encode())
 
 
 def ranked_steps(folder: Path) -> list[int]:
@@ -99,7 +125,7 @@ class Checkpoints:
         hosts.on_first(self._sweep)
         args = self._ocp.args
         trees = {name: args.PyTreeSave(tree, jax.tree.map(chunks, tree)) for name, tree in items.items()}
-        described = args.JsonSave({**(record or {}), "format": FORMAT, "checksums": _checksums(items)})
+        described = args.JsonSave(make_record(record or {}, {name: _sums(tree) for name, tree in items.items()}))
         try:
             self._saver.save(self._folder / str(step), args=args.Composite(**trees, record=described))
         except (OSError, ValueError) as error:
@@ -109,10 +135,9 @@ class Checkpoints:
     def restore(self, step: int, **like: Any) -> dict[str, Any]:
         """Each keyword gives an item's shapes, dtypes and shardings. If one host finds damage, all raise `Damaged`."""
         path, restore_args = self._folder / str(step), self._ocp.checkpoint_utils.construct_restore_args
-        items, saved, cause = {}, {}, None
+        items, record, cause = {}, {}, None
         try:
             record = read_record(self._run, step)
-            saved = record.get("checksums", {})
             like = {name: tree for name, tree in like.items() if name not in record.get("without", ())}
         except Damaged as error:
             cause = error.cause
@@ -128,9 +153,13 @@ class Checkpoints:
             cause = _first_line(error)
         if causes := [each for each in hosts.gather(cause) if each is not None]:
             raise Damaged(path, causes[0])
-        for name, checksum in _checksums(items).items():
-            if saved.get(name, checksum) != checksum:
-                raise Damaged(path, f"the checksum of {name} is wrong")
+        for item, tree in items.items():
+            if saved := recorded_sums(record, item):
+                for name, found in _sums(tree).items():
+                    if found.total != saved[name].total:
+                        raise Damaged(path, f"the checksum of {name} in {item} is wrong")
+            elif item in record.get("checksums", {}) and item_sum(tree) != record["checksums"][item]:
+                raise Damaged(path, f"the checksum of {item} is wrong")
         return items
 
     def restore_latest(self, **like: Any) -> tuple[int, dict[str, Any]]:
@@ -174,14 +203,14 @@ class Checkpoints:
             steps = saved_steps(self._run)
             kept = ranked_steps(self._run)[: self._keep] if scored else steps[-self._keep :]
             for old in sorted(set(steps) - {step, *kept}):
-                self._delete(old)
+                if not (self._run / "kept" / str(old)).exists():
+                    self._delete(old)
 
     def _unsaved(self, step: int, error: Exception) -> OSError:
         if hosts.count() == 1:  # else other hosts may still be writing, and the next save sweeps
             with contextlib.suppress(OSError):
                 self._sweep()
-        code = re.search(r"os_error_code='(\w+)'", str(error))  # TensorStore buries the system's reason
-        number = code and (int(code[1]) if code[1].isdigit() else getattr(errno, code[1], None))
+        number = storage.error_number(error)
         cause = os.strerror(number) if number else _first_line(error)
         return OSError(
             f"Step {step} could not be saved in {self._folder}: {cause}. Earlier checkpoints are whole."
@@ -200,7 +229,7 @@ class Checkpoints:
         """The first move makes it no checkpoint at all."""
         path = self._folder / str(step)
         if storage.is_remote(path):
-            (path / _COMMITTED).unlink()
+            (path / COMMITTED).unlink()
         else:
             path = path.rename(path.with_suffix(".deleted"))
         storage.remove(path)
@@ -228,20 +257,26 @@ def stacked_axes(rank: int) -> tuple[int, ...]:
 
 def _is_whole(path: Path) -> bool:
     """On a disk, Orbax gives a step its plain name when everything is written. In a bucket it adds a file."""
-    return path.name.isdigit() and (not storage.is_remote(path) or (path / _COMMITTED).exists())
+    return path.name.isdigit() and (not storage.is_remote(path) or (path / COMMITTED).exists())
 
 
-def _checksums(items: Mapping[str, Any]) -> dict[str, int]:
-    """The sum of each item's bit patterns, which is the same on any mesh. The store does not check values itself."""
+def _sums(tree: Any) -> dict[str, TileSums]:
+    """Returns the sums of the tree's arrays on devices, under the names that Orbax stores them by."""
+    leaves = {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(tree)}
+    arrays = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, jax.Array)}
+    return tile_sums(arrays, {name: _chunk_shape(array) for name, array in arrays.items()})
 
-    def total(array: jax.Array) -> int:
-        parts = (np.asarray(shard.data) for shard in array.addressable_shards if shard.replica_id == 0)
-        return sum(int(part.view(f"u{part.itemsize}").sum(dtype=np.uint64)) for part in parts)
 
-    leaves = {name: jax.tree.leaves(tree) for name, tree in items.items()}
-    on_devices = [name for name in items if all(isinstance(leaf, jax.Array) for leaf in leaves[name])]
-    shares = hosts.gather({name: sum(map(total, leaves[name])) for name in on_devices})
-    return {name: sum(share[name] for share in shares) % 2**48 for name in on_devices}
+def _chunk_shape(array: jax.Array) -> Shape:
+    """Returns the chunks that Orbax cuts a shard into. Other tiles would be as correct, but cost readers more."""
+    from orbax.checkpoint._src.arrays.subchunking import choose_chunk_shape
+
+    shard = array.sharding.shard_shape(array.shape)
+    return tuple(choose_chunk_shape(array.shape, shard, array.dtype, CHUNK_BYTES, shard_axes=stacked_axes(array.ndim)))
+
+
+def _crc32(record: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(record, sort_keys=True).encode())
 
 
 def _first_line(error: object) -> str:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import errno
 import logging
 import os
 import shutil
@@ -9,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from .. import storage
 from ..errors import UserError
 from ..inputs.tokenizer import Tokenizer
 from .hub import ids_in, write_json
@@ -19,23 +21,36 @@ from .safetensors_io import write_tensors
 from .sources import BASE_FORMATS, Source, formats_as_json
 
 log = logging.getLogger(__name__)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextlib.contextmanager
 def whole_or_nothing(output: Path) -> Iterator[Path]:
-    """A folder to fill, which becomes `output` if the block ends well."""
+    """Yields a folder to fill, which becomes `output` if the block ends well. Otherwise nothing is left behind."""
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UserError(f"{output} already exists and is not an empty folder. Choose another, or remove it.")
     output = output.resolve()
     if output == Path.cwd() or output.is_mount():
         raise UserError(f"{output} is the current folder or a mount point, and cannot be replaced. Name one inside it.")
     partial = output.with_name(f".{output.name}.partial-{os.getpid()}")
-    partial.mkdir(parents=True)
+    new_parents = [parent for parent in output.parents if not parent.exists()]
     try:
+        partial.mkdir(parents=True)
         yield partial
         partial.replace(output)
+    except Exception as error:  # each library that writes has its own kind of exception
+        number = storage.error_number(error)
+        if number is None or number not in _NO_ROOM:
+            raise
+        raise UserError(
+            f"{output} could not be written: {os.strerror(number)}. Nothing is left of it. Make room, choose a folder"
+            " on another disk, or write a narrower dtype such as bfloat16."
+        ) from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+        for parent in new_parents:
+            with contextlib.suppress(OSError):  # it holds the output, or another's files
+                parent.rmdir()
 
 
 def export_hf(source: Source, tokenizer: Tokenizer | None, output: Path, dtype: str, shard_bytes: int) -> None:
