@@ -15,9 +15,13 @@ from typing import Any, Self
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
+from .. import storage
 from ..errors import UserError
 from ..inputs.shards import nearest_path
 from ..inputs.tokenizer import Tokenizer
+from ..weights import marks
+from ..weights.checkpoints import saved_steps
+from ..weights.sources import split_step
 from .batch_input import (
     GENERATION_FIELDS,
     PASSED_ON,
@@ -229,10 +233,19 @@ class BatchJob:
 
 
 def _settings(config: ConfigDict) -> str:
-    """What decides the answers, besides the requests. Weights that were replaced in their folder are another model."""
+    """Returns what decides the answers, besides the requests.
+
+    Weights that were replaced in their folder are another model, and so is RUN@best once it stands for another step.
+    """
 
     def files(source: str) -> Any:
-        if not (folder := Path(source).expanduser()).is_dir():
+        run, step = split_step(source, "model.source")
+        folder = storage.path(run, "model.source")
+        if step is not None or storage.is_remote(folder):
+            step = max(saved_steps(folder), default=None) if step is None else step
+            mark = marks.mark(marks.matching_files(folder) if step is None else marks.checkpoint_files(folder, step))
+            return [str(storage.absolute(folder)), step, {name: each["crc32c"] for name, each in mark.items()}]
+        if not folder.is_dir():
             return source
         weights = (path for pattern in ("*.safetensors", "*.bin", "checkpoints/*") for path in folder.glob(pattern))
         return [str(folder.resolve()), sorted((path.name, int(path.stat().st_mtime)) for path in weights)]

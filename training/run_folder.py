@@ -5,12 +5,12 @@ metrics.jsonl    tensorboard/    completions.jsonl (samples of the rollouts)
 checkpoints/     model/ (the architecture)    tokenizer/
 reference/       the reference or teacher, or its log-probabilities
 damaged/         checkpoints that could not be read
+kept/            a file for each step that checkpoint.keep leaves alone
+base/            an adapter's base, if that is a step of a run that could not be told to keep it
 """
 
 import logging
 import re
-import time
-from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -21,11 +21,15 @@ from ..configs.loading import flatten, plain
 from ..errors import UserError
 from ..inputs.tokenizer import Tokenizer
 from ..layers.forms import Forms
-from ..weights.checkpoints import saved_steps
+from ..weights import marks
+from ..weights.checkpoints import keep_step, saved_steps
 from ..weights.hub import read_json
-from ..weights.marks import mark
 from ..weights.sources import Source, is_ours
+from . import function_marks, source_marks
 from .objective import make_objective
+from .sharing import PROBE_PREFIX, check_shared
+
+log = logging.getLogger(__name__)
 
 # Keys that change how or for how long a run goes on, and not which run it is. Data is compared by its tokens.
 MAY_CHANGE = re.compile(
@@ -35,13 +39,11 @@ MAY_CHANGE = re.compile(
     r"|data\.(train|eval)(_split)?|data\.(share_prefixes|stream_bytes|max_row_bytes|shuffle_tokens)"
 )
 _BEFORE_A_RUN = ("plan.json", storage.LOCK_FILE, ".config.json.partial")  # from a plan, or a job killed as it began
-_SHARING_SECONDS = 90  # NFS may remember for a minute that a file was not there
-_PATHS = ("model.source", "tokenizer.source", "tokenizer.chat_template", "objective.reference", "objective.teacher")
 
 
 class RunFolder:
     def __init__(self, config: ConfigDict):
-        """Refuses a folder that holds anything but this run. Nothing is written before `claim`."""
+        """Refuses a folder that holds anything but this run. Nothing is left in it before `claim`."""
         if not config.run_dir:
             raise UserError("run_dir is empty; it must be the path of a folder, or gs://BUCKET/PATH.")
         self.path, self._config = storage.path(config.run_dir, "run_dir"), config
@@ -49,6 +51,10 @@ class RunFolder:
         self._lock: storage.FileLock | storage.Lease | None = None
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"run_dir: {self.path} is a file; it must be a folder.")
+        if hosts.count() > 1 and not config.eval.only:  # evaluating a run needs no write access
+            check_shared(self.path)
+        self._places = source_marks.find_places(flatten(config))
+        self._code = function_marks.fingerprints(config)
         self.step = max(saved_steps(self.path), default=0)  # the latest checkpoint's
         if is_ours(self.path):
             metrics = self.path / "metrics.jsonl"
@@ -57,23 +63,27 @@ class RunFolder:
             ):  # else there is nothing to lose
                 self._saved = read_json(self.path / "config.json")
                 self._check_config()
-        elif any(file.name not in _BEFORE_A_RUN for file in storage.children(self.path)):
+                self._check_code()
+        elif not all(file.name in _BEFORE_A_RUN or PROBE_PREFIX in file.name for file in storage.children(self.path)):
             raise UserError(f"run_dir: {self.path} holds files that are not a run's. Choose an empty or new folder.")
 
     def claim(
         self, source: Source, tokenizer: Tokenizer, fingerprints: dict[str, str], forms: Forms | None = None
     ) -> None:
         """All hosts call this. The first takes the lock, and writes."""
-        before = self.check_data(fingerprints)
-        settings = {key: value for key, value in flatten(plain(self._config)).items() if key not in _PATHS}
+        before, forms = self.check_data(fingerprints), forms or Forms()
+        if hosts.count() > 1 and self._config.eval.only:
+            check_shared(self.path)
+        settings = {key: value for key, value in flatten(plain(self._config)).items() if key not in source_marks.KEYS}
         examples = {f"the examples of {key}": value for key, value in fingerprints.items()}
-        hosts.check_same(settings | examples | {"the latest checkpoint": self.step})
-        hosts.on_first(lambda: self._take(source, tokenizer, before | fingerprints, forms or Forms()))
-        deadline = time.monotonic() + _SHARING_SECONDS
-        while not (self.path / "config.json").exists():
-            if time.monotonic() > deadline:
-                raise UserError(f"run_dir: the hosts do not share {self.path}. Use a shared file system, or gs://.")
-            time.sleep(1)
+        code = {f"the code of {key}": value for key, value in self._code.items()}
+        steps = {"the latest checkpoint": self.step, "the step of model.source": source.step}
+        hosts.check_same(settings | examples | code | steps)
+        if not self.step:
+            files = [source_marks.files_of(key, path) for key, path in self._places.items()]
+            files += [source.adapter.base.files] if source.adapter and forms.lora else []
+            marks.read_together(file for each in files for file in each.values())
+        hosts.on_first(lambda: self._take(source, tokenizer, before | fingerprints, forms))
 
     def check_data(self, fingerprints: dict[str, str]) -> dict[str, str]:
         """Refuses other data than the run had, and returns the fingerprints that it knew."""
@@ -103,17 +113,26 @@ class RunFolder:
             self._lock = None
 
     def _take(self, source: Source, tokenizer: Tokenizer, fingerprints: dict[str, str], forms: Forms) -> None:
-        log = logging.getLogger(__name__)
         if storage.is_remote(self.path) and (self.path / storage.LOCK_FILE).exists():
             log.info("Waiting up to %d s to see whether the last job in %s is alive.", storage.LEASE_SECONDS, self.path)
         try:
             self._lock = storage.lock(self.path)
         except storage.Taken:
             raise UserError(f"run_dir: another job is running in {self.path}.") from None
+        except OSError as error:
+            cause = error.strerror or error
+            raise UserError(f"run_dir: {self.path} cannot be written ({cause}). Choose another folder.") from error
         if max(saved_steps(self.path), default=0) != self.step:
             raise UserError(f"run_dir: another job has just saved in {self.path}. Run the command again.")
-        paths = _local_sources(flatten(self._config)) | self._saved.get("paths", {})
-        settings = {"fingerprints": fingerprints, "paths": paths, "began_adapted": self.began_adapted(source)}
+        self._keep_history()
+        earlier = self._saved["paths"] if self.step else {}
+        paths = {key: source_marks.make_entry(key, path, earlier.get(key)) for key, path in self._places.items()}
+        settings = {
+            "fingerprints": fingerprints,
+            "paths": earlier | paths,
+            "code": self._code,
+            "began_adapted": self.began_adapted(source),
+        }
         source.describe_in(self.path, plain(self._config) | settings, forms.quantized, forms.lora)
         if not self.step:
             if self._saved:
@@ -123,24 +142,51 @@ class RunFolder:
             with storage.filling(self.path / "tokenizer") as folder:
                 tokenizer.save(folder)
 
+    def _keep_history(self) -> None:
+        """Keeps the checkpoints so far if checkpoint.keep is lower than it was, which may be a forgotten flag."""
+        if not self.step:
+            return
+        then, now = self._saved["checkpoint"]["keep"], self._config.checkpoint.keep
+        if now and not 0 < then <= now:
+            for step in saved_steps(self.path):
+                keep_step(self.path, step, f"This step was saved under checkpoint.keep={then}.")
+            log.warning(
+                "checkpoint.keep was %d and is now %d. The checkpoints so far stay; remove their files in %s to let"
+                " them be deleted.",
+                then,
+                now,
+                self.path / "kept",
+            )
+
+    def _check_code(self) -> None:
+        for key, then in self._saved.get("code", {}).items():  # older runs know functions by name only
+            if (now := self._code.get(key, then)) == then or MAY_CHANGE.fullmatch(key):
+                continue
+            if function_marks.comparable(then, now):
+                raise UserError(
+                    f"{self._another_run(f'the code of {key} has changed, or a value that it reads')} If the change"
+                    f' only fixes a fault, remove that entry under "code" in {self.path / "config.json"} to go on.'
+                )
+            log.warning("%s is compared by name only, since Python has or had no source for it.", key)
+
     def _check_config(self) -> None:
         if "fingerprints" not in self._saved:
             raise UserError(f"run_dir: {self.path} is a converted model. Give it as model.source, with a new run_dir.")
         now = flatten(plain(self._config))
-        then = flatten(plain(base.get_config())) | flatten(self._saved)  # keys added since then had their defaults
+        then = flatten(plain(base.get_config())) | flatten(plain(self._saved))  # newer keys had their defaults
         if then["objective.loss"] == "sigmoid" and now["objective.loss"] == "auto":  # the same, and once the default
             then["objective.loss"] = "auto"
         fixed = ("sampling.max_tokens", "sampling.temperature") if make_objective(self._config).group else ()
-        was, local = self._saved["paths"], _local_sources(now)
-        same_place = {key for key in was.keys() & local.keys() if was[key].items() & local[key].items()}  # or moved
+        was = self._saved["paths"]
+        places = {key: path for key, path in self._places.items() if key in was}
+        same_files = {key for key, path in places.items() if source_marks.matches(key, path, was[key])}  # maybe moved
+        same_place = same_files | {key for key, path in places.items() if str(path) == was[key]["path"]}
         changed = [
             f"{key} was {then[key]!r} and is now {value!r}"
             for key, value in now.items()
             if value != then[key] and key not in same_place and (key in fixed or not MAY_CHANGE.fullmatch(key))
         ]
-        changed += [
-            f"the files of {key} have changed" for key in sorted(same_place) if was[key]["mark"] != local[key]["mark"]
-        ]
+        changed += [f"the files of {key} have changed" for key in sorted(same_place - same_files)]
         if (then["model.dtype"] == "float16") != (now["model.dtype"] == "float16"):  # its state has a loss scale
             changed.append(f"model.dtype was {then['model.dtype']!r} and is now {now['model.dtype']!r}")
         if then["checkpoint.best"] not in ("", now["checkpoint.best"]) and not now["eval.only"]:  # or it would be lost
@@ -153,9 +199,3 @@ class RunFolder:
             f"run_dir: {self.path} holds a different run: {difference}."
             " Undo the change to resume that run, or set run_dir to a new folder."
         )
-
-
-def _local_sources(flat: dict[str, Any]) -> dict[str, dict[str, str]]:
-    """Where each local source is, however it was spelled, and a mark of what it holds."""
-    paths = {key: Path(flat[key]).expanduser().resolve() for key in _PATHS if flat[key]}
-    return {key: {"path": str(path), "mark": mark(path)} for key, path in paths.items() if path.exists()}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -21,18 +22,19 @@ from ..layers.decoder import Decoder
 from ..layers.lora import Lora
 from ..layers.parameters import Params, Spec, initialize, specs
 from ..layers.quantized import Quantized, load_quantized
-from . import derived, peft
+from . import derived, marks, peft
 from .checkpoint_parts import CheckpointWeights
-from .checkpoints import ranked_steps, read_record, saved_steps
+from .checkpoints import COMMITTED, keep_step, ranked_steps, read_record, saved_steps
 from .family import Family, Fields, read_architecture
 from .hub import Repository, locate, read_json, write_json
 from .mapping import MappedWeights, Weights, links
-from .marks import mark
 from .safetensors_io import LazyTensor, open_tensors
 
 FORMAT = 1  # of run folders and converted folders
 BASE_FORMATS = "base_formats.json"  # in a PEFT folder of ours: how its base was quantized in training
 _TOKEN_FIELDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Source:
     adapter: Adapter | None = None
     formats: Mapping[str, Format] = dataclasses.field(default_factory=dict)  # as stored; in an adapter, as trained on
     edits: tuple[Callable[[Weights], Weights], ...] = ()
-    step: int | None = None  # of a run; None for its latest
+    step: int | None = None  # of a run: the one that was named, or its latest when it was opened
     without_heads: "Source | None" = None  # what is stored, where `with_fields` has added heads
 
     @functools.cached_property
@@ -67,10 +69,21 @@ class Source:
     @property
     def identity(self) -> str:
         """A name that finds these very files from anywhere: a whole path, or a hub id with its commit."""
-        if self.repository is None or "://" in self.name:
+        if self.repository is None or self.repository.bucket:
             return self.name
         folder, at = self.repository.folder, "" if self.step is None else f"@{self.step}"
-        return f"{self.name.partition('@')[0]}@{folder.name}" if self.repository.remote else str(folder.resolve()) + at
+        if self.repository.remote:
+            return f"{self.name.partition('@')[0]}@{folder.name}"
+        return f"{storage.absolute(folder)}{at}"
+
+    @property
+    def files(self) -> marks.Files:
+        """The files by which a change to this source is noticed. A hub model has none, as its commit vouches for it."""
+        if self.repository is None or self.repository.remote:
+            return {}
+        if self.ours:
+            return marks.checkpoint_files(self.repository.folder, self._saved_step)
+        return marks.matching_files(self.repository.bucket or self.repository.folder)
 
     @functools.cached_property
     def weights(self) -> Weights:
@@ -113,6 +126,7 @@ class Source:
             return {name: each[layers.start : layers.stop] for name, each in params.items()} if layers else params
         if self.without_heads:
             return self._with_new_heads(self.without_heads.load, like, seed, layers)
+        self._verify_together(like)
         params = {}
         for name, each in like.items():
             stored = None if self.adapter or self.edits else self.formats.get(name)
@@ -133,6 +147,7 @@ class Source:
             return self.load(like, seed, layers)
         if self.without_heads:
             return self._with_new_heads(self.without_heads.load_apart, like, seed, layers)
+        self._verify_together(like)
         base, whole = self.adapter.base, self.adapter.lora.whole
         theirs = {name: each for name, each in like.items() if name in base.specs and name not in whole}
         own = {name: _load(self.parts, name, each, layers) for name, each in like.items() if name not in theirs}
@@ -153,10 +168,46 @@ class Source:
             settings = settings | {"formats": formats_as_json(formats)}
         if lora:
             base = self.adapter.base if self.adapter else self
-            settings = settings | {"adapter": dataclasses.asdict(lora), "base": base.identity, "base_mark": _mark(base)}
+            base = base._kept_for(folder)
+            mark = marks.mark(base.files)
+            settings = settings | {"adapter": dataclasses.asdict(lora), "base": base.identity, "base_mark": mark}
         write_json(folder / "config.json", {"meshlm_format": FORMAT, **settings})  # first: it marks the rest as ours
         write_json(folder / "model" / "config.json", self.config)
         write_json(folder / "model" / "generation_config.json", self.generation_config)
+
+    def _kept_for(self, adapter: Path) -> "Source":
+        """Returns this source, once its run can no longer delete the step; or a copy, if that run is not writable."""
+        if self.repository is None or self.step is None:
+            return self
+        folder, copy = self.repository.folder, adapter / "base"
+        try:
+            keep_step(folder, self.step, f"The adapter {storage.absolute(adapter)} was trained on this step.")
+        except OSError as error:
+            log.info("%s cannot be told to keep step %d (%s), so it is copied to %s.", folder, self.step, error, copy)
+            if not is_ours(adapter):  # else a kill during the copy would leave a folder that passes for another's
+                write_json(adapter / "config.json", {"meshlm_format": FORMAT})
+            storage.remove(copy)
+            step = f"checkpoints/{self.step}"
+            for file in storage.find(folder / step):
+                if not (name := str(file).removeprefix(f"{folder}/")).startswith(f"{step}/optimizer/"):
+                    storage.copy_file(file, copy / name)
+            for name in ("model", "tokenizer"):
+                storage.copy(folder / name, copy / name)
+            storage.write(copy / step / COMMITTED, b"")
+            settings = {"meshlm_format": FORMAT, "formats": formats_as_json(self.formats)}
+            write_json(copy / "config.json", settings)
+            return open_source(str(copy))
+        if self.step not in saved_steps(folder):
+            raise UserError(f"{folder} has just deleted its step {self.step}. Run the command again.")
+        return self
+
+    def _verify_together(self, like: Params) -> None:
+        """Lets the hosts divide the reading of an older checkpoint, where they all load it."""
+        if all(each.sharding.is_fully_addressable for each in jax.tree.leaves(like)):
+            return
+        for source in (self, *([self.adapter.base] if self.adapter else [])):
+            if source.ours and isinstance(source._stored, CheckpointWeights):
+                source._stored.verify_item_sum(on_all_hosts=True)
 
     def _with_new_heads(self, load: Callable[..., Params], like: Params, seed: int, layers: range | None) -> Params:
         assert self.without_heads is not None
@@ -170,9 +221,14 @@ class Source:
             raise UserError(f"The preset {self.name} has no weights. Give a model with --model or model.source.")
         if not self.ours:
             return MappedWeights(self._tensors(self.repository), self.family, self.arch, self.name)
+        return CheckpointWeights(self.repository.folder, self._saved_step)
+
+    @property
+    def _saved_step(self) -> int:
+        assert self.repository is not None
         if not (steps := saved_steps(self.repository.folder)):
             raise UserError(f"The run {self.name} has not saved a checkpoint yet.")
-        return CheckpointWeights(self.repository.folder, steps[-1] if self.step is None else self.step)
+        return steps[-1] if self.step is None else self.step
 
     def _tensors(self, repository: Repository) -> dict[str, LazyTensor]:
         tensors = open_tensors(repository, re.compile(self.family.ignored).fullmatch)
@@ -213,9 +269,9 @@ def open_source(source: str, key: str = "model.source", base: Source | None = No
     """`base` stands in for the one that an adapter names."""
     if not source:
         raise UserError(f"{key} is not set. Give a hub id or a folder with --model.")
-    run, _, step = source.rpartition("@")
-    if re.fullmatch(r"\d+|best", step) and is_ours(storage.path(run or ".", key)) and run:
-        return dataclasses.replace(open_source(run, key, base), name=source, step=_find_step(run, step, key))
+    run, step = split_step(source, key)
+    if step is not None:
+        return dataclasses.replace(open_source(run, key, base), name=source, step=step)
     repository = locate(source, key)
     ours = is_ours(repository.folder)
     if not (repository.folder / "config.json").exists() and repository.fetch([peft.CONFIG]):
@@ -236,7 +292,8 @@ def open_source(source: str, key: str = "model.source", base: Source | None = No
         lora = Lora(**fields | {"groups": tuple(map(tuple, fields["groups"])), "whole": tuple(fields["whole"])})
         place = f'"base" in {source}/config.json'
         opened = base or _open_base(record["base"], place)
-        if base is None and _mark(opened) != record["base_mark"]:
+        stands_in = base is not None and base.identity != record["base"]
+        if not stands_in and not _is_unchanged(opened, record["base_mark"]):
             raise UserError(
                 f"{source} is an adapter for {opened.name}, whose files have changed."
                 f" Restore them, or set {place} to a copy."
@@ -244,7 +301,17 @@ def open_source(source: str, key: str = "model.source", base: Source | None = No
         if opened.arch.body != arch.body:
             raise UserError(f"{key}: {source} is an adapter for {record['base']}, and does not fit {opened.name}.")
         adapter = Adapter(lora, opened, record["base"])
-    return Source(source, config, generation, family, arch, repository, ours, adapter, formats)
+    # A run may go on saving. Its step is fixed here, so that the weights, the identity and the mark are of one step.
+    step = max(saved_steps(repository.folder), default=None) if "fingerprints" in record else None
+    return Source(source, config, generation, family, arch, repository, ours, adapter, formats, step=step)
+
+
+def split_step(source: str, key: str) -> tuple[str, int | None]:
+    """Returns the run and the step that RUN@STEP or RUN@best stands for now, and any other source with None."""
+    run, _, step = source.rpartition("@")
+    if re.fullmatch(r"\d+|best", step) and run and is_ours(storage.path(run, key)):
+        return run, _find_step(run, step, key)
+    return source, None
 
 
 def _find_step(run: str, step: str, key: str) -> int:
@@ -291,13 +358,14 @@ def _open_base(name: str, place: str) -> Source:
     return base
 
 
-def _mark(source: Source) -> str:
-    """A commit vouches for a hub model's files, and a bucket's are not read for this."""
-    local = source.repository is not None and not source.repository.remote and "://" not in source.name
-    if source.repository is None or not local:
-        return ""
+def _is_unchanged(source: Source, mark: marks.Mark | str) -> bool:
+    if not isinstance(mark, str):
+        return marks.is_unchanged(source.files, mark)
+    if not mark or source.repository is None:  # older runs have none for the hub or a bucket
+        return True
     folder = source.repository.folder
-    return mark(folder if source.step is None else folder / "checkpoints" / str(source.step) / "_CHECKPOINT_METADATA")
+    step = folder / "checkpoints" / str(source.step) / "_CHECKPOINT_METADATA"
+    return mark in map(marks.sampled_mark, [folder, step])  # the base was given as RUN, or as RUN@STEP
 
 
 def open_preset(name: str, fields: Mapping[str, Any] | None = None) -> Source:
