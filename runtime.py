@@ -1,11 +1,15 @@
 """Settings of the process, which the scripts make before JAX's first computation."""
 
 import contextlib
+import functools
 import importlib.util
+import logging
 import os
 import pkgutil
+import re
 import signal
 import threading
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,11 +17,15 @@ from typing import Any, NoReturn
 import jax
 import jax.extend
 from jax._src import hardware_utils, xla_bridge
+from jax.experimental.compilation_cache import compilation_cache
 from ml_collections import ConfigDict
 
+from . import hosts, storage
 from .configs import base
 from .errors import UserError
 from .sharding import Layout
+
+log = logging.getLogger(__name__)
 
 # Left on, these split every FSDP matmul into one per chip, and an 8B step takes many minutes to compile.
 _EVERY_TPU = {
@@ -31,23 +39,77 @@ _FUSED_GATHERS = {
     "xla_tpu_enable_async_collective_fusion_fuse_all_gather": "true",
     "xla_tpu_enable_async_collective_fusion_multiple_steps": False,  # starting earlier holds more weights at once
 }
+# These two follow MaxText's recipes for Llama on v5p and v6e. Flags that also have an "auto" state take a string.
+_DATA_PARALLEL_OVERLAP = {
+    "xla_tpu_enable_data_parallel_all_reduce_opt": True,
+    "xla_tpu_data_parallel_opt_different_sized_ops": "true",
+}
+_REDUCE_SCATTER_FUSION = {
+    "xla_tpu_use_minor_sharding_for_major_trivial_input": "true",
+    "xla_tpu_relayout_group_size_threshold_for_reduce_scatter": 1,
+}
 _BY_TPU: dict[str, dict[str, Any]] = {  # by device_kind
     "TPU v4": _OVERLAP,
     "TPU v5 lite": _OVERLAP | _FUSED_GATHERS,  # the compiler advises against fused gathers on any other
-    "TPU v5": _OVERLAP,  # v5p
-    "TPU v6 lite": _OVERLAP,
+    "TPU v5": _OVERLAP | _DATA_PARALLEL_OVERLAP,  # v5p, whose 64 MiB of VMEM are less than the limit below
+    "TPU v6 lite": _OVERLAP
+    | _DATA_PARALLEL_OVERLAP
+    | _REDUCE_SCATTER_FUSION
+    | {"xla_tpu_scoped_vmem_limit_kib": "98304"},
     "TPU7x": {},  # its collectives run on the SparseCores by default
 }
 
+# The GPUs' settings follow NVIDIA's JAX Toolbox: its images, docs/GPU_performance.md and its recipe for MaxText.
+GPU_MEMORY_FRACTION = 0.9  # JAX's own default is 0.75. The rest is for CUDA's and NCCL's buffers
+_MEMORY_FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+_EVERY_NVIDIA = {"xla_gpu_enable_latency_hiding_scheduler": True}
+_SEVERAL_NVIDIAS = {
+    # This is O1, which pipelines collectives and double-buffers loops. JAX 0.12 refuses the older flags for pipelining.
+    "optimization_level": 19,
+    "xla_gpu_all_reduce_combine_threshold_bytes": 2**30,
+    "xla_gpu_all_gather_combine_threshold_bytes": 2**30,
+    "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**27,
+    "xla_gpu_enable_all_gather_combine_by_dim": False,
+    "xla_gpu_enable_reduce_scatter_combine_by_dim": False,
+}
+_BY_NVIDIA = {"sm_100": {"xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL"}}
+_PART_OF_O1 = re.compile(r"xla_gpu_\w*(latency_hiding_scheduler|pipeline|while_loop_(double_buffering|unrolling))\w*")
+
 
 def compiler_options(layout: Layout) -> dict[str, Any]:
-    """XLA's options for the devices that `layout` is on."""
+    """Returns XLA's options for the devices that `layout` is on, without those that the user has set."""
+    options: dict[str, Any] = {}
     if layout.on_cpu:
-        return {"xla_cpu_prefer_vector_width": 512}  # where the processor has them; the default is 256
-    if layout.platform != "tpu":
-        return {}
-    kind = layout.mesh.devices.flat[0].device_kind if isinstance(layout.mesh, jax.sharding.Mesh) else ""
-    return _EVERY_TPU | _BY_TPU.get(kind, {})
+        options = {"xla_cpu_prefer_vector_width": 512}  # where the processor has them; the default is 256
+    elif layout.platform == "tpu":
+        kind = layout.mesh.devices.flat[0].device_kind if isinstance(layout.mesh, jax.sharding.Mesh) else ""
+        options = _EVERY_TPU | _BY_TPU.get(kind, {})
+    elif layout.architecture.startswith("sm_"):
+        several = _SEVERAL_NVIDIAS if layout.mesh.size > 1 else {}
+        options = _EVERY_NVIDIA | several | _BY_NVIDIA.get(layout.architecture, {})
+    own = _users_flags()  # a compiler option would override them
+    if jax.config.values["jax_optimization_level"] != "UNKNOWN" or any(map(_PART_OF_O1.fullmatch, own)):
+        own.add("optimization_level")
+    return {name: value for name, value in options.items() if name not in own}
+
+
+def _users_flags() -> set[str]:
+    """Returns the names of the flags in XLA_FLAGS and LIBTPU_INIT_ARGS."""
+    xla_flags = os.environ.get("XLA_FLAGS", "")
+    if os.path.isfile(xla_flags):  # XLA also takes the name of a file of flags
+        xla_flags = Path(xla_flags).read_text()
+    return set(re.findall(r"--(?:no)?(xla_\w+)", f"{xla_flags} {os.environ.get('LIBTPU_INIT_ARGS', '')}"))
+
+
+def gpu_memory_fraction() -> float:
+    """Returns the share of a GPU's memory that JAX gets: the user's, or else GPU_MEMORY_FRACTION."""
+    for name in _MEMORY_FRACTION_VARIABLES:
+        if text := os.environ.get(name):
+            try:
+                return float(text)
+            except ValueError:
+                raise UserError(f"{name} is {text!r}; it must be a number, such as {GPU_MEMORY_FRACTION}.") from None
+    return GPU_MEMORY_FRACTION
 
 
 def pass_over_absent_tpus() -> None:
@@ -66,6 +128,8 @@ def start(platform: str) -> None:
     pass_over_absent_tpus()
     cache_compilations()
     choose_platform(platform)
+    if not any(map(os.environ.get, _MEMORY_FRACTION_VARIABLES)):  # JAX refuses to start if both are set
+        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(GPU_MEMORY_FRACTION)
     chips, _ = hardware_utils.num_available_tpu_chips_and_device_id()
     if chips and not jax.config.values["jax_platforms"] and importlib.util.find_spec("libtpu") is None:
         raise UserError('This machine has TPUs, but not their library: pip install "jax[tpu]", or set platform to cpu.')
@@ -94,6 +158,9 @@ def choose_platform(name: str) -> None:
 
 
 def devices() -> list[jax.Device]:
+    """Starts JAX, and returns all hosts' devices. Every host of a job calls this before it compiles anything."""
+    if hosts.count() > 1:
+        _drop_unshared_cache()
     try:
         return jax.devices()
     except (RuntimeError, AssertionError) as error:  # it asserts where it passes over every platform that was named
@@ -107,6 +174,39 @@ def cache_compilations() -> None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "meshlm" / "xla"
         jax.config.update("jax_compilation_cache_dir", str(cache))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+@functools.cache  # once in a process, so that later calls of `devices` wait for no other host
+def _drop_unshared_cache() -> None:
+    """Turns the compilation cache off on all hosts, unless they all see the same folder.
+
+    Only process 0 writes to the cache. With a folder on each host, it alone would find a program there after a restart.
+    GPUs share the autotuning of a program among all hosts, so the others would wait for its part for ever.
+    """
+    folder = jax.config.values["jax_enable_compilation_cache"] and jax.config.values["jax_compilation_cache_dir"]
+    if not any(hosts.gather(bool(folder))):
+        return
+    # One host leaves a marker for the others to find. Comparing contents would take two empty folders for one.
+    own_name = f".shared-{uuid.uuid4().hex}"
+    name, marker = hosts.gather(own_name)[0], None
+    with contextlib.suppress(OSError, UserError):  # a folder that cannot be opened or written counts as not shared
+        marker = storage.path(folder, "JAX_COMPILATION_CACHE_DIR") / name if folder else None
+        if marker and name == own_name:
+            storage.write(marker, b"")
+    hosts.barrier()
+    found = False
+    with contextlib.suppress(OSError):
+        found = marker is not None and marker.exists()
+    shared = all(hosts.gather(found))
+    if marker and found and name == own_name:
+        marker.unlink()
+    if not shared:
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()  # JAX remembers whether it uses one
+        log.info(
+            "The hosts do not share a compilation cache, so every start compiles. To keep compiled programs, set"
+            " JAX_COMPILATION_CACHE_DIR to a shared folder or a gs:// path."
+        )
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ import jax
 from jax.experimental import topologies
 
 from ..errors import UserError
+from ..runtime import gpu_memory_fraction
 from ..sharding import MESH_AXES, Layout, abstract_layout, make_layout
 from .chips import GPUS, TPUS, Chip
 
@@ -63,8 +64,7 @@ class Topology:
         """The bytes that a program may use on one device. Of a GPU's memory JAX takes a share."""
         if self.platform == "tpu":
             return self.chip.memory
-        share = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION") or 0.75
-        return int(self.chip.memory * float(share))
+        return int(self.chip.memory * gpu_memory_fraction())
 
     def layout(self, sizes: Mapping[str, Any]) -> Layout:
         """Returns the layout that a job gets there. Without a compiler it only gives the sizes of shards."""
