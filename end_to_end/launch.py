@@ -7,6 +7,7 @@ python -m end_to_end.launch stop    --name=NAME --zone=ZONE
 python -m end_to_end.launch delete  --name=NAME --zone=ZONE
 
 The first three create the TPU if there is none, copy this checkout to ~/meshlm and install its requirements.
+`run` and `jupyter` hand on HF_TOKEN and WANDB_API_KEY where they are set, and each variable named by --secret=NAME.
 """
 
 import argparse
@@ -36,6 +37,10 @@ RUNTIMES = {
 TERMINATED = "143"  # how train.py exits after SIGTERM, once it has saved
 SSH_FAILED = 255
 TRIES = 5  # of a call that the network may have broken
+USUAL_SECRETS = ("HF_TOKEN", "WANDB_API_KEY")
+# The Cloud TPU API's states of a node. Any other but READY is waited out, such as REPAIRING, RESTARTING or REIMAGING.
+LOST_STATES = ("PREEMPTED", "TERMINATED", "DELETING", "UNKNOWN")  # the last follows a repair that failed
+STOPPED_STATES = ("STOPPING", "STOPPED")
 
 # These run on the workers, in ~/.meshlm, and get the user's text as arguments only. gcloud itself repeats a command
 # whose connection dropped, so each is safe to run twice. Every process of a job inherits its hold on `lock`.
@@ -47,6 +52,7 @@ else echo meshlm:other; fi
 INSTALL = """
 set -e
 exec 8> install.lock; flock 8
+chmod 700 .; rm -f secrets  # a launch that was cut short may have left them
 mkdir -p ~/meshlm; tar -xzf ~/meshlm.tar.gz -C ~/meshlm
 cmp -s ~/meshlm/requirements.txt installed && exit
 [ -x tools/bin/uv ] || python3 -m pip install --quiet --target tools uv  # the images have Python 3.10, which is too old
@@ -59,6 +65,7 @@ START = """
 exec 9> lock; flock -w 2 9 || { echo "Another job is running on $HOSTNAME." >&2; exit 1; }
 trap "" HUP
 rm -f exit stopped; echo "$1" > id; printf %s "$2" > command; shift 2
+if [ -e secrets ]; then . ./secrets; rm secrets; fi
 export PATH=~/.meshlm/venv/bin:$PATH PYTHONUNBUFFERED=1
 job='echo $$ > pid; trap : TERM; (cd ~/meshlm && exec -- "$@"); echo $? > exit.new; mv exit.new exit'
 setsid bash -c "$job" job "$@" < /dev/null > log 2>&1 &
@@ -80,6 +87,7 @@ kill -KILL -- "-$(cat pid)"; flock -w 30 lock true
 JUPYTER = """
 set -e
 tools/bin/uv pip install --quiet --python venv/bin/python jupyterlab
+if [ -e secrets ]; then . ./secrets; rm secrets; fi
 export PATH=~/.meshlm/venv/bin:$PATH; cd ~/meshlm
 exec jupyter lab --no-browser --ip=127.0.0.1 --port="$1" --ServerApp.port_retries=0
 """
@@ -96,8 +104,8 @@ class Interrupted(LaunchError):
 class Tpu:
     """A queued resource and its one node, which share a name. Unlike a bare node, it waits for capacity."""
 
-    def __init__(self, options: argparse.Namespace):
-        self.options, self.name = options, options.name
+    def __init__(self, options: argparse.Namespace, secrets: dict[str, str]):
+        self.options, self.name, self.secrets = options, options.name, secrets
 
     def gcloud(self, *arguments: str, capture: bool = False) -> subprocess.CompletedProcess[str]:
         place = [f"--zone={self.options.zone}", *([f"--project={self.options.project}"] * bool(self.options.project))]
@@ -118,14 +126,23 @@ class Tpu:
         raise LaunchError(f"gcloud cannot list the TPUs of {self.options.zone}:\n{result.stderr.strip()}")
 
     def state(self) -> str:
-        """The request's state, ABSENT, or PREEMPTED, which the node shows before the request does."""
+        """Returns ACTIVE for a TPU that can be used, ABSENT, or else the state of the request or of its node."""
         request = self._find("queued-resources")
         if request is None:
             return "ABSENT"
         if request["state"]["state"] != "ACTIVE":
             return request["state"]["state"]
         node = self._find("tpu-vm")
-        return "PREEMPTED" if node is None or node["state"] in ("PREEMPTED", "TERMINATED", "DELETING") else "ACTIVE"
+        if node is None:
+            return "PREEMPTED"
+        state = node.get("state", "STATE_UNSPECIFIED")
+        if state in LOST_STATES:  # the node shows this before the request does
+            return "BEYOND_REPAIR" if state == "UNKNOWN" else "PREEMPTED"
+        if state in STOPPED_STATES:  # somebody meant this, and replacing it would erase its disk
+            raise LaunchError(f"The TPU {self.name} is {state}. Start it again with gcloud, or `delete` it.")
+        if state == "READY":
+            return "UNDER_MAINTENANCE" if node.get("health") == "UNHEALTHY_MAINTENANCE" else "ACTIVE"
+        return state
 
     def check_alive(self) -> None:
         if self.options.dry_run or (state := self.state()) == "ACTIVE":
@@ -147,7 +164,7 @@ class Tpu:
             if state == "FAILED" and created:
                 details = (self._find("queued-resources") or {}).get("state")
                 raise LaunchError(f"The request for {self.name} failed: {json.dumps(details)}")
-            if state in ("ABSENT", "FAILED", "PREEMPTED", "SUSPENDED"):
+            if state in ("ABSENT", "FAILED", "PREEMPTED", "SUSPENDED", "BEYOND_REPAIR"):
                 if created > self.options.max_restarts:
                     raise LaunchError(f"The TPU {self.name} was lost {created} time(s) before it came up.")
                 flags = creation_flags(self.options)  # first, so that nothing is deleted that cannot be replaced
@@ -221,6 +238,35 @@ def pack(checkout: Path, archive: Path) -> None:
                 tar.add(checkout / name, name, recursive=False)
 
 
+def read_secrets(names: list[str], command: list[str]) -> dict[str, str]:
+    """Returns the variables to hand on: those in `names`, and the usual ones that are set."""
+    if missing := [name for name in names if not os.environ.get(name)]:
+        # It is not repeated here, because the mistake may be a value in the place of a name.
+        raise LaunchError(f"--secret number {names.index(missing[0]) + 1} names no variable that is exported here.")
+    secrets = {name: os.environ[name] for name in (*USUAL_SECRETS, *names) if os.environ.get(name)}
+    for name, value in secrets.items():
+        if len(value) >= 8 and any(value in word for word in command):  # a shorter one could be there by chance
+            raise LaunchError(
+                f"The command holds the value of {name}, which would show in logs and in lists of processes. Take it"
+                " out: the job gets that variable in its environment."
+            )
+    return secrets
+
+
+def send_secrets(tpu: Tpu, worker: str = "all") -> None:
+    """Copies them as a file that only its owner can read, since any user can see a command's words.
+
+    The script that starts the job reads the file and deletes it.
+    """
+    if not tpu.secrets:
+        return
+    say(f"Handing on {', '.join(tpu.secrets)}.")
+    with tempfile.NamedTemporaryFile(prefix="meshlm-secrets-") as file:  # with mode 0600, which scp keeps
+        file.write(os.fsencode("".join(f"export {name}={shlex.quote(value)}\n" for name, value in tpu.secrets.items())))
+        file.flush()
+        tpu.reach("copy the secrets", "scp", file.name, f"{tpu.name}:.meshlm/secrets", f"--worker={worker}")
+
+
 def prepare(tpu: Tpu, archive: Path, command: list[str]) -> bool:
     """Gets the TPU ready, unless it is running `command` already. Returns whether it is."""
     tpu.ensure()
@@ -251,6 +297,7 @@ def follow(tpu: Tpu) -> set[str]:
 
 def attempt(tpu: Tpu, archive: Path, command: list[str]) -> int:
     if not prepare(tpu, archive, command):
+        send_secrets(tpu)
         say(f"Starting on every worker: {shlex.join(command)}")
         tpu.do("start the job", START, uuid.uuid4().hex, shlex.join(command), *command)
     if not (ends := follow(tpu)):
@@ -283,6 +330,7 @@ def run(tpu: Tpu, archive: Path, command: list[str]) -> int:
 
 def jupyter(tpu: Tpu) -> int:
     port = str(tpu.options.port)
+    send_secrets(tpu, worker="0")
     say("Open the address that Jupyter prints. Ctrl-C ends it.")
     # With a terminal on the far side, Jupyter ends when the connection does.
     tunnel = ["-tt", "-o", "ExitOnForwardFailure=yes", "-L", f"127.0.0.1:{port}:127.0.0.1:{port}"]
@@ -306,6 +354,7 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     add("--runtime", help="the runtime version; by default, the one for the generation")
     add("--spot", action="store_true", help="ask for Spot capacity, which can be preempted")
     add("--create_flag", action="append", default=[], help="handed to gcloud's create, as in --create_flag=--reserved")
+    add("--secret", action="append", default=[], metavar="NAME", help="a variable of this shell for the job to get")
     add("--checkout", type=Path, default=ROOT, help="the git checkout to copy; by default, this one")
     add("--max_restarts", type=int, default=20, help="after preemptions; a command that fails is not run again")
     add("--poll_seconds", type=float, default=15, help="between looks at the TPU and the job")
@@ -317,13 +366,15 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
         parser.error("run, and only run, takes a command after --, as in: run ... -- python train.py")
     if not re.fullmatch(r"[a-z]([a-z0-9-]*[a-z0-9])?", options.name):
         parser.error(f"--name is {options.name!r}; use lower-case letters, digits and hyphens, and a letter first.")
+    if not all(re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) for name in options.secret):
+        parser.error("--secret takes only a variable's name. Export its value, so that it is in no command line.")
     if options.max_restarts < 0 or not options.poll_seconds > 0 or not 0 < options.port < 65536:
         parser.error("--max_restarts must be 0 or more, --poll_seconds above 0, and --port from 1 to 65535.")
     return options, command
 
 
 def launch(options: argparse.Namespace, command: list[str]) -> int:
-    tpu = Tpu(options)
+    tpu = Tpu(options, read_secrets(options.secret, command))
     if options.type:
         creation_flags(options)  # a mistake shows now, and not at the first preemption
     if not options.dry_run and not shutil.which("gcloud"):

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the workers' sc
 # In bash, since a launch calls it dozens of times. Files in $CLOUD hold its state, and the faults that a test asks for.
 GCLOUD = r"""#!/bin/bash
 cd "$CLOUD"
-(printf '%s\0' "$@"; printf '\1') >> calls
+(flock 1; printf '%s\0' "$@"; printf '\1') >> calls
 for word; do case $word in --worker=*) workers=${word#*=};; --command=*) command=${word#*=};; esac; done
 [ "$workers" = all ] && workers="0 1"
 listed() { if [ -e request ]; then echo "[{\"name\": \"projects/p/x/pod\", \"state\": $1}]"; else echo []; fi; }
@@ -24,17 +24,23 @@ case "$3 $4" in
   "queued-resources list")
     listed "{\"state\": \"$(cat request 2> /dev/null)\"}"
     if grep -qs WAITING request; then cat outcome > request; fi;;
-  "tpu-vm list") listed "\"$(cat node)\"";;
+  "tpu-vm list")
+    listed "\"$(cat node)\""
+    # A state with a countdown passes after so many looks.
+    if [ -s countdown ]; then truncate -s -1 countdown; [ -s countdown ] || echo READY > node; fi;;
   "queued-resources create")
     [ -e request ] && exit 1
     echo WAITING_FOR_RESOURCES > request; echo READY > node; mkdir 0 1;;
   "queued-resources delete") rm request && rm -r 0 1;;
-  "tpu-vm scp") for worker in $workers; do cp "${@: -3:1}" "$worker/meshlm.tar.gz" || exit; done;;
+  "tpu-vm scp")
+    to=${*: -2:1}
+    for worker in $workers; do cp "${@: -3:1}" "$worker/${to#pod:}" || exit; done
+    stat -c "%a ${to#pod:}" "0/${to#pod:}" >> modes;;
   "tpu-vm ssh")
     grep -qs ACTIVE request && grep -qs READY node || exit 255
     status=0
     for worker in $workers; do
-      (cd "$worker"; HOME=$PWD HOSTNAME=w$worker sh -c "$command") || status=$?
+      (cd "$worker"; env -i PATH="$PATH" CLOUD="$CLOUD" HOME="$PWD" HOSTNAME=w$worker sh -c "$command") || status=$?
     done
     # The connection drops after every other command has run.
     if [ -e flaky ]; then if [ -e dropped ]; then rm dropped; else touch dropped; exit 255; fi; fi
@@ -139,6 +145,8 @@ def test_a_run_creates_installs_and_hands_on_its_words_as_they_are(cloud):
     [
         ('echo SUSPENDED > "$CLOUD/request"; exit 143', 2),
         ('echo PREEMPTED > "$CLOUD/node"; exit 1', 2),
+        ('echo UNKNOWN > "$CLOUD/node"; exit 1', 2),  # after a repair that failed
+        ('printf 12345678 > "$CLOUD/countdown"; echo REPAIRING > "$CLOUD/node"; exit 1', 1),
         ("exit 143", 1),
         ("kill -KILL 0", 1),  # the job's own process group, as in a reboot
     ],
@@ -147,6 +155,37 @@ def test_an_interrupted_job_runs_again(cloud, fault, creations):
     output = cloud.run(f'if [ $HOSTNAME = w1 ] && mkdir "$CLOUD/once"; then {fault}; fi')
     assert "Restart 1 of" in output and cloud.starts() == ["w0", "w0", "w1", "w1"]
     assert len(cloud.calls("create")) == creations and cloud.read("tools").count("requirements.txt") == 2 * creations
+
+
+def test_a_tpu_that_somebody_stopped_is_not_replaced(cloud):
+    assert "is STOPPED. Start it" in cloud.run('echo STOPPED > "$CLOUD/node"', status=1)
+    assert not cloud.calls("delete")
+
+
+def test_secrets_reach_the_job_after_a_preemption_too_and_no_command_line_or_log(cloud):
+    secrets = {"HF_TOKEN": "hf_made_up_for_this_test", "MY_KEY": "made_up_for_this_test's\n$(touch made) é\\"}
+    cloud.environment |= secrets | {"UNNAMED": "stays here"}
+    record = 'printf "%s|%s|%s" "$HF_TOKEN" "$MY_KEY" "$UNNAMED" > "$CLOUD/seen_$HOSTNAME"'
+    preempt = 'if [ $HOSTNAME = w1 ] && mkdir "$CLOUD/once"; then echo PREEMPTED > "$CLOUD/node"; exit 1; fi'
+    output = cloud.run(f"{preempt}; {record}", "--secret=MY_KEY")
+    assert cloud.read("seen_w0") == cloud.read("seen_w1") == "|".join([*secrets.values(), ""])
+    assert "Handing on HF_TOKEN, MY_KEY." in output and cloud.read("modes").count("600 .meshlm/secrets") == 2
+    files = [file for file in cloud.folder.rglob("*") if file.is_file() and not file.name.startswith("seen_")]
+    assert "made_up" not in output and not [file for file in files if b"made_up" in file.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    ("flag", "script", "status", "message"),
+    [
+        ("--secret=KEY=hf_made_up", "true", 2, "only a variable's name"),
+        ("--secret=hf_made_up", "true", 1, "names no variable"),
+        ("--spot", "HF_TOKEN=hf_made_up true", 1, "holds the value of HF_TOKEN"),
+    ],
+)
+def test_a_secret_in_the_wrong_place_is_refused_and_not_repeated(cloud, flag, script, status, message):
+    cloud.environment["HF_TOKEN"] = "hf_made_up"
+    output = cloud.run(script, flag, status=status)
+    assert message in output and "made_up" not in output and not cloud.read("calls")
 
 
 def test_restarts_have_a_limit(cloud):
