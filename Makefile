@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NEWEST := .venv/newest/bin
 
-.PHONY: demo test test-slow test-exhaustive test-newest lint tpu-compiler
+.PHONY: demo test test-slow test-exhaustive test-newest lint tpu-compiler gpu-wheels
 
 demo: .venv/requirements.installed
 	$(BIN)/python train.py --config=configs/smol_dpo.py
@@ -44,6 +44,15 @@ $(BIN)/python:
 tpu-compiler: .venv/requirements-test.installed
 	$(BIN)/python -m pip install --quiet $$($(BIN)/python -c "import jax; print(f'jax[tpu]=={jax.__version__}')") \
 		|| echo "WARNING: libtpu could not be installed. NOTHING WILL BE COMPILED FOR TPUs: those tests are skipped."
+
+# For an x86 Linux GPU machine without network; docs/gpu.md says how to install them there.
+GPU_PYTHON ?= 3.12
+gpu-wheels: | $(BIN)/python
+	rm -rf dist/gpu-wheels
+	$(BIN)/python -m pip download --quiet --no-deps --only-binary=:all: --python-version $(GPU_PYTHON) \
+		$(foreach tag,_2_28 _2_27 _2_17 2014,--platform manylinux$(tag)_x86_64) \
+		--dest dist/gpu-wheels -r requirements-gpu-offline.txt
+	du -sh dist/gpu-wheels
 
 # jax-triton needs the plug-in's Python part to lower a step for CUDA, and none of the libraries that it depends on.
 # It is kept apart, because without a GPU it prints a notice at every import of JAX.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from ..errors import UserError, suggest
-from . import flash_tpu
+from . import flash_tpu, triton_check
 from .gpu import INTERPRETER, Gpu
 
 KERNELS = ("auto", "reference", "blockwise", "flash", "triton", "cudnn")
@@ -43,6 +43,8 @@ def choose_attention(requested: str, platform: str, needs: Needs) -> str:
         raise UserError(f"model.attention={requested} cannot serve this job: {reason}. Use auto.")
     if requested == "triton" and any(size and (size < 16 or size & (size - 1)) for size in needs.blocks):
         raise UserError("For Triton's attention, model.block_q and model.block_k must be powers of two, from 16.")
+    if requested == "triton" and platform == "gpu" and needs.runs:
+        triton_check.check_attention(needs.gpu, needs.dtype, needs.head_dim)
     return requested
 
 
@@ -54,6 +56,8 @@ def choose_matmul(requested: str, platform: str, needs: Needs) -> Gpu | None:
         raise UserError(f"model.matmul=triton cannot serve this job: {reason}. Use auto.")
     if requested == "auto" and platform == "gpu":
         requested = _unless_hindered("triton", "xla", reason)
+    if requested == "triton" and platform == "gpu" and needs.runs:
+        triton_check.check_matmul(needs.gpu, needs.dtype)
     return needs.gpu if requested == "triton" else None
 
 
