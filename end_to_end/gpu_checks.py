@@ -1,14 +1,17 @@
 """Each Triton kernel, through the function that training or serving calls, against plain JAX in float32.
 
+python -m end_to_end.gpu_checks [--check_seconds=120]
+
 The tests run these in the interpreter, and `gpu_smoke` on a GPU. Each returns its largest error, as a share of the
 largest expected value.
 """
 
+import argparse
 import dataclasses
 import functools
+import re
 import sys
 import time
-import traceback
 from typing import Any
 
 import jax
@@ -23,10 +26,14 @@ from meshlm.kernels.gpu import INTERPRETER, Gpu
 from meshlm.kernels.grouped import grouped_matmul
 from meshlm.kernels.quant_formats import Format, decode, encode
 from meshlm.kernels.quant_matmul import quantized_matmul
+from meshlm.kernels.triton_check import TOLERANCE, error_with_gradients, largest_error
 from meshlm.runtime import pass_over_absent_tpus
 from meshlm.sharding import make_layout
 
-TOLERANCE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
+from . import results
+from .results import Check, Result
+
+CHECK_SECONDS = 120.0
 
 
 def random(dtype: Any, *shapes: tuple[int, ...]) -> list[jax.Array]:
@@ -50,12 +57,6 @@ def preference_rows(rows: int, length: int, prompt: int, answer: int) -> Rows:
     return jax.tree.map(lambda *each: np.concatenate(each), *found)
 
 
-def error(found: Any, expected: Any) -> float:
-    """NaN if either has one."""
-    pairs = zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True)
-    return float(np.max([np.abs(np.float32(a) - b).max() / np.abs(b).max() for a, b in pairs]))
-
-
 def seconds(function: Any, *arrays: Any) -> float:
     """Of one compiled call, from calls that are queued one behind the other for a fifth of a second or more."""
     compiled, repeats, arrays = jax.jit(function), 1, jax.device_put(arrays)
@@ -68,18 +69,6 @@ def seconds(function: Any, *arrays: Any) -> float:
         if (spent := time.perf_counter() - start) > 0.2:
             return spent / repeats
         repeats *= 4
-
-
-def _compare(ours: Any, plain: Any, *arrays: jax.Array) -> float:
-    """Of values and gradients. The last array is the result's cotangent."""
-
-    def both(function: Any, *arrays: jax.Array) -> Any:
-        value, pull = jax.vjp(function, *arrays[:-1])
-        return value, pull(arrays[-1])
-
-    with jax.default_matmul_precision("highest"):
-        expected = jax.jit(functools.partial(both, plain))(*(each.astype(jnp.float32) for each in arrays))
-    return error(jax.jit(functools.partial(both, ours))(*arrays), expected)
 
 
 def _slopes(heads: int) -> np.ndarray:
@@ -109,7 +98,7 @@ def flash(
         functools.partial(attention, position=rows.position, reach=rows.reach, options=each, **extras)
         for each in (options, dataclasses.replace(options, kernel="reference"))
     )
-    return _compare(ours, plain, *random(dtype, *((2, length, n, dim) for n in (*heads, *heads[::-1]))))
+    return error_with_gradients(ours, plain, *random(dtype, *((2, length, n, dim) for n in (*heads, *heads[::-1]))))
 
 
 def paged_attention(
@@ -146,14 +135,14 @@ def paged_attention(
     counts, lengths = map(list, zip(*sequences, strict=True))
     before = [length - count for count, length in sequences]
     _, cache = step("reference", cache, before, before)
-    return error(step("triton", cache, counts, lengths)[0], step("reference", cache, counts, lengths, True)[0])
+    return largest_error(step("triton", cache, counts, lengths)[0], step("reference", cache, counts, lengths, True)[0])
 
 
 def grouped(gpu: Gpu, dtype: str, sizes: tuple[int, ...], inputs: int, outputs: int) -> float:
     """Five more rows belong to no group."""
     rows = sum(sizes) + 5
     member = jax.nn.one_hot(np.repeat(np.arange(len(sizes) + 1), [*sizes, 5]), len(sizes))
-    return _compare(
+    return error_with_gradients(
         lambda x, weight: grouped_matmul(x, weight, jnp.array(sizes), gpu),
         lambda x, weight: jnp.einsum("me,mk,enk->mn", member, x, weight),
         *random(dtype, (rows, inputs), (len(sizes), outputs, inputs), (rows, outputs)),
@@ -162,7 +151,7 @@ def grouped(gpu: Gpu, dtype: str, sizes: tuple[int, ...], inputs: int, outputs: 
 
 def quantized(gpu: Gpu, dtype: str, format: Format, rows: int, inputs: int, outputs: int) -> float:
     parts = encode(random("float32", (outputs, inputs))[0], format)
-    return _compare(
+    return error_with_gradients(
         lambda x: quantized_matmul(x, parts, dtype, format, gpu),
         lambda x: x @ decode(parts, format),
         *random(dtype, (rows, inputs), (rows, outputs)),
@@ -175,8 +164,8 @@ def own_gpu() -> Gpu:
     return Gpu(make_layout({}, jax.local_devices()[:1]).architecture or INTERPRETER)
 
 
-def main() -> None:
-    gpu = own_gpu()
+def all_checks(gpu: Gpu) -> list[Check]:
+    """Returns the checks for `gpu`. Those of features that a job has to ask for are optional."""
     toy = gpu.architecture == INTERPRETER
     n, ragged = (3, ((1, 70), (20, 30))) if toy else (128, ((1, 5000), (700, 900), (1, 1), (3, 20), (200, 200)))
     cases: dict[str, Any] = {
@@ -196,17 +185,38 @@ def main() -> None:
     if gpu.architecture.startswith("sm"):
         for causal in (True, False):
             cases[f"cuDNN, {causal=}"] = functools.partial(flash, length=1024, causal=causal, kernel="cudnn")
+
+    def judge(name: str, dtype: str) -> tuple[bool, str]:
+        found = cases[name](gpu, dtype)
+        return found < TOLERANCE[dtype], f"off by {found:.1e} of {TOLERANCE[dtype]:.0e} on {gpu.architecture}"
+
     runs = [(name, "bfloat16") for name in cases] + [(name, "float16") for name in list(cases)[: 0 if toy else 4]]
-    failed = []
-    for name, dtype in runs:
-        try:
-            found = cases[name](gpu, dtype)
-        except Exception:  # a compiler's or a driver's, which says nothing of the other kernels
-            traceback.print_exc()
-            found = np.nan
-        print(f"{gpu.architecture}: {name}, in {dtype}: off by {found:.1e} of {TOLERANCE[dtype]:.0e}", flush=True)
-        failed += [] if found < TOLERANCE[dtype] else [f"{name} in {dtype}"]
-    sys.exit(f"Wrong: {'; '.join(failed)}" if failed else 0)
+    return [
+        Check(
+            name=f"{name}, in {dtype}",
+            run=functools.partial(judge, name, dtype),
+            optional=dtype == "float16" or bool(re.search(r"cuDNN|int\d|nf4|fp8|float8", name)),
+        )
+        for name, dtype in runs
+    ]
+
+
+def run_all(seconds: float, environment: dict[str, str] | None = None) -> list[Result]:
+    """Runs every check in a process apart, so the caller need not own the GPU."""
+    return results.supervise([sys.executable, "-m", "end_to_end.gpu_checks"], seconds, environment)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--check_seconds", type=float, default=CHECK_SECONDS, help="the deadline of one check")
+    parser.add_argument("--first", type=int, help=argparse.SUPPRESS)  # makes this the worker of `supervise`
+    options = parser.parse_args()
+    if options.first is not None:
+        results.work(all_checks(own_gpu()), options.first)
+        return
+    found = run_all(options.check_seconds)
+    print(f"\n{results.table(found)}")
+    sys.exit(any(not each.passed and not each.optional for each in found))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 Every stage is one of the real scripts in a process of its own. A TPU has one owner at a time, so this process never
 starts a JAX back end, and the stages never overlap.
+
+On several hosts every host runs the test. They train as one job, and the first also imports, exports and serves.
 """
 
 import argparse
@@ -10,7 +12,6 @@ import dataclasses
 import json
 import math
 import os
-import shutil
 import signal
 import statistics
 import subprocess
@@ -22,20 +23,30 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from meshlm import storage
+from meshlm.errors import UserError
 from meshlm.inputs.tokenizer import Tokenizer
 from meshlm.weights.checkpoints import saved_steps
 
-from . import toy
+from . import gpu_checks, toy
+from .pod import Pod
+from .results import Result, table
 
 ROOT = Path(__file__).resolve().parents[1]
 STEPS, SAVE_EVERY = 32, 6
 # Of a loss on another mesh, where sums are taken in another order. Accelerators multiply in bfloat16 or TF32.
 CPU_TOLERANCE, ACCELERATOR_TOLERANCE = 1e-4, 5e-2
-PROBE = (
-    "import jax, meshlm.runtime; meshlm.runtime.pass_over_absent_tpus();"
-    " print('devices:', jax.default_backend(), jax.device_count(), jax.process_count())"
-)
-# Makes one host of a slice, which has four chips, a TPU of its own.
+# Joins the job as train.py does. The hosts agree on a name for their shared folder here.
+PROBE = """
+import json, sys, uuid, jax
+from meshlm import hosts, runtime
+runtime.start("")
+with hosts.together(hosts.find_cluster(*json.loads(sys.argv[1]))):
+    place = [jax.default_backend(), jax.device_count(), hosts.count(), hosts.index(), hosts.gather(uuid.uuid4().hex)[0]]
+    print("devices:", json.dumps(place), flush=True)
+"""
+PLACE_FLAGS = ("coordinator", "process_count", "process_id")  # train.py's
+# Makes one host of a slice, which has four chips, a TPU of its own. Converting and serving are one host's work.
 ONE_HOST = {
     "TPU_PROCESS_BOUNDS": "1,1,1",
     "TPU_HOST_BOUNDS": "1,1,1",
@@ -63,8 +74,10 @@ class Case:
 
 class Devices(NamedTuple):
     platform: str
-    chips: int
+    chips: int  # of all hosts
     hosts: int
+    index: int  # of this host
+    job: str  # a name that is the same on all hosts, and new for each test
 
 
 def check(passed: bool, claim: str) -> None:
@@ -75,49 +88,58 @@ def check(passed: bool, claim: str) -> None:
 
 
 class Scripts:
-    """Runs the project's scripts, each with a log in `folder`."""
+    """Runs the project's scripts, each with a log in `folder` and a line in `results`."""
 
-    def __init__(self, folder: Path, cpu_devices: int | None, timeout: float):
-        self.folder, self.timeout = folder, timeout
+    def __init__(self, folder: Path, options: argparse.Namespace, results: list[Result]):
+        self.folder, self.timeout, self.results = folder, options.timeout, results
         self.environment = os.environ | {"PYTHONUNBUFFERED": "1"}
-        if cpu_devices:
-            self.environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(cpu_devices)}
-            self.devices = Devices("cpu", cpu_devices, 1)
-            return
-        self.devices = self._probe()
+        self.apart: dict[str, str] = {}  # the variables with which a stage runs on this host alone
+        place = [getattr(options, name) for name in PLACE_FLAGS]
+        self.place_flags = [
+            f"--{name}={value}" for name, value in zip(PLACE_FLAGS, place, strict=True) if value is not None
+        ]
+        if options.cpu_devices:
+            self.environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(options.cpu_devices)}
+        if options.cpu_devices and not self.place_flags:
+            self.place_flags = ["--process_count=1"]
+            self.devices = Devices("cpu", options.cpu_devices, hosts=1, index=0, job="")
+        else:
+            output = self.run("devices", "-c", PROBE, json.dumps(place), together=True)
+            self.devices = Devices(*json.loads(output.rpartition("devices:")[2].splitlines()[0]))
         if self.devices.platform == "cpu":  # or pretraining would choose its own number
-            self.environment |= {"JAX_NUM_CPU_DEVICES": str(self.devices.chips)}
-        if self.devices.hosts > 1:  # killing, exporting and serving need the run folder on one disk
-            print(f"This slice has {self.devices.hosts} hosts. Each tests its own chips.", flush=True)
-            self.environment |= ONE_HOST
-            self.devices = self._probe()
-            check(self.devices.hosts == 1, "this host runs apart from the others")
-
-    def _probe(self) -> Devices:
-        platform, chips, hosts = self.run("devices", "-c", PROBE).rpartition("devices:")[2].split()[:3]
-        return Devices(platform, int(chips), int(hosts))
+            self.environment |= {"JAX_NUM_CPU_DEVICES": str(self.devices.chips // self.devices.hosts)}
+        if self.devices.platform == "tpu" and self.devices.hosts > 1:
+            self.apart = ONE_HOST
 
     def log(self, stage: str) -> str:
         return (self.folder / f"{stage}.log").read_text(errors="replace")
 
     @contextlib.contextmanager
-    def start(self, stage: str, *arguments: str) -> Iterator[subprocess.Popen[bytes]]:
-        """The process does not outlive the block. If the block fails, the end of the log is shown."""
+    def start(self, stage: str, *arguments: str, together: bool = False) -> Iterator[subprocess.Popen[bytes]]:
+        """The process does not outlive the block. If the block fails, the end of the log is shown.
+
+        `together` is for a stage that all hosts run as one job.
+        """
         print(stage, flush=True)
-        command = [sys.executable, *arguments]
+        command, began = [sys.executable, *arguments], time.monotonic()
+        environment = self.environment if together else self.environment | self.apart
         with (
             (self.folder / f"{stage}.log").open("w") as log,
-            subprocess.Popen(command, cwd=ROOT, env=self.environment, stdout=log, stderr=log) as process,
+            subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log) as process,
         ):
+            outcome = "FAILED"
             try:
                 yield process
+                outcome = "ok"
             except (SystemExit, OSError, subprocess.TimeoutExpired) as error:
+                outcome = "TIMED OUT" if time.monotonic() - began >= self.timeout else outcome
                 raise SystemExit(f"{self.log(stage)[-4000:]}\nIn the stage {stage}: {error}") from None
             finally:
                 process.kill()
+                self.results.append(Result(stage, outcome, time.monotonic() - began))
 
-    def run(self, stage: str, *arguments: str) -> str:
-        with self.start(stage, *arguments) as process:
+    def run(self, stage: str, *arguments: str, together: bool = False) -> str:
+        with self.start(stage, *arguments, together=together) as process:
             if status := process.wait(self.timeout):
                 raise SystemExit(f"FAILED: it exited with {status}.")
         return self.log(stage)
@@ -137,40 +159,59 @@ def read_lines(file: Path) -> list[Row]:
     return [json.loads(line) for line in file.read_text().split("\n")[:-1]]
 
 
-def train(scripts: Scripts, case: Case, flags: list[str]) -> Path:
-    """Trains once without a break and once with one, compares them, and returns the second run's folder."""
+def train(scripts: Scripts, pod: Pod, case: Case, flags: list[str]) -> Path:
+    """Trains once without a break and once with one, on all hosts, and returns the second run's folder."""
 
     def command(run: Path, axis: str, *more: str) -> list[str]:
         size = 1 if scripts.devices.chips % 2 else 2
-        return ["train.py", f"--config.run_dir={run}", f"--config.mesh.{axis}={size}", *flags, *more]
+        own = [f"--config.run_dir={run}", f"--config.mesh.{axis}={size}"]
+        return ["train.py", *scripts.place_flags, *own, *flags, *more]
 
     if scripts.devices.chips % 2:
         print(f"With {scripts.devices.chips} device(s) the mesh cannot change, and has only fsdp.", flush=True)
-    unbroken, run = scripts.folder / "unbroken", scripts.folder / "run"
-    unsaved = ("--config.checkpoint.every=0", "--config.checkpoint.last=false")
-    scripts.run("unbroken", *command(unbroken, case.first_axis, *unsaved))
-    expected = [line["loss"] for line in read_lines(unbroken / "metrics.jsonl")]
-    first, last = expected[0], statistics.mean(expected[-4:])
-    check(last < first / 2, f"the loss falls by more than half, from {first:.4f} to {last:.4f}")
     tolerance = CPU_TOLERANCE if scripts.devices.platform == "cpu" else ACCELERATOR_TOLERANCE
+    unbroken, run = pod.folder / "unbroken", pod.folder / "run"
+    unsaved = ("--config.checkpoint.every=0", "--config.checkpoint.last=false")
+    pod.meet("unbroken")
+    output = scripts.run("unbroken", *command(unbroken, case.first_axis, *unsaved), together=True)
+    if pod.leads:
+        chips = scripts.devices.chips
+        check(f" on {chips} {scripts.devices.platform} device(s)" in output, f"one job has all {chips} device(s)")
+        check_learning(case, unbroken, tolerance)
+
+    pod.meet("killed")
+    with scripts.start("killed", *command(run, case.first_axis), together=True) as process:
+        if pod.leads:
+            for _ in scripts.watch(process, "a step after a checkpoint"):
+                if (saved := saved_steps(run)) and len(read_lines(run / "metrics.jsonl")) > saved[-1]:
+                    break
+            process.kill()
+            check(process.wait() == -signal.SIGKILL and saved_steps(run)[-1] < STEPS, "SIGKILL ends the run on its way")
+        pod.meet("kill")  # the other hosts' processes are killed as the block ends
+
+    pod.meet("resumed")
+    step = saved_steps(run)[-1] if pod.leads else None
+    output = scripts.run("resumed", *command(run, case.resumed_axis, "--config.checkpoint.every=0"), together=True)
+    if pod.leads:
+        check(f"Resuming from step {step} " in output, f"it resumes from step {step}")
+        check_same_losses(run, unbroken, tolerance)
+    return run
+
+
+def check_learning(case: Case, run: Path, tolerance: float) -> None:
+    losses = [line["loss"] for line in read_lines(run / "metrics.jsonl")]
+    first, last = losses[0], statistics.mean(losses[-4:])
+    check(last < first / 2, f"the loss falls by more than half, from {first:.4f} to {last:.4f}")
     if case.objective == "dpo":
         check(abs(first - math.log(2)) <= tolerance, "DPO starts at ln 2")
 
-    with scripts.start("killed", *command(run, case.first_axis)) as process:
-        for _ in scripts.watch(process, "a step after a checkpoint"):
-            if (saved := saved_steps(run)) and len(read_lines(run / "metrics.jsonl")) > saved[-1]:
-                break
-        process.kill()
-        check(process.wait() == -signal.SIGKILL and saved_steps(run)[-1] < STEPS, "SIGKILL ends the run on its way")
-    step = saved_steps(run)[-1]
-    output = scripts.run("resumed", *command(run, case.resumed_axis, "--config.checkpoint.every=0"))
-    check(f"Resuming from step {step} " in output, f"it resumes from step {step}")
-    lines = read_lines(run / "metrics.jsonl")
+
+def check_same_losses(resumed: Path, unbroken: Path, tolerance: float) -> None:
+    lines, expected = read_lines(resumed / "metrics.jsonl"), read_lines(unbroken / "metrics.jsonl")
     check([line["step"] for line in lines] == list(range(1, STEPS + 1)), "each step is logged once")
-    gaps = [abs(line["loss"] - loss) for line, loss in zip(lines, expected, strict=True)]
+    gaps = [abs(ours["loss"] - theirs["loss"]) for ours, theirs in zip(lines, expected, strict=True)]
     claim = f"the losses are the unbroken run's: they differ by {max(gaps):.1e}, and may by {tolerance:.0e}"
     check(all(gap <= tolerance for gap in gaps), claim)
-    return run
 
 
 def lessons(objective: str, tokenizer: Tokenizer) -> list[tuple[Row, str]]:
@@ -234,23 +275,51 @@ def complete(address: str, body: Row, timeout: float) -> str:
     return choice["message"]["content"] if "messages" in body else choice["text"]
 
 
-def smoke(case: Case, folder: Path, options: argparse.Namespace, overrides: list[str]) -> None:
-    scripts = Scripts(folder, options.cpu_devices, options.timeout)
-    platform, chips, _ = scripts.devices
-    print(f"{case.objective} on {chips} {platform} device(s), in {folder}", flush=True)
-    if case.triton:
-        check(platform == "gpu" or bool(options.cpu_devices), "there is a GPU, or --cpu_devices to try the script")
-        print(scripts.run("kernels", "-m", "end_to_end.gpu_checks"), flush=True)
-    if options.model:  # the scripts run in ROOT, where a relative path would mean something else
-        model = Path(options.model).resolve() if Path(options.model).exists() else options.model
+def check_kernels(scripts: Scripts, options: argparse.Namespace) -> None:
+    """Holds every GPU kernel against the reference. Only an optional one may fail."""
+    on_gpu = scripts.devices.platform == "gpu"
+    check(on_gpu or bool(options.cpu_devices), "there is a GPU, or --cpu_devices to try the script")
+    results = gpu_checks.run_all(options.check_seconds, scripts.environment)
+    scripts.results += results
+    if failed := [each.name for each in results if not each.passed and not each.optional]:
+        raise SystemExit(f"FAILED: training and serving need these kernels: {'; '.join(failed)}.")
+
+
+def make_inputs(scripts: Scripts, pod: Pod, case: Case, source: str | None) -> None:
+    """Puts the imported model and the data where all hosts see them."""
+    folder = scripts.folder
+    if source:  # the scripts run in ROOT, where a relative path would mean something else
+        model = Path(source).resolve() if Path(source).exists() else source
     else:
-        model = toy.write_model(folder / "toy", case.experts, tpu=platform != "cpu")
-    imported, export = folder / "imported", folder / "export"
-    scripts.run("import", "convert.py", f"--model={model}", "--to=orbax", f"--output={imported}")
+        model = toy.write_model(folder / "toy", case.experts, tpu=scripts.devices.platform != "cpu")
+    with storage.filling(pod.folder / "inputs") as inputs:
+        inputs.mkdir(parents=True, exist_ok=True)
+        scripts.run("import", "convert.py", f"--model={model}", "--to=orbax", f"--output={inputs / 'imported'}")
+        toy.write_data(inputs / "data.jsonl", case.objective, count=256)
+
+
+def join_pod(scripts: Scripts, scratch: Path | None) -> Pod:
+    devices = scripts.devices
+    if devices.hosts > 1 and scratch is None:
+        raise SystemExit(f"These {devices.hosts} hosts need a folder that they all see: --scratch=gs://BUCKET/PATH.")
+    folder = scripts.folder
+    if scratch is not None and (devices.hosts > 1 or storage.is_remote(scratch)):
+        folder = scratch / f"meshlm-smoke-{devices.job or scripts.folder.name}"
+    return Pod(folder, index=devices.index, count=devices.hosts, timeout=scripts.timeout)
+
+
+def smoke(case: Case, scripts: Scripts, pod: Pod, options: argparse.Namespace, overrides: list[str]) -> None:
+    platform, chips = scripts.devices.platform, scripts.devices.chips
+    print(f"{case.objective} on {chips} {platform} device(s) of {pod.count} host(s), in {pod.folder}", flush=True)
+    pod.check_sharing()
+    if case.triton and pod.leads:
+        check_kernels(scripts, options)
+    if pod.leads:
+        make_inputs(scripts, pod, case, options.model)
     settings = {
-        "model.source": imported,
+        "model.source": pod.folder / "inputs" / "imported",
         "objective.name": case.objective,
-        "data.train": toy.write_data(folder / "data.jsonl", case.objective, count=256),
+        "data.train": pod.folder / "inputs" / "data.jsonl",
         "data.max_length": 128 if options.model else 32,
         "optimizer.learning_rate": 5e-5 if options.model else 8e-3 if platform == "cpu" else 1e-3,
         "optimizer.schedule": "linear",
@@ -259,33 +328,74 @@ def smoke(case: Case, folder: Path, options: argparse.Namespace, overrides: list
         "train.shapes": 1,
         "checkpoint.every": SAVE_EVERY,
     }
-    run = train(scripts, case, [*(f"--config.{key}={value}" for key, value in settings.items()), *overrides])
+    run = train(scripts, pod, case, [*(f"--config.{key}={value}" for key, value in settings.items()), *overrides])
+    if not pod.leads:
+        pod.arrive("export")
+        print("This host's part is done. Host 0 judges the losses, exports and serves.")
+        return
+    pod.meet("export")
+    export = scripts.folder / "export"
     scripts.run("export", "convert.py", f"--model={run}", "--to=hf", f"--output={export}")
     serve(scripts, case, run, export)
     if case.triton and platform == "gpu":
         check(all("triton attention" in scripts.log(stage) for stage in ("resumed", "serve_run")), "Triton was used")
+    storage.remove(pod.folder)
 
 
-def main(case: Case, description: str | None) -> None:
+def parse(description: str | None) -> tuple[argparse.Namespace, list[str]]:
     epilog = "Flags of the form --config.KEY=VALUE are handed to train.py."
     parser = argparse.ArgumentParser(description=description, epilog=epilog, allow_abbrev=False)
     parser.add_argument("--cpu_devices", type=int, help="use so many virtual CPU devices, and not this machine's own")
     parser.add_argument("--model", help="a hub id or folder, in place of the toy model")
-    parser.add_argument("--scratch", type=Path, help="where the files go; by default, the temporary folder")
+    parser.add_argument("--scratch", help="a folder or gs:// path for the files, which several hosts must share")
     parser.add_argument("--timeout", type=float, default=1800, help="seconds for one stage")
+    parser.add_argument("--check_seconds", type=float, default=gpu_checks.CHECK_SECONDS, help="for one GPU kernel")
+    parser.add_argument("--coordinator", help="as for train.py. TPU pods and Slurm need none of these three")
+    parser.add_argument("--process_count", type=int)
+    parser.add_argument("--process_id", type=int)
     options, overrides = parser.parse_known_args()
     if unknown := [word for word in overrides if not word.startswith("--config.")]:
         parser.error(f"unexpected argument {unknown[0]!r}.")
     if options.cpu_devices is not None and options.cpu_devices < 1:
         parser.error("--cpu_devices must be 1 or more.")
-    if options.scratch and not options.scratch.is_dir():
-        parser.error(f"--scratch: {options.scratch} is not a folder.")
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))  # or a stage would be left holding the TPU
+    if options.scratch:
+        try:
+            options.scratch = storage.absolute(storage.path(options.scratch, "--scratch"))
+        except UserError as error:
+            parser.error(str(error))
+        if not storage.is_remote(options.scratch) and not options.scratch.is_dir():
+            parser.error(f"--scratch: {options.scratch} is not a folder.")
+    return options, overrides
 
-    folder, start = Path(tempfile.mkdtemp(prefix="meshlm-smoke-", dir=options.scratch)).resolve(), time.monotonic()
+
+def main(case: Case, description: str | None) -> None:
+    options, overrides = parse(description)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))  # or a stage would be left holding the TPU
+    local = None if options.scratch is None or storage.is_remote(options.scratch) else options.scratch
+    folder, start = Path(tempfile.mkdtemp(prefix="meshlm-smoke-", dir=local)).resolve(), time.monotonic()
+    results: list[Result] = []
+    pod, failure = None, ""
     try:
-        smoke(case, folder, options, overrides)
-    except SystemExit as failure:
-        raise SystemExit(f"{failure}\nThe logs and files are kept in {folder}.") from None
-    shutil.rmtree(folder)
-    print(f"Passed in {time.monotonic() - start:.0f} s.")
+        scripts = Scripts(folder, options, results)
+        pod = join_pod(scripts, options.scratch)
+        smoke(case, scripts, pod, options, overrides)
+    except BaseException as error:
+        if pod:
+            pod.fail()
+        if not isinstance(error, SystemExit):
+            raise
+        failure = str(error)
+    if failure:
+        kept = folder if pod is None or pod.folder == folder else f"{folder} and {pod.folder}"
+        print(f"{failure}\nThe logs and files are kept in {kept}.", file=sys.stderr, flush=True)
+        if all(each.passed or each.optional for each in results):  # it was a claim about a stage's results
+            results.append(Result("results", "FAILED", detail=failure.removeprefix("FAILED: ")))
+    print(f"\n{table(results)}\n")
+    if failure:
+        sys.exit(1)
+    storage.remove(folder)
+    optional = sum(not each.passed for each in results)
+    print(
+        f"Passed in {time.monotonic() - start:.0f} s"
+        + (f", but {optional} optional check(s) failed." if optional else ".")
+    )
