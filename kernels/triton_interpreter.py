@@ -33,6 +33,8 @@ def interpret(launch: Launch, *inputs: Any) -> tuple[np.ndarray, ...]:
         for function in (launch.kernel.fn, tl.zeros.fn):  # which see `tl` and `tl.core`
             patches.callback(interpreter._patch_lang(function).restore)
         patches.enter_context(mock.patch.object(triton.JITFunction, "__call__", _call))
+        # Triton 3.6's own calls int() on an array of shape [1], which newer NumPys refuse.
+        patches.enter_context(mock.patch.object(tl.tensor, "__index__", lambda self: int(self.handle.data.item())))
         for name, mask_at, allowed in (("create_masked_load", 0, arrays), ("create_masked_store", 1, outputs)):
             patches.enter_context(mock.patch.object(builder, name, _checked(getattr(builder, name), mask_at, allowed)))
         grid = (*launch.grid, 1, 1)[:3]
