@@ -76,7 +76,7 @@ class Devices(NamedTuple):
     platform: str
     chips: int  # of all hosts
     hosts: int
-    index: int  # of this host
+    host: int  # the index of this one
     job: str  # a name that is the same on all hosts, and new for each test
 
 
@@ -102,7 +102,7 @@ class Scripts:
             self.environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(options.cpu_devices)}
         if options.cpu_devices and not self.place_flags:
             self.place_flags = ["--process_count=1"]
-            self.devices = Devices("cpu", options.cpu_devices, hosts=1, index=0, job="")
+            self.devices = Devices("cpu", options.cpu_devices, hosts=1, host=0, job="")
         else:
             output = self.run("devices", "-c", PROBE, json.dumps(place), together=True)
             self.devices = Devices(*json.loads(output.rpartition("devices:")[2].splitlines()[0]))
@@ -305,7 +305,7 @@ def join_pod(scripts: Scripts, scratch: Path | None) -> Pod:
     folder = scripts.folder
     if scratch is not None and (devices.hosts > 1 or storage.is_remote(scratch)):
         folder = scratch / f"meshlm-smoke-{devices.job or scripts.folder.name}"
-    return Pod(folder, index=devices.index, count=devices.hosts, timeout=scripts.timeout)
+    return Pod(folder, index=devices.host, count=devices.hosts, timeout=scripts.timeout)
 
 
 def smoke(case: Case, scripts: Scripts, pod: Pod, options: argparse.Namespace, overrides: list[str]) -> None:

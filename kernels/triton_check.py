@@ -55,7 +55,7 @@ def check_attention(gpu: Gpu, dtype: jnp.dtype, head_dim: int) -> None:
     position = np.concatenate([np.arange(length) for length in lengths])[None]
     reach = np.repeat(np.cumsum(lengths), lengths)[None]
     options = AttentionOptions(kernel="triton", scale=head_dim**-0.5, gpu=gpu)
-    attend = functools.partial(attention, position=position, reach=reach)
+    attend = functools.partial(attention, position=jnp.asarray(position), reach=jnp.asarray(reach))
     _check(
         name="attention",
         way_around="--config.model.attention=blockwise",
