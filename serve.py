@@ -79,7 +79,7 @@ def http(config: ConfigDict) -> None:
 def chat(config: ConfigDict) -> None:
     from meshlm.serving.chat import converse
 
-    converse(load_backend(config), SYSTEM.value)
+    converse(load_backend(config), SYSTEM.value, adapters=list(config.serve.adapters))
 
 
 def evaluate(config: ConfigDict) -> None:

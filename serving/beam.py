@@ -11,6 +11,7 @@ from .request import (
     check_number,
     check_request,
     complete,
+    text_format,
 )
 
 MAX_WIDTH = MAX_TOP_LOGPROBS // 2  # each beam offers twice as many tokens as there are beams
@@ -19,16 +20,18 @@ MAX_WIDTH = MAX_TOP_LOGPROBS // 2  # each beam offers twice as many tokens as th
 def beam_search(backend: Backend, prompt: list[int], sampling: Sampling, width: int) -> list[Update]:
     """The `width` best outputs by mean log-probability, best first. It ends when that many have finished.
 
-    Of `sampling`, the lengths and stops apply. The back end must be running nothing else.
+    Of `sampling`, the adapter, lengths and stops apply. The back end must be running nothing else.
     """
     check_number("beam_width", width, int, 1, MAX_WIDTH)
     if sampling.penalizes or sampling.logit_bias or sampling.prompt_logprobs or sampling.max_tokens == 0:
         raise BadRequest("beam_width", "cannot go with penalties, logit_bias, prompt_logprobs or a max_tokens of 0.")
     check_request(backend, prompt, sampling)
-    ask = Sampling(max_tokens=1, temperature=0, logprobs=max(2 * width, sampling.logprobs or 0))
+    tokenizer, eos_ids = text_format(backend, sampling.adapter)
+    logprobs = max(2 * width, sampling.logprobs or 0)
+    ask = Sampling(max_tokens=1, temperature=0, logprobs=logprobs, adapter=sampling.adapter)
 
     def replay(path: list[TokenLogprob]) -> Update:
-        output, update = Output(backend.tokenizer, prompt, sampling, backend.eos_ids, backend.max_length), Update(0)
+        output, update = Output(tokenizer, prompt, sampling, eos_ids, backend.max_length), Update(0)
         for step in path:
             output.push(step.token, update)
         if sampling.logprobs is not None:

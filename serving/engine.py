@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import logging
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import jax
 import numpy as np
@@ -14,10 +14,20 @@ from ..errors import UserError
 from ..inputs.tokenizer import Tokenizer
 from ..sharding import Layout
 from ..weights.sources import Source, open_source
-from ..weights.tokenizer_files import open_tokenizer
+from ..weights.tokenizer_files import adapter_tokenizer, open_tokenizer
 from .output import Output
 from .pages import Pages
-from .request import BadRequest, Sampling, Stats, TokenLogprob, Update, check_request, default_sampling, eos_ids
+from .request import (
+    Sampling,
+    Stats,
+    TextFormat,
+    TokenLogprob,
+    Update,
+    check_request,
+    default_sampling,
+    eos_ids,
+    text_format,
+)
 from .runner import Runner
 from .sampler import Drawn
 from .scheduler import Chunk, Scheduler, Sequence
@@ -50,7 +60,10 @@ class Engine:
         self.tokenizer, self.defaults = tokenizer, default_sampling(config)
         self.vocab_size = min(tokenizer.vocab_size, source.arch.vocab_size)
         weights = weights or ServedWeights(config, source)
-        self._adapters = weights.numbers
+        self._adapter_numbers = weights.numbers
+        self.adapters: Mapping[str, TextFormat] = {
+            name: _adapter_format(config, name, adapter, self.vocab_size) for name, adapter in weights.adapters.items()
+        }
         programs, like, self.max_length = size_engine(
             config, source.arch, self.vocab_size, devices, None, weights.formats
         )
@@ -70,13 +83,11 @@ class Engine:
 
     def add(self, prompt: list[int], sampling: Sampling) -> int:
         check_request(self, prompt, sampling)
-        if (adapter := self._adapters.get(sampling.adapter)) is None:
-            raise BadRequest(
-                "model", f"must be the served model or one of serve.adapters, not {sampling.adapter[:100]!r}."
-            )
+        tokenizer, stop_ids = text_format(self, sampling.adapter)
+        adapter = self._adapter_numbers[sampling.adapter]
         if sampling.seed is None:
             sampling = dataclasses.replace(sampling, seed=secrets.randbits(64))
-        output = Output(self.tokenizer, prompt, sampling, self.eos_ids, self.max_length)
+        output = Output(tokenizer, prompt, sampling, stop_ids, self.max_length)
         sequence = Sequence(next(self._ids), list(prompt), len(prompt), len(prompt) + output.left, sampling, adapter)
         request = _Request(sequence, output, [None] if sampling.prompt_logprobs else None)
         if output.left or sequence.unscored:
@@ -151,6 +162,16 @@ class Engine:
 def load_engine(config: ConfigDict, devices: list[jax.Device] | None = None) -> Engine:
     source = open_source(config.model.source)
     return Engine(config, source, open_tokenizer(config.tokenizer, source), devices or jax.local_devices())
+
+
+def _adapter_format(config: ConfigDict, name: str, adapter: Source, vocab_size: int) -> TextFormat:
+    tokenizer = adapter_tokenizer(config.tokenizer, adapter)
+    if min(tokenizer.vocab_size, adapter.arch.vocab_size) > vocab_size:
+        raise UserError(
+            f"serve.adapters.{name} has {tokenizer.vocab_size} tokens, and the served model has {vocab_size}. Serve it"
+            f" alone, or give both its tokenizer with tokenizer.source={adapter.name}."
+        )
+    return TextFormat(tokenizer, eos_ids(adapter.generation_config, tokenizer))
 
 
 def _wants_logprobs(sequence: Sequence) -> bool:

@@ -21,9 +21,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from ..errors import UserError
+from ..inputs.tokenizer import Tokenizer
 from .openai_api import Chat, Completion, Exchange, Json, check_fields, encode_conversation, field
 from .prompts import encode_text
-from .request import Backend, BadRequest, Update, check_number
+from .request import Backend, BadRequest, Update, check_number, text_format
 from .worker import HttpError, Job, Worker
 
 PATIENCE = 60.0  # seconds for a client to send its body, or to take a chunk
@@ -156,7 +157,7 @@ class _Api:
 
     async def tokenize(self, request: Request) -> Response:
         def answer(body: Json) -> Response:
-            tokenizer = self._backend.tokenizer
+            tokenizer = self._tokenizer(body.get("model"))
             if body.get("messages") is not None:
                 check_fields(body, {"model", "messages", "tools", "chat_template_kwargs", "add_generation_prompt"})
                 ids = encode_conversation(tokenizer, body, field(body, "tools", []))
@@ -177,12 +178,13 @@ class _Api:
             for token in body["tokens"]:
                 check_number("tokens", token, int, 0, self._backend.vocab_size - 1)
             skip = field(body, "skip_special_tokens", False)
-            return _json({"prompt": self._backend.tokenizer.decode(body["tokens"], skip)})
+            return _json({"prompt": self._tokenizer(body.get("model")).decode(body["tokens"], skip)})
 
         return await asyncio.to_thread(answer, await self._body(request))
 
-    async def tokenizer_info(self) -> Response:
-        tokenizer = self._backend.tokenizer
+    async def tokenizer_info(self, model: str = "") -> Response:
+        self._check_model(model)
+        tokenizer = self._tokenizer(model)
         tokens = dict.fromkeys(["bos_token", "eos_token", "pad_token"]) | tokenizer.special_tokens
         return _json({**tokens, "chat_template": tokenizer.chat_template, "model_max_length": self._backend.max_length})
 
@@ -210,6 +212,13 @@ class _Api:
             known = " or ".join(map(repr, self._names))
             raise HttpError(404, "model_not_found", f"The model here is {known}, not {str(name)[:100]!r}.")
 
+    def _adapter(self, model: Any) -> str:
+        """Returns the adapter that a request's `model` names, or "" for the served model."""
+        return model if model in list(self._limits.adapters) else ""
+
+    def _tokenizer(self, model: Any) -> Tokenizer:
+        return text_format(self._backend, self._adapter(model)).tokenizer
+
     async def _body(self, request: Request) -> Json:
         limit, raw = self._limits.max_body_bytes, bytearray()
         too_large = 413, "body_too_large", f"The body may have at most {limit} bytes."
@@ -233,7 +242,7 @@ class _Api:
 
     async def _generate(self, request: Request, kind: type[Exchange]) -> Response:
         body, began = await self._body(request), time.monotonic()
-        adapter = body["model"] if body.get("model") in list(self._limits.adapters) else ""
+        adapter = self._adapter(body.get("model"))
         exchange = await asyncio.to_thread(kind, self._backend, body, self._name, self._limits.max_queue, adapter)
 
         async def answer(scope: Scope, receive: Receive, send: Send) -> None:

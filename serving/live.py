@@ -18,6 +18,7 @@ from ..layers.parameters import Params, specs
 from ..layers.quantized import LeadingQuantized, Quantized
 from ..layers.weight import materialize
 from ..sharding import MESH_AXES, Layout
+from ..weights.sources import Source
 from .weights import for_decoding
 
 
@@ -29,6 +30,7 @@ class LiveWeights:
 
     def __init__(self, arch: Architecture, forms: Forms, trainer: Layout, tensor: int):
         self.formats, self.numbers, self._forms, self._specs = forms.quantized, {"": 0}, forms, specs(Decoder(arch))
+        self.adapters: dict[str, Source] = {}
         self._params: Params = {}
         self._programs: dict[Any, Any] = {}
 

@@ -12,7 +12,17 @@ from typing import Any, ClassVar
 from ..errors import suggest
 from ..inputs.tokenizer import Tokenizer
 from .prompts import encode_chat, encode_prompt
-from .request import FIELDS, MAX_TOP_LOGPROBS, Backend, BadRequest, TokenLogprob, Update, check_number, check_request
+from .request import (
+    FIELDS,
+    MAX_TOP_LOGPROBS,
+    Backend,
+    BadRequest,
+    TokenLogprob,
+    Update,
+    check_number,
+    check_request,
+    text_format,
+)
 from .tool_calls import ToolCallParser
 
 MAX_ECHOED = 2_000_000  # log-probabilities of prompts, alternatives included, which are all held in memory
@@ -78,7 +88,8 @@ class Exchange:
 
     def __init__(self, backend: Backend, body: Json, name: str, max_queue: int, adapter: str = ""):
         self._defaults = dataclasses.replace(backend.defaults, adapter=adapter)
-        self._backend, self._tokenizer, self._max_queue = backend, backend.tokenizer, max_queue
+        self._backend, self._max_queue = backend, max_queue
+        self._tokenizer = text_format(backend, adapter).tokenizer
         self._anchor = self._tokenizer.encode("a", add_special_tokens=False)
         self._label = functools.cache(functools.partial(_label, self._tokenizer, self._anchor))
         self._n = 1 if body.get("n") is None else body["n"]

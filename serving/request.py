@@ -159,6 +159,13 @@ class Stats(NamedTuple):
     preemptions: int = 0
 
 
+class TextFormat(NamedTuple):
+    """How a served model or adapter reads its prompts and ends its answers."""
+
+    tokenizer: Tokenizer  # with the chat template
+    eos_ids: set[int]
+
+
 class Backend(Protocol):
     """Not thread-safe: one thread makes all the calls."""
 
@@ -166,6 +173,7 @@ class Backend(Protocol):
     vocab_size: int  # ids from here on are refused
     max_length: int  # of prompt and output together
     eos_ids: set[int]
+    adapters: Mapping[str, TextFormat]  # by their names in serve.adapters
     defaults: Sampling  # for what a request leaves out
 
     def add(self, prompt: list[int], sampling: Sampling) -> int:
@@ -184,6 +192,15 @@ class Backend(Protocol):
 
     def warm_up(self) -> None:
         """Compiles everything that any request could need."""
+
+
+def text_format(backend: Backend, adapter: str) -> TextFormat:
+    """Returns the named adapter's tokenizer and stop tokens, or the served model's if the name is empty."""
+    if not adapter:
+        return TextFormat(backend.tokenizer, backend.eos_ids)
+    if adapter not in backend.adapters:
+        raise BadRequest("model", f"must be the served model or one of serve.adapters, not {adapter[:100]!r}.")
+    return backend.adapters[adapter]
 
 
 def check_request(backend: Backend, prompt: Any, sampling: Sampling) -> None:

@@ -10,6 +10,7 @@ import itertools
 import logging
 import secrets
 import shlex
+from collections.abc import Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -22,7 +23,17 @@ from ..weights.safetensors_io import fetch_weights
 from ..weights.sources import is_ours
 from ..weights.tokenizer_files import find_tokenizer, named_tokenizer
 from .output import Output
-from .request import BadRequest, Sampling, Stats, TokenLogprob, Update, check_request, default_sampling, eos_ids
+from .request import (
+    BadRequest,
+    Sampling,
+    Stats,
+    TextFormat,
+    TokenLogprob,
+    Update,
+    check_request,
+    default_sampling,
+    eos_ids,
+)
 
 try:
     import torch
@@ -48,6 +59,7 @@ class _Request:
 class TorchBackend:
     def __init__(self, model: Any, tokenizer: Tokenizer, eos: set[int], config: ConfigDict):
         self._model, self.tokenizer, self.eos_ids, self.defaults = model, tokenizer, eos, default_sampling(config)
+        self.adapters: Mapping[str, TextFormat] = {}
         text = model.config.get_text_config()
         self.vocab_size: int = min(text.vocab_size, tokenizer.vocab_size)
         longest = next((length for name in _LENGTH_NAMES if (length := getattr(text, name, None) or 0) > 0), 0)

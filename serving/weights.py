@@ -32,6 +32,10 @@ class EngineWeights(Protocol):
     def numbers(self) -> Mapping[str, int]:
         """The adapters' tags, by name."""
 
+    @property
+    def adapters(self) -> Mapping[str, Source]:
+        """The adapters that requests may name."""
+
     def load(self, like: Params, layout: Layout, dtype: jnp.dtype, layers: range | None = None) -> Params: ...
 
 
@@ -53,7 +57,8 @@ class ServedWeights:
         self.formats = choose_formats(config.quant, source)
         self.numbers = {"": 0} | {name: number for number, name in enumerate(config.serve.adapters, 1)}
         base = source.adapter.base if source.adapter else source
-        self._adapters = {self.numbers[name]: _open(name, path, base) for name, path in config.serve.adapters.items()}
+        self.adapters = {name: _open(name, path, base) for name, path in config.serve.adapters.items()}
+        self._adapters = {self.numbers[name]: adapter for name, adapter in self.adapters.items()}
         for other in self._adapters.values():
             if other.formats and other.formats != self.formats:
                 kind = next(iter(other.formats.values())).kind

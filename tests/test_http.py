@@ -49,7 +49,7 @@ ENGINE = {"serve.max_length": 128, "serve.max_sequences": 4, "serve.step_tokens"
 class Scripted:
     """Says `script`, a token a step. While `paused` it makes no progress."""
 
-    vocab_size, max_length, defaults = VOCAB_SIZE, 400, Sampling()
+    vocab_size, max_length, defaults, eos_ids = VOCAB_SIZE, 400, Sampling(), (2,)
 
     def __init__(self, folder):
         self.tokenizer = Tokenizer.load(write_tokenizer(folder, TOOL_TEMPLATE, add_bos=True))

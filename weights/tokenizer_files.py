@@ -43,9 +43,26 @@ def optional_tokenizer(config: ConfigDict, source: Source) -> Tokenizer | None:
 
 
 def own_tokenizer(source: Source, chat_template: str = "") -> Tokenizer | None:
-    """An adapter without one has its base's."""
+    """Returns a source's tokenizer. An adapter without one has its base's, under any template of its own."""
     tokenizer = find_tokenizer(source.repository, chat_template)
-    return own_tokenizer(source.adapter.base, chat_template) if tokenizer is None and source.adapter else tokenizer
+    if tokenizer or source.adapter is None or source.repository is None:
+        return tokenizer
+    own_template = source.repository.folder / "chat_template.jinja"
+    return own_tokenizer(source.adapter.base, chat_template or (str(own_template) if own_template.is_file() else ""))
+
+
+def adapter_tokenizer(config: ConfigDict, source: Source) -> Tokenizer:
+    """Returns the tokenizer of an adapter in `serve.adapters`.
+
+    The config's `tokenizer` section is written for the served model. It applies to an adapter too, unless that was
+    trained under another chat template than its base has.
+    """
+    assert source.adapter is not None
+    if (config.source or config.chat_template) and (own := own_tokenizer(source)) and own.chat_template:
+        base = own_tokenizer(source.adapter.base)
+        if base is None or base.chat_template != own.chat_template:
+            return own
+    return open_tokenizer(config, source)
 
 
 def open_tokenizer(config: ConfigDict, source: Source) -> Tokenizer:
