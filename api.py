@@ -6,6 +6,7 @@ import functools
 import gc
 import logging
 import os
+import signal
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -219,13 +220,13 @@ class Trainer:
             deadline = deadline_from_now(self.config)  # a notebook may have waited since the trainer was made
             loop = self._open()
             loop.job = dataclasses.replace(loop.job, deadline=deadline)
-            with runtime.deferred_interrupt() as interrupted:
-                try:
-                    loop.run(interrupted.is_set)
-                except Stopped:
-                    if not interrupted.is_set():
-                        raise
-        if interrupted.is_set():
+            try:
+                loop.run()
+                interrupted = signal.SIGINT in loop.caught_signals  # during the last step
+            except Stopped as stopped:
+                if not (interrupted := stopped.signal_number == signal.SIGINT):
+                    raise
+        if interrupted:
             raise KeyboardInterrupt("The last step is saved. fit() goes on from it.")
         return self.metrics
 
@@ -239,7 +240,7 @@ class Trainer:
 
     def step(self, batch: Work) -> Line:
         """Trains on the batch and returns its metrics. It evaluates and saves where the config says."""
-        if self._loop is None or not hasattr(self._loop, "speed"):
+        if self._loop is None or self._loop.speed is None:
             raise UserError("This batch is from before the trainer was closed. Take the next one from batches().")
         return self._loop.step(batch)
 
@@ -317,8 +318,26 @@ def _constant(objective: Objective) -> Callable[[ConfigDict], Objective]:
 
 def _start(config: ConfigDict) -> None:
     """What the scripts set for their process, as far as this one has not chosen otherwise."""
-    if not (log := logging.getLogger("meshlm")).hasHandlers():
+    if not (log := logging.getLogger("meshlm")).handlers and not _program_set_up_logging():
         log.addHandler(logging.StreamHandler(sys.stdout))
         log.setLevel(log.level or logging.INFO)
         log.propagate = False
     runtime.start(config.platform)
+
+
+def _program_set_up_logging() -> bool:
+    """Returns whether the root logger has more than a bare `logging.basicConfig()` gives it.
+
+    That much says nothing of the program: absl makes the call when Orbax is imported, here or by the program itself.
+    """
+    root = logging.getLogger()
+
+    def is_default(handler: logging.Handler) -> bool:
+        return (
+            type(handler) is logging.StreamHandler
+            and handler.stream in (sys.stderr, sys.__stderr__)
+            and handler.level == logging.NOTSET
+            and getattr(handler.formatter, "_fmt", None) == logging.BASIC_FORMAT
+        )
+
+    return bool(root.handlers) and (root.level != logging.WARNING or not all(map(is_default, root.handlers)))

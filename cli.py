@@ -16,6 +16,7 @@ from ml_collections import ConfigDict
 
 from .configs.loading import load_config
 from .errors import UserError
+from .hosts import Interrupted
 from .runtime import pass_over_absent_tpus
 
 flags.DEFINE_string("config", "", "A recipe: a Python or JSON file, or the name of one in configs/.")
@@ -55,6 +56,9 @@ def run(main: Callable[..., None], takes_command: bool = False) -> NoReturn:
             main(configure(), *arguments[1:])
         except (UserError, OSError) as error:
             sys.exit(f"Error: {error}")
+        except Interrupted as interrupted:
+            print(interrupted, file=sys.stderr)
+            sys.exit(interrupted.exit_code)
         except KeyboardInterrupt:
             print("Interrupted.", file=sys.stderr)
             sys.exit(130)

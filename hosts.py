@@ -10,12 +10,14 @@ import itertools
 import json
 import logging
 import os
+import select
 import signal
+import socket
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -29,9 +31,21 @@ from .errors import UserError
 
 _PATIENCE_MS = 7 * 24 * 3600 * 1000  # a slow host is waited for; a dead one is found by its heartbeat
 _FAREWELL_MS = 5000
-_VERDICT = "meshlm/verdict"  # why the job failed; empty once it has ended well
+_VERDICT = "meshlm/verdict"  # the exit code and why the job failed; empty once it has ended well
+_UNWIND_SECONDS = 2  # after a signal that does not wait, the main thread has this long to release what it holds
+_STOP_SIGNALS = {signal.SIGINT: "Ctrl-C", signal.SIGTERM: "SIGTERM"}
+_deferring = threading.Event()  # set within `deferred_signals`
 _gathered: list[str] = []
 _rounds = itertools.count()
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM ends the job now, without a new checkpoint."""
+
+    def __init__(self, number: int):
+        how = "The run did not wait to save. The same command goes on from its latest checkpoint, if it has one."
+        super().__init__(f"{stopped_by(number)} {how}")
+        self.exit_code = 128 + number
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,27 +78,39 @@ def find_cluster(coordinator: str | None, count: int | None, index: int | None) 
 
 @contextlib.contextmanager
 def together(cluster: Cluster | None, heartbeat_seconds: int = 100) -> Iterator[None]:
-    """Joins the job. An exception on one host ends all of them with its message, whatever they are waiting for."""
+    """Joins the job. An exception on one host ends all of them with its message, whatever they are waiting for.
+
+    So do Ctrl-C and SIGTERM, except within `deferred_signals`.
+    """
     if cluster is None:
-        yield
+        with _ending_on_signals(_exit_now):
+            yield
         return
-    jax.distributed.initialize(**dataclasses.asdict(cluster), heartbeat_timeout_seconds=heartbeat_seconds)
+    with _ending_on_signals(_exit_now):  # this waits minutes for hosts that do not come
+        jax.distributed.initialize(**dataclasses.asdict(cluster), heartbeat_timeout_seconds=heartbeat_seconds)
     if cluster.coordinator_bind_address:
         _keep_gloo_on(cluster.coordinator_bind_address.rpartition(":")[0].strip("[]"))
     watcher = threading.Thread(target=_await_verdict, daemon=True)
     watcher.start()
-    try:
-        if not is_first():
-            logging.getLogger("meshlm").setLevel(logging.ERROR)
-        yield
-        barrier()
-    except BaseException as error:
-        if not isinstance(error, UserError | OSError | KeyboardInterrupt):
-            traceback.print_exc()
-        message = f"process {distributed.global_state.process_id}: {str(error) or type(error).__name__}"
-        _pronounce(message)
+
+    def end_all(message: str, exit_code: int) -> NoReturn:
+        _pronounce(f"{exit_code} {message}")
         watcher.join(2 * _FAREWELL_MS / 1000)
-        _abort(message)  # the coordinator is gone
+        _abort(message, exit_code)  # the coordinator is gone
+
+    # JAX has just taken SIGTERM for its preemption service, which would hold it back until the first step has run.
+    with _ending_on_signals(end_all):
+        try:
+            if not is_first():
+                logging.getLogger("meshlm").setLevel(logging.ERROR)
+            yield
+            barrier()
+        except Interrupted as interrupted:
+            end_all(str(interrupted), interrupted.exit_code)
+        except BaseException as error:
+            if not isinstance(error, UserError | OSError):
+                traceback.print_exc()
+            end_all(f"Error: process {distributed.global_state.process_id}: {str(error) or type(error).__name__}", 1)
     _pronounce("")
     watcher.join()
 
@@ -148,20 +174,104 @@ def fetch(array: jax.Array) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def stop_requests() -> Iterator[Callable[[], bool]]:
-    """Gives a function to call once a step. After SIGTERM to any host, it is true on all of them at the same step."""
-    if count() > 1:  # JAX has caught the signal since the start, and settles on a step in the background
-        calls = itertools.count(1)
-        yield lambda: multihost_utils.reached_preemption_sync_point(next(calls))
-    elif threading.current_thread() is threading.main_thread():
-        caught: list[int] = []
-        before = signal.signal(signal.SIGTERM, lambda number, _: caught.append(number))
+def deferred_signals() -> Iterator[list[int]]:
+    """Gives a list to which Ctrl-C and SIGTERM only add their numbers. A second Ctrl-C raises `Interrupted`."""
+    caught: list[int] = []
+
+    def note(number: int) -> None:
+        if number == signal.SIGINT and number in caught:
+            raise Interrupted(number)
+        caught.append(number)
+
+    with _handling_signals(note):
+        _deferring.set()
         try:
-            yield lambda: bool(caught)
+            yield caught
         finally:
-            signal.signal(signal.SIGTERM, before)
-    else:  # signals belong to whoever has the main thread
-        yield lambda: False
+            _deferring.clear()
+
+
+def agreed_signal(caught: Sequence[int]) -> int | None:
+    """Returns the signal that any host has caught, the same on all of them, or None. Every host must call it.
+
+    Ctrl-C wins over SIGTERM, after which a launcher would start the job again. This is called at every step, so unlike
+    `gather` it sends nothing but one barrier and one read until there is a signal.
+    """
+    if count() == 1:
+        return min(caught, default=None)
+    folder = f"meshlm/signals/{next(_rounds)}/"
+    if caught:
+        _client().key_value_set(f"{folder}{distributed.global_state.process_id}", str(int(min(caught))))
+    _client().wait_at_barrier("meshlm/signals", _PATIENCE_MS)  # one name, since the coordinator keeps each for ever
+    return min((int(number) for _, number in _client().key_value_dir_get(folder)), default=None)
+
+
+def stopped_by(number: int) -> str:
+    """Returns the sentence that says which signal ended the job."""
+    return f"Stopped by {_STOP_SIGNALS[signal.Signals(number)]}."
+
+
+def leave_broken_pipes() -> None:
+    """Moves the output off pipes that have no reader. In `train.py | tee log`, Ctrl-C ends `tee` before the save."""
+    for descriptor in (2, 1):
+        poller = select.poll()
+        poller.register(descriptor, select.POLLOUT)
+        if any(events & (select.POLLERR | select.POLLHUP) for _, events in poller.poll(0)):
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(2 if descriptor == 1 else nowhere.fileno(), descriptor)
+
+
+@contextlib.contextmanager
+def _handling_signals(handler: Callable[[int], None]) -> Iterator[None]:
+    """Signals belong to the main thread, so in any other this does nothing."""
+    numbers = _STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, lambda number, _: handler(number)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
+
+
+@contextlib.contextmanager
+def _ending_on_signals(end: Callable[[str, int], NoReturn]) -> Iterator[None]:
+    """A signal that is not deferred raises `Interrupted`, and `end` is called if the process is still there after it.
+
+    Python runs a handler only when the main thread comes back from a compilation, a collective or a wait for a save,
+    and then once for any number of signals. A thread that reads the wakeup socket sees each signal as it comes.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    reader, writer = socket.socketpair()
+
+    def interrupt(number: int) -> None:
+        raise Interrupted(number)
+
+    def watch() -> None:
+        received: list[int] = []
+        with reader:
+            while byte := reader.recv(1):
+                if (number := byte[0]) not in _STOP_SIGNALS:
+                    continue
+                received.append(number)
+                if not _deferring.is_set() or received.count(signal.SIGINT) > 1:
+                    leave_broken_pipes()
+                    time.sleep(_UNWIND_SECONDS)
+                    end(str(interrupted := Interrupted(number)), interrupted.exit_code)
+                elif number == signal.SIGINT:
+                    with contextlib.suppress(OSError):
+                        os.write(2, b"\nFinishing the step and saving it. Press Ctrl-C again to stop without saving.\n")
+
+    writer.setblocking(False)
+    before = signal.set_wakeup_fd(writer.fileno())
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        with _handling_signals(interrupt):
+            yield
+    finally:
+        signal.set_wakeup_fd(before)
+        writer.close()
 
 
 def _slurm(environment: Mapping[str, str]) -> Cluster | None:
@@ -220,17 +330,31 @@ def _await_verdict() -> None:
             break
         except jax.errors.JaxRuntimeError as error:
             if "DEADLINE_EXCEEDED" not in str(error):
-                _abort("The coordinator, process 0, is gone. Run the command again to resume.")
+                _abort("Error: The coordinator, process 0, is gone. Run the command again to resume.", 1)
     if verdict:
-        _abort(verdict)
+        exit_code, _, message = verdict.partition(" ")
+        _abort(message, int(exit_code))
 
 
-def _abort(message: str) -> NoReturn:
+def _abort(message: str, exit_code: int) -> NoReturn:
     """An ordinary exit would wait for the main thread, which may be in a collective that never ends."""
-    sys.stdout.flush()
-    print(f"Error: {message}", file=sys.stderr, flush=True)
+    _last_words(message)
     with contextlib.suppress(jax.errors.JaxRuntimeError):
         _client().wait_at_barrier("meshlm/farewell", _FAREWELL_MS)
     if distributed.global_state.service:
         time.sleep(1)  # JAX crashes a process that outlives the coordinator
-    os._exit(1)
+    os._exit(exit_code)
+
+
+def _exit_now(message: str, exit_code: int) -> NoReturn:
+    _last_words(message)
+    os._exit(exit_code)
+
+
+def _last_words(message: str) -> None:
+    with contextlib.suppress(OSError):  # a closed pipe must not keep the process alive
+        if sys.stdout.isatty():
+            sys.stdout.write("\x1b[?25h\n")  # the progress bar has hidden the cursor
+        sys.stdout.flush()
+    with contextlib.suppress(OSError):
+        print(message, file=sys.stderr, flush=True)

@@ -7,7 +7,6 @@ configs/base.py lists the keys.
 
 import logging
 import shlex
-import signal
 import sys
 
 import jax
@@ -64,9 +63,9 @@ def main(config: ConfigDict) -> None:
             metrics = train(job)
         except Stopped as stopped:
             print(stopped, flush=True)
-            metrics = None
+            metrics, exit_code = None, stopped.exit_code
     if metrics is None:
-        sys.exit(128 + signal.SIGTERM)  # so that a launcher can tell it from a finished run
+        sys.exit(exit_code)  # so that a launcher can tell it from a finished run
     if not hosts.is_first():
         return
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ from family_cases import write_case
 from tiny import SIZES, column, our_logits, random_tokens, run, their_logits
 from tiny_tokenizer import write_tokenizer
 
+import meshlm
 from end_to_end.benchmarks.grpo_peer import train_with_trl
 from meshlm.configs.loading import load_config
 from meshlm.errors import UserError
@@ -201,6 +203,27 @@ def test_a_reward_model_scores_with_its_own_tokenizer(settings, tmp_path):
         chat = [*sample["prompt"], {"role": "assistant", "content": sample["completion"]}]
         ids = tokenizer.apply_chat_template(chat, return_tensors="pt", return_dict=True)["input_ids"]
         assert sample["reward"] == pytest.approx(2 * judge(ids).logits.item(), abs=1e-3)
+
+
+def test_an_evaluation_between_a_rollout_and_its_step_leaves_the_training_line_alone(settings, tmp_path, monkeypatch):
+    clock, hours = time.perf_counter, []
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + 3600 * len(hours))
+
+    def slow_when_held_out(completions, bound):
+        held_out = bound[0] == 0
+        hours.extend([1] * held_out)
+        return [100.0 * held_out] * len(completions)
+
+    settings |= {"objective.rewards": [low_ids, slow_when_held_out], "train.steps": 2}
+    held_out = [{"prompt": [{"role": "user", "content": text}], "bound": 0} for text in ("in of", "of in")]
+    with meshlm.Trainer(settings, eval_data=held_out, devices=jax.devices()[:1]) as trainer:
+        batch = next(trainer.batches())
+        assert trainer.evaluate()["eval_reward"] == 100
+        line = trainer.step(batch)
+    samples = [json.loads(text) for text in (tmp_path / "run" / "completions.jsonl").read_text().splitlines()]
+    assert {sample["prompt"][0]["content"] for sample in samples} == set(QUESTIONS[:2])
+    assert 0 < line["reward"] < 1 and line["reward_slow_when_held_out"] == 0
+    assert hours and line["step_seconds"] < 3600
 
 
 def test_a_reward_that_fails_is_named_and_the_steps_before_are_saved(settings, tmp_path):

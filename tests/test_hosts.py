@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 
 
 @contextlib.contextmanager
-def two_hosts(settings, tmp_path, second=None):
+def two_hosts(settings, tmp_path, second=None, arguments=()):
     """Each has two devices, and prints to a file. `second` changes the settings of process 1."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -30,7 +30,7 @@ def two_hosts(settings, tmp_path, second=None):
         for index, own in enumerate((settings, settings | (second or {}))):
             place = [f"--coordinator={address}", "--process_count=2", f"--process_id={index}", "--heartbeat_seconds=20"]
             with (tmp_path / f"{index}.log").open("w") as log:
-                command = [sys.executable, "train.py", *place, *flags(own)]
+                command = [sys.executable, "train.py", *place, *arguments, *flags(own)]
                 environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
                 processes.append(subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log))
         yield processes

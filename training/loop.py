@@ -4,9 +4,10 @@ import contextlib
 import functools
 import logging
 import math
+import re
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -30,10 +31,27 @@ from .watch import Profiler, Speedometer, histograms
 
 log = logging.getLogger(__name__)
 _DONE = "This run has already done %d steps. Raise train.steps or train.epochs to go on."
+_SAVED = "Step %d is saved; run the same command to go on."
 
 
 class Stopped(Exception):
-    """SIGTERM ended the run before its last step, and it is saved."""
+    """Ctrl-C or SIGTERM ended the run before its last step, and it is saved."""
+
+    def __init__(self, signal_number: int, step: int):
+        super().__init__(f"{hosts.stopped_by(signal_number)} {_SAVED % step}")
+        self.signal_number = signal_number
+        self.exit_code = 128 + signal_number  # as a shell reports a process that the signal ended
+
+
+class _PausableSpeedometer(Speedometer):
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leaves the time of the block out of the next reading."""
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._since += time.perf_counter() - began
 
 
 def train(job: Job) -> Metrics:
@@ -52,7 +70,9 @@ class Loop:
         self.job, self.config, self.cleanup = job, job.config, cleanup
         self.unread: deque[tuple[int, Means]] = deque()  # steps that have not been checked for being finite
         self.save_due = False
-        self.rollout: Rollout | None = None  # the latest
+        self.rollout: Rollout | None = None  # of the latest training batch
+        self.speed: _PausableSpeedometer | None = None  # from the first call of `works` on
+        self.caught_signals: list[int] = []  # by this host, during `run`
         self.pruner = Pruner(job.config.prune, job.program) if job.program.policy.forms.pruned else None
         self.profiler = Profiler(job.config.log.profile, str(job.folder.path / "tensorboard"))
         fingerprints = {key: feed.fingerprint() for key, feed in job.feeds.items()}
@@ -61,9 +81,10 @@ class Loop:
             job.folder.claim(job.source, job.tokenizer, fingerprints, job.program.policy.forms)
         self.saver = Saver(job, cleanup)
         self.now = self.saver.begin()
-        kept = self.now.step if job.folder.step else 0
+        # This is before the folder's latest checkpoint where that one was damaged.
+        self.resumed_step = self.now.step if job.folder.step else 0
         self.metrics = cleanup.enter_context(
-            contextlib.closing(Metrics(job.folder.path if writes else None, kept, job.config))
+            contextlib.closing(Metrics(job.folder.path if writes else None, self.resumed_step, job.config))
         )
         cleanup.callback(self._flush)
         self.display = Display(self.config.log, self.now.step, job.steps, job.program.objective.shown)
@@ -75,33 +96,34 @@ class Loop:
         if not job.folder.step and not self.config.eval.only:
             self.evaluate()
 
-    def run(self, interrupted: Callable[[], bool] = lambda: False) -> None:
-        """It saves and stops when `interrupted` says so, as it does on SIGTERM."""
+    def run(self) -> None:
+        """Trains to the last step. After Ctrl-C or SIGTERM to any host, it saves the step and raises `Stopped`."""
         now, start = self.now, self.now.step
         if self.config.eval.only:
             self.evaluate()
             return
-        asked_to_stop = self.cleanup.enter_context(hosts.stop_requests())
+        self.caught_signals = self.cleanup.enter_context(hosts.deferred_signals())
         for work in self.works():
             means, rate, last = self._update(work)
-            signalled, late = (asked_to_stop() or interrupted()) and not last, self._out_of_time() and not last
-            self._after_step(means, rate, last, signalled or late, hurried=signalled)
-            if signalled or late:
+            signal_number = None if last else hosts.agreed_signal(self.caught_signals)
+            stops = signal_number is not None or (self._out_of_time() and not last)
+            self._after_step(means, rate, last, must_save=stops, hurried=signal_number is not None)
+            if stops:
                 self.saver.wait()
-                saved = f"Step {now.step} is saved; run the same command to go on."
-                if signalled:
-                    raise Stopped(f"Stopped by SIGTERM. {saved}")
-                log.info("Stopped by train.time_limit. %s", saved)
+                if signal_number is not None:
+                    hosts.leave_broken_pipes()
+                    raise Stopped(signal_number, now.step)
+                log.info("Stopped by train.time_limit. %s", _SAVED % now.step)
                 return
         if now.step == start:
             log.info(_DONE, start)
-        self.saver.wait()  # while SIGTERM is still caught
+        self.saver.wait()  # while signals are still deferred
 
     def works(self) -> Iterator[Work]:
         """Those of the steps that are left."""
         if self.config.eval.only:
             raise UserError("With eval.only there is nothing to train on.")
-        self.speed = Speedometer(self.job.program, self.config.log.lean)
+        self.speed = _PausableSpeedometer(self.job.program, self.config.log.lean)
         self._reading.close()  # an earlier call's
         return self.speed.timed(self._reading.enter_context(contextlib.closing(self._works())))
 
@@ -110,14 +132,19 @@ class Loop:
         return self._after_step(*self._update(work), must_save=False, must_log=True)
 
     def save(self) -> None:
-        """Unless this step is saved already."""
-        if self.now.step not in (self.saver.latest, self.job.folder.step):
-            if not _all_finite(self.now.state.params):
-                raise _diverged(f"Step {self.now.step} leaves weights that are not finite")
-            self._count_skipped(leave=0)
-            self._flush()
-            self.saver.save(self.now, {})
-        self.saver.wait()
+        """Writes a checkpoint of the current step, unless it has one, and waits for it."""
+        with self._untimed():
+            if self.now.step not in (self.saver.latest, self.resumed_step):
+                if not _all_finite(self.now.state.params):
+                    raise _diverged(f"Step {self.now.step} leaves weights that are not finite")
+                self._count_skipped(leave=0)
+                self._flush()
+                self.saver.save(self.now, {})
+            self.saver.wait()
+
+    def _untimed(self) -> contextlib.AbstractContextManager[None]:
+        """Keeps what a caller does between two steps out of the next step's speed."""
+        return self.speed.paused() if self.speed else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _saving_on(self, kind: type[UserError], start: int) -> Iterator[None]:
@@ -128,11 +155,7 @@ class Loop:
             if self.now.step == start or not _all_finite(self.now.state.params):
                 raise
             self.save()
-            advice = (
-                "Mend the row without changing the file's size, and the same command goes on; or start a new run_dir"
-                f" from --model={self.job.folder.path}."
-            )
-            advice = "The same command goes on from it." if isinstance(error, RewardFailed) else advice
+            advice = _advice_after(error, self.now.step, run_dir=str(self.job.folder.path))
             raise UserError(f"{error}\nStep {self.now.step} is saved. {advice}") from error
 
     def _works(self) -> Generator[Work, None, None]:
@@ -141,15 +164,17 @@ class Loop:
             self._saving_on(UserError, now.step),
             contextlib.closing(feed.steps(now.step, self.job.steps, now.position)) as steps,
         ):
-            yield from (self._completed(feed, work, (0, now.step)) for work in steps)
+            for work in steps:
+                work, self.rollout = self._completed(feed, work, (0, now.step))
+                yield work
 
-    def _completed(self, feed: Feed, work: Work, number: tuple[int, int]) -> Work:
-        """Where the objective trains on the model's own completions, they are made now, with the latest weights."""
+    def _completed(self, feed: Feed, work: Work, number: tuple[int, int]) -> tuple[Work, Rollout | None]:
+        """Returns the batch and its rollout. Where the objective needs completions, the latest weights write them."""
         if self.job.rollouts is None:
-            return work
+            return work, None
         params = self.now.fixed.frozen | self.now.state.params
-        self.rollout = self.job.rollouts([prompt for (prompt,) in work.prompts], params, number)
-        return feed.pack(work, self.rollout.examples, number[1])
+        rollout = self.job.rollouts([prompt for (prompt,) in work.prompts], params, number)
+        return feed.pack(work, rollout.examples, number[1]), rollout
 
     def _update(self, work: Work) -> tuple[Means, float, bool]:
         """The step's figures, its learning rate, and whether it is the last."""
@@ -167,6 +192,7 @@ class Loop:
     ) -> Line:
         """Logs, evaluates and saves, as each is due. Otherwise the host does not wait for the devices."""
         config, now = self.config, self.now
+        assert self.speed is not None
         must_save = must_save or (last and config.checkpoint.last)
         evaluates = last or _due(now.step, config.eval.every)
         watches = bool(self.job.watched) and (last or _due(now.step, config.log.histogram_every))
@@ -189,7 +215,7 @@ class Loop:
             watched = {name: now.state.params[name] for name in self.job.watched}
             self.metrics.write_histograms(now.step, histograms(watched, self.job.program.layout))
         if evaluates or (saves and not hurried and "eval_" in config.checkpoint.best):
-            with self._saving_on(RewardFailed, self.job.folder.step):
+            with self._saving_on(RewardFailed, self.resumed_step):
                 line = line | self.evaluate()
         self.speed.restart()
         if saves:
@@ -225,13 +251,17 @@ class Loop:
             log.warning("%s, and is skipped.", what)
 
     def evaluate(self) -> Line:
-        if not (feed := self.job.feeds.get("data.eval")):
-            return {}
+        """Logs and returns the held-out figures. The next training line is as it would be without this."""
+        with self._untimed():
+            return self._evaluate(feed) if (feed := self.job.feeds.get("data.eval")) else {}
+
+    def _evaluate(self, feed: Feed) -> Line:
         evaluate = functools.partial(self.job.program.evaluate, self.now.state.params, self.now.fixed)
         parts, rollouts = [], []
         for number, work in enumerate(feed.steps()):  # with the same draws each time, so that evaluations compare
-            parts += [jax.device_get(evaluate(each)) for each in self._completed(feed, work, (1, number)).microbatches]
-            rollouts += [self.rollout.means] if self.rollout else []
+            work, rollout = self._completed(feed, work, (1, number))
+            parts += [jax.device_get(evaluate(each)) for each in work.microbatches]
+            rollouts += [rollout.means] if rollout else []
         means = add_up(parts) | (add_up(rollouts) if rollouts else {})
         means.pop("rollout_seconds", None)
         figures = {f"eval_{name}": value for name, value in _divide(means).items()}
@@ -250,12 +280,27 @@ class Loop:
         self.job.folder.check_claim()
         self.saver.check()
         self.metrics.write(line)
+        if self.caught_signals:
+            hosts.leave_broken_pipes()
         self.display.show(line)
 
 
 @jax.jit
 def _all_finite(params: Params) -> jax.Array:
     return jnp.stack([jnp.isfinite(each).all() for each in params.values()]).all()
+
+
+def _advice_after(error: UserError, step: int, run_dir: str) -> str:
+    """Returns how to go on from the saved step, after a reward has failed or a stream has reached a bad row."""
+    resume = f"then run the same command to continue from step {step}."
+    if isinstance(error, RewardFailed):
+        return f"Fix the reward, {resume}"
+    # A position in a stream is a byte offset, so a resume refuses a file whose size or sampled stretches differ.
+    otherwise = f"If that is refused as other data, start from the saved weights: --model={run_dir} and a new run_dir."
+    if place := re.match(r"(?P<file>.+?), (?P<row>(line|row) \d+)", str(error)):
+        keep_size = "Keep the file's size in bytes, for example by padding the row with spaces."
+        return f"Fix {place['row']} of {place['file']}, {resume} {keep_size} {otherwise}"
+    return f"Fix the cause, {resume} {otherwise}"
 
 
 def _diverged(what: str) -> UserError:

@@ -3,7 +3,9 @@
 import contextlib
 import hashlib
 import json
+import logging
 import math
+import os
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,6 +18,7 @@ from .. import hosts, storage
 from ..configs.loading import plain
 from ..errors import UserError
 
+log = logging.getLogger(__name__)
 Line = dict[str, float]
 UPLOAD_SECONDS = 30
 
@@ -36,9 +39,8 @@ class Metrics:
         self._sinks: list[_Files | _WandB] = []
         if folder and (hosts.is_first() or config.log.all_hosts):
             own = folder if hosts.is_first() else folder / f"process-{hosts.index()}"
-            file = own / "metrics.jsonl"
-            written = file.read_text().split("\n")[:-1] if start and file.exists() else []  # the last may be cut short
-            self.lines = [line for line in map(_decode, written) if step_of(line) <= start]
+            written = _lines_up_to(own / "metrics.jsonl", start) if start else []
+            self.lines = [_decode(line) for line in written]
             self._sinks += [_WandB(folder, config, resumes=start > 0)] if config.wandb.project else []
             self._sinks.append(_Files(own, self.lines, start))
 
@@ -62,7 +64,7 @@ class Metrics:
     def flush(self) -> None:
         """Call it before a checkpoint is saved: the lines up to there are never written again."""
         if self._sinks:
-            self._sinks[-1].upload()  # type: ignore[union-attr]
+            self._sinks[-1].flush()  # type: ignore[union-attr]
 
     def close(self) -> None:
         for sink in reversed(self._sinks):
@@ -117,7 +119,7 @@ class _Files:
         self._folder, self._local = folder, storage.scratch() if storage.is_remote(folder) else folder
         storage.write(self._local / "metrics.jsonl", "".join(map(_encode, lines)).encode())
         if (completions := folder / "completions.jsonl").exists():
-            kept = [line for line in completions.read_bytes().split(b"\n")[:-1] if json.loads(line)["step"] <= start]
+            kept = _lines_up_to(completions, start)
             storage.write(self._local / completions.name, b"".join(line + b"\n" for line in kept))
         (self._local / "tensorboard").mkdir(exist_ok=True)
         self._text = (self._local / "metrics.jsonl").open("a", buffering=1)
@@ -149,6 +151,13 @@ class _Files:
         with (self._local / "completions.jsonl").open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(each, ensure_ascii=False, default=str) + "\n" for each in samples)
 
+    def flush(self) -> None:
+        """Makes the lines so far outlast a power cut, as the checkpoint that follows will."""
+        for file in self._local.glob("*.jsonl"):
+            with file.open("rb") as stream:
+                os.fsync(stream.fileno())
+        self.upload()
+
     def upload(self) -> None:
         if self._local is not self._folder:
             storage.copy(self._local, self._folder)
@@ -172,7 +181,27 @@ def _encode(line: Line) -> str:
     return json.dumps(finite_or_null(line)) + "\n"
 
 
-def _decode(text: str) -> Line:
+def _lines_up_to(file: Path, last_step: int) -> list[bytes]:
+    """Returns the whole lines of a JSON Lines file that belong to steps up to `last_step`.
+
+    A kill may cut the last line short. After a power cut, any block that had not reached the disk reads as NUL bytes,
+    also where a later block had.
+    """
+    *lines, _ = file.read_bytes().split(b"\n") if file.exists() else [b""]
+    kept, damaged = [], 0
+    for line in lines:
+        line = line.rpartition(b"\0")[2]
+        try:
+            if step_of(json.loads(line)) <= last_step:
+                kept.append(line)
+        except (ValueError, KeyError, TypeError):
+            damaged += 1
+    if damaged:
+        log.warning("%s has %d damaged line(s), which are dropped.", file, damaged)
+    return kept
+
+
+def _decode(text: bytes) -> Line:
     return {name: math.nan if value is None else value for name, value in json.loads(text).items()}
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
+from ..configs.loading import plain
 from ..configs.presets import PRESETS
 from ..errors import UserError, check_choice
 from ..inputs.tokenizer import Tokenizer
@@ -29,6 +30,7 @@ class Models(NamedTuple):
 
 
 def open_model(config: ConfigDict) -> Source:
+    """Returns the model that `model.source` names, or else the preset with `model.fields`."""
     if not config.model.source and config.model.preset:
         trains = config.tokenizer.train_vocab and not config.tokenizer.source
         vocabulary = {"vocab_size": config.tokenizer.train_vocab} if trains else {}
@@ -37,7 +39,17 @@ def open_model(config: ConfigDict) -> Source:
         raise UserError(
             "model.fields changes a preset. Set model.preset, or leave it empty to use model.source as it is."
         )
-    return open_source(config.model.source)
+    source = open_source(config.model.source)
+    # Beside a source, the preset and its fields only describe it, for a plan that cannot reach it.
+    for field, value in plain(config.model.fields).items():
+        if (own := source.config.get(field)) != value:
+            has = f"has {own!r}" if field in source.config else "does not set it"
+            raise UserError(
+                f"model.fields sets {field} to {value!r}, but {source.name} {has}, and the fields change only a preset."
+                " To train that model as it is, add --config.model.fields={}. To change it, edit config.json in a copy"
+                " of its folder. To train the preset from random weights, leave model.source empty."
+            )
+    return source
 
 
 def models_for(config: ConfigDict, objective: Objective, source: Source, tokenizer: Tokenizer | None) -> Models:
