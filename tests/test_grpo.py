@@ -205,6 +205,7 @@ def test_a_reward_model_scores_with_its_own_tokenizer(settings, tmp_path):
         assert sample["reward"] == pytest.approx(2 * judge(ids).logits.item(), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_an_evaluation_between_a_rollout_and_its_step_leaves_the_training_line_alone(settings, tmp_path, monkeypatch):
     clock, hours = time.perf_counter, []
     monkeypatch.setattr(time, "perf_counter", lambda: clock() + 3600 * len(hours))

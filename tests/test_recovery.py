@@ -61,21 +61,24 @@ def test_logs_that_a_power_cut_left_with_nul_bytes_are_resumed(tmp_path, tail):
         assert (tmp_path / name).read_bytes() == b"".join(texts)
 
 
-def test_the_advice_after_a_streams_bad_row_names_it_and_works(settings, tmp_path):
+@pytest.mark.slow
+def test_the_advice_after_a_streams_bad_row_names_it_and_works(settings, tmp_path, monkeypatch):
+    monkeypatch.setattr("meshlm.training.feed.SAMPLED_STEPS", 2)  # so that a small file is not all read beforehand
+    monkeypatch.setattr("meshlm.inputs.streams._UNSHUFFLED_TOKENS", 64)
     file = tmp_path / "rows.jsonl"
-    rows = [json.dumps({"text": "the sky is blue " * 3, "unused": "x" * 600}) for _ in range(6000)]
-    good = rows[5600]
-    rows[5600] = good.replace('"text"', '"txet"')
+    good = json.dumps({"text": "the sky is blue", "unused": "x" * 20_000})
+    rows = [good] * 100
+    rows[90] = good.replace('"text"', '"txet"')
     file.write_text("\n".join(rows) + "\n")
-    settings |= {"data.train": str(file), "data.stream_bytes": 0, "train.batch_size": 500, "train.steps": 12}
-    with pytest.raises(UserError, match=r"Fix line 5601 of \S*rows.jsonl, then run the same command") as error:
+    settings |= {"data.train": str(file), "data.stream_bytes": 0, "train.steps": 25}
+    with pytest.raises(UserError, match=r"Fix line 91 of \S*rows.jsonl, then run the same command") as error:
         run(settings)
     step = int(re.search(r"to continue from step (\d+)\.", str(error.value))[1])
     assert saved_steps(tmp_path / "run") == [step]
-    rows[5600] = json.dumps({"text": "shorter"}).ljust(len(good))
+    rows[90] = json.dumps({"text": "shorter"}).ljust(len(good))
     file.write_text("\n".join(rows) + "\n")
     run(settings)
-    assert column(read_metrics(tmp_path / "run"), "step").tolist() == list(range(1, 13))
+    assert column(read_metrics(tmp_path / "run"), "step").tolist() == list(range(1, 26))
 
 
 def test_fields_beside_a_source_must_be_its_own(llama, tmp_path, monkeypatch):

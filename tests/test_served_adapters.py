@@ -39,17 +39,18 @@ def served(llama, tmp_path_factory):
     model = write_adapter(llama, folder).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(write_tokenizer(folder, TEMPLATE))
     prompt = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
-    ids = model.generate(input_ids=torch.tensor([prompt]), max_new_tokens=8, do_sample=False, eos_token_id=None)
+    ids = model.generate(input_ids=torch.tensor([prompt]), max_new_tokens=24, do_sample=False, eos_token_id=None)
     answer = ids[0, len(prompt) :].tolist()
-    eos = next(token for token in answer[2:] if token > 258 and token not in [*prompt, *answer[:2]])
+    eos = next(token for token in answer[2:] if token not in [*prompt, *answer[:2]])
     answer = answer[: answer.index(eos) + 1]
     file = folder / "tokenizer_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"eos_token": tokenizer.convert_ids_to_tokens(eos)}))
-    settings = {"serve.adapters": f"own={folder}", "sampling.temperature": 0, "sampling.max_tokens": 12}
+    settings = {"serve.adapters": f"own={folder}", "sampling.temperature": 0, "sampling.max_tokens": 30}
     return Served(engine_for(llama, **settings), folder, prompt, answer, tokenizer.decode(answer[:-1]).rstrip("\ufffd"))
 
 
-def test_http_uses_the_adapters_template_and_stop_token(served):
+def test_http_uses_the_adapters_template_and_stop_token(served, monkeypatch):
+    monkeypatch.setattr(served.engine, "warm_up", lambda: None)  # it would compile every size of step
     with serving(served.engine, adapters={"own": ""}) as site:
         reply = site.client.chat.completions.create(model="own", messages=MESSAGES)
         assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == (served.text, "stop")
@@ -69,7 +70,7 @@ def test_the_terminal_chat_uses_the_adapters_template_and_stop_token(served, mon
 
 
 def test_beam_search_uses_the_adapter_and_its_stop_token(served):
-    (best,) = beam_search(served.engine, served.prompt, Sampling(max_tokens=12, adapter="own"), width=1)
+    (best,) = beam_search(served.engine, served.prompt, Sampling(max_tokens=30, adapter="own"), width=1)
     assert (best.token_ids, best.finish_reason) == (served.answer, "stop")
 
 
