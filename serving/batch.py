@@ -30,7 +30,7 @@ from .batch_input import (
     scored_tokens,
 )
 from .beam import MAX_WIDTH, beam_search
-from .request import Backend, BadRequest, TokenLogprob, Update, check_number
+from .request import Backend, BadRequest, TokenLogprob, Update, check_number, text_format
 from .scoring import RewardModel
 
 _SCORED_AT_ONCE = 256  # lines
@@ -174,10 +174,10 @@ class BatchJob:
 
     def _start(self, backend: Backend, row: Row, number: int) -> list[Update]:
         check_fields(row, GENERATION_FIELDS, "a request")
-        prompt = prompt_tokens(backend.tokenizer, row.fields)
         sampling = sampling_of(backend.defaults, {"seed": self._seed << 32 | number} | row.fields)
         if row.fields.get("model", self._model) != self._model:
             sampling = dataclasses.replace(sampling, adapter=str(row.fields["model"]))
+        prompt = prompt_tokens(text_format(backend, sampling.adapter).tokenizer, row.fields)
         choices = sampling.choices(row.fields.get("n", 1))
         if "beam_width" not in row.fields:
             return [Update(backend.add(prompt, choice)) for choice in choices]
@@ -208,15 +208,18 @@ class BatchJob:
         self._first_error = self._first_error or fields.get("error", "")
 
     def _resume(self) -> None:
-        """Counts the whole lines of the output, and drops a half-written last one."""
+        """Counts the whole lines of the output, and drops the rest from one that was left unfinished."""
         self._file.seek(0)
         rows = read_rows(self._input)
-        for text in self._file:
+        for stored in self._file:
             row = next(rows, None)
+            # After a power cut, blocks that had not reached the disk read as NUL bytes. So does the start of an MP4.
+            written = stored.partition(b"\0")[0]
+            text = written if self.done or written or not stored.strip(b"\0") else stored
             opening = json.dumps({"checksum": self._checksum(row)})[:-1].encode() if row else None
             if opening and text[: len(opening)] == opening[: len(text)]:
                 if not text.endswith(b"\n"):
-                    self._file.truncate(self._file.tell() - len(text))
+                    self._file.truncate(self._file.tell() - len(stored))
                     self._file.seek(0, os.SEEK_END)
                     return
                 with contextlib.suppress(ValueError):

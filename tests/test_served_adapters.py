@@ -13,6 +13,7 @@ from test_lora import write_adapter
 from tiny_tokenizer import CHATML, write_tokenizer
 
 from meshlm.configs.loading import load_config
+from meshlm.serving.batch import BatchJob
 from meshlm.serving.beam import beam_search
 from meshlm.serving.chat import converse
 from meshlm.serving.request import Sampling
@@ -67,6 +68,23 @@ def test_the_terminal_chat_uses_the_adapters_template_and_stop_token(served, mon
     converse(served.engine, adapters=["own"])
     shown = capsys.readouterr().out
     assert "no such adapter" in shown and f"> {''.join(filter(str.isprintable, served.text))}\n" in shown
+
+
+def test_a_batch_uses_the_adapters_template_and_stop_token_also_after_a_power_cut(served, tmp_path):
+    requests, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    requests.write_text(3 * (json.dumps({"model": "own", "messages": MESSAGES}) + "\n"))
+
+    def answer():
+        with BatchJob(requests, output, load_config()) as job:
+            job.run(served.engine)
+        return output.read_bytes()
+
+    first, second, third = answer().splitlines(keepends=True)
+    assert json.loads(third)["token_ids"] == served.answer
+    nuls = b"\0" * 4096
+    for left in (nuls, first + nuls, first + second[:30] + nuls, first + second[:30] + nuls + third):
+        output.write_bytes(left)
+        assert answer() == first + second + third
 
 
 def test_beam_search_uses_the_adapter_and_its_stop_token(served):
