@@ -88,11 +88,7 @@ def bytes_per_device(tree: Any) -> int:
 def make_layout(sizes: Mapping[str, Any], devices: Sequence[jax.Device]) -> Layout:
     """`sizes` is the config's `mesh` section. The mesh follows the links between devices, with `data` across slices."""
     slices = len({getattr(device, "slice_index", 0) for device in devices}) if devices[0].platform == "tpu" else 1
-    if slices > 1 and sizes.get("data", 1) == 1 and -1 in [sizes.get(name) for name in MESH_AXES]:
-        sizes = {**sizes, "data": slices}  # the -1 fills one slice
-    data, *rest = _shape(sizes, len(devices))
-    if data % slices:
-        raise UserError(f"mesh.data={data} cannot be laid over {slices} slices. Use {slices} or a multiple of it.")
+    data, *rest = _shape_over_slices(sizes, len(devices), slices)
     if slices > 1:
         within, across = [data // slices, *rest], [slices, *[1] * len(rest)]
         grid = mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
@@ -107,9 +103,11 @@ def _architecture(device: jax.Device) -> str:
     return f"sm_{name.replace('.', '')}" if name[:1].isdigit() else name
 
 
-def abstract_layout(sizes: Mapping[str, Any], device_count: int, platform: str, architecture: str = "") -> Layout:
+def abstract_layout(
+    sizes: Mapping[str, Any], device_count: int, platform: str, architecture: str = "", slices: int = 1
+) -> Layout:
     """A layout without devices. It gives the sizes of shards, and nothing can run on it."""
-    mesh = AbstractMesh(tuple(_shape(sizes, device_count)), MESH_AXES, axis_types=_AUTO)
+    mesh = AbstractMesh(tuple(_shape_over_slices(sizes, device_count, slices)), MESH_AXES, axis_types=_AUTO)
     return _layout(mesh, platform, sizes, architecture)
 
 
@@ -117,6 +115,16 @@ def divisors(number: int) -> str:
     """For a message that says which sizes would do."""
     *most, last = (str(size) for size in range(1, number + 1) if number % size == 0)
     return f"{', '.join(most)} or {last}" if most else last
+
+
+def _shape_over_slices(sizes: Mapping[str, Any], devices: int, slices: int) -> list[int]:
+    """Returns the mesh's shape. Only `data` goes across TPU slices, and a -1 fills one of them."""
+    if slices > 1 and sizes.get("data", 1) == 1 and -1 in [sizes.get(name) for name in MESH_AXES]:
+        sizes = {**sizes, "data": slices}
+    data, *rest = _shape(sizes, devices)
+    if data % slices:
+        raise UserError(f"mesh.data={data} cannot be laid over {slices} slices. Use {slices} or a multiple of it.")
+    return [data, *rest]
 
 
 def _shape(sizes: Mapping[str, Any], devices: int) -> list[int]:

@@ -125,7 +125,8 @@ def _cache_file(stream: Stream) -> Path | None:
     if not isinstance(source.source, str) or any((source.filter, source.map, options.tokenize, options.encoder)):
         return None
     parts = [stream.fingerprint(), stream.tokenizer.fingerprint(), stream.tokenizer.chat_template]
-    key = json.dumps([*parts, repr(options), repr(source.options)])
+    code = [file.read_text("utf-8") for file in sorted(Path(__file__).parent.rglob("*.py"))]  # it decides what is kept
+    key = json.dumps([*parts, repr(options), repr(source.options), code])
     return storage.cache_folder() / "counts" / hashlib.sha256(key.encode()).hexdigest()[:32]
 
 

@@ -131,7 +131,7 @@ def _small_models(config: ConfigDict, models: Models, folder: Path, stages: int)
     changes: dict[str, Any]
     if config.model.source:
         write_small_model(source, folder / "model", stages, keep_depth)
-        changes = {"model.source": str(folder / "model")}
+        changes = {"model.source": str(folder / "model"), "model.fields": "{}"}  # those describe the real source
         if config.lora.rank and config.quant.weights == "none" and source.formats:
             changes["quant.weights"] = next(iter(source.formats.values())).kind  # the copy is not stored quantized
     else:

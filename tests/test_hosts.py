@@ -93,6 +93,17 @@ def test_sigterm_to_one_of_two_saves_one_step_on_both_and_they_resume_past_damag
     assert read_metrics(tmp_path)[-1]["step"] == step + 1
 
 
+def test_two_hosts_share_the_count_of_a_stream_and_end_with_its_epoch(settings, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    settings |= {"data.stream_bytes": 0, "train.steps": 0, "optimizer.schedule": "cosine"}
+    with two_hosts(settings, tmp_path) as processes:
+        assert [process.wait(180) for process in processes] == [0, 0], outputs(tmp_path)
+    assert "data.train: 14 rows, 0 cut, 0 dropped; 14 examples" in outputs(tmp_path)[0]
+    loaded = run(settings | {"run_dir": str(tmp_path / "loaded"), "data.stream_bytes": 10**6})
+    for name in ("step", "learning_rate", "loss"):
+        np.testing.assert_allclose(column(read_metrics(tmp_path), name), column(loaded, name), atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("second", "message"),
     [({"data.train": "/no/such/file.jsonl"}, "process 1: data.train: no such file"), ({"seed": 1}, "disagree on seed")],

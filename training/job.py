@@ -80,7 +80,7 @@ def prepare(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> 
         _check_same_tokens(f"objective.{objective.reference_key}", reference, tokenizer)
     # Access is checked before the data, whose examples may take minutes to count.
     downloads = download_needs([source, reference, *(open_reward_models(config) if objective.rewarded else [])])
-    feeds, steps = make_feeds(config, tokenizer, program)
+    feeds, steps = make_feeds(config, tokenizer, program, count=folder.count_examples)
     check_room(downloads + checkpoint_needs(config, program, folder.path, steps))
     if not config.eval.only:
         check_fit(program, feeds["data.train"].shapes.fitted[-1].tokens)

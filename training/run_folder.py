@@ -1,6 +1,6 @@
 """A run's folder: whose it is, and what it needs to be resumed.
 
-config.json      the config, the format's version and the data's fingerprints
+config.json      the config, the format's version, and the data's fingerprints and counts
 metrics.jsonl    tensorboard/    completions.jsonl (samples of the rollouts)
 checkpoints/     model/ (the architecture)    tokenizer/
 reference/       the reference or teacher, or its log-probabilities
@@ -19,6 +19,8 @@ from .. import hosts, storage
 from ..configs import base
 from ..configs.loading import flatten, plain
 from ..errors import UserError
+from ..inputs.streams import Stream
+from ..inputs.survey import count_examples
 from ..inputs.tokenizer import Tokenizer
 from ..layers.forms import Forms
 from ..weights import marks
@@ -34,7 +36,7 @@ log = logging.getLogger(__name__)
 # Keys that change how or for how long a run goes on, and not which run it is. Data is compared by its tokens.
 MAY_CHANGE = re.compile(
     r"run_dir|platform|(mesh|log|wandb|checkpoint|eval|serve|sampling)\..*|optimizer\.offload|quant\.kv_cache|prune\.format"
-    r"|train\.(steps|epochs|microbatch_tokens|shapes|pipeline_rows|max_skipped|time_limit)"
+    r"|train\.(steps|epochs|microbatch_tokens|shapes|pipeline_rows|max_skipped|time_limit|emulate)"
     r"|model\.(dtype|attention|matmul|tiles|block_q|block_k|remat|offload|head_chunk|mlp_chunk)"
     r"|data\.(train|eval)(_split)?|data\.(share_prefixes|stream_bytes|max_row_bytes|shuffle_tokens)"
 )
@@ -48,6 +50,7 @@ class RunFolder:
             raise UserError("run_dir is empty; it must be the path of a folder, or gs://BUCKET/PATH.")
         self.path, self._config = storage.path(config.run_dir, "run_dir"), config
         self._saved: dict[str, Any] = {}
+        self._counts: dict[str, int] = {}  # the examples in an epoch of each stream that was counted, by config key
         self._lock: storage.FileLock | storage.Lease | None = None
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"run_dir: {self.path} is a file; it must be a folder.")
@@ -62,6 +65,7 @@ class RunFolder:
                 metrics.exists() and b'"step"' in metrics.read_bytes()
             ):  # else there is nothing to lose
                 self._saved = read_json(self.path / "config.json")
+                self._counts = dict(self._saved.get("counts", {}))
                 self._check_config()
                 self._check_code()
         elif not all(file.name in _BEFORE_A_RUN or PROBE_PREFIX in file.name for file in storage.children(self.path)):
@@ -84,6 +88,12 @@ class RunFolder:
             files += [source.adapter.base.files] if source.adapter and forms.lora else []
             marks.read_together(file for each in files for file in each.values())
         hosts.on_first(lambda: self._take(source, tokenizer, before | fingerprints, forms))
+
+    def count_examples(self, stream: Stream) -> int:
+        """Returns the examples in one epoch of a stream, which a run counts once. `check_data` refuses other data."""
+        if (key := stream.source.key) not in self._counts:
+            self._counts[key] = count_examples(stream)
+        return self._counts[key]
 
     def check_data(self, fingerprints: dict[str, str]) -> dict[str, str]:
         """Refuses other data than the run had, and returns the fingerprints that it knew."""
@@ -129,6 +139,7 @@ class RunFolder:
         paths = {key: source_marks.make_entry(key, path, earlier.get(key)) for key, path in self._places.items()}
         settings = {
             "fingerprints": fingerprints,
+            "counts": self._counts,
             "paths": earlier | paths,
             "code": self._code,
             "began_adapted": self.began_adapted(source),

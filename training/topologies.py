@@ -13,7 +13,7 @@ from jax.experimental import topologies
 
 from ..errors import UserError
 from ..runtime import gpu_memory_fraction
-from ..sharding import MESH_AXES, Layout, abstract_layout, make_layout
+from ..sharding import Layout, abstract_layout, make_layout
 from .chips import GPUS, TPUS, Chip
 
 GPUS_PER_HOST = 8
@@ -70,15 +70,7 @@ class Topology:
         """Returns the layout that a job gets there. Without a compiler it only gives the sizes of shards."""
         if self.has_compiler:
             return make_layout(sizes, self.devices())
-        # These are make_layout's rules for real slices: only `data` goes across them, and a -1 fills one of them.
-        if self.slices > 1 and sizes.get("data", 1) == 1 and -1 in [sizes.get(name) for name in MESH_AXES]:
-            sizes = {**sizes, "data": self.slices}
-        layout = abstract_layout(sizes, self.device_count, self.platform, self.chip.architecture)
-        if (data := layout.mesh.shape["data"]) % self.slices:
-            raise UserError(
-                f"mesh.data={data} cannot be laid over {self.slices} slices. Use {self.slices} or a multiple of it."
-            )
-        return layout
+        return abstract_layout(sizes, self.device_count, self.platform, self.chip.architecture, self.slices)
 
     def devices(self) -> list[jax.Device]:
         """Returns TPU devices that can be compiled for, though not run on. It needs libtpu."""
