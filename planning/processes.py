@@ -68,7 +68,7 @@ class Processes:
         outputs = [self.output(index) for index in range(len(codes))]
         crashed = [index for index, output in enumerate(outputs) if "Traceback (most recent call last)" in output]
         index = (crashed or [index for index, code in enumerate(codes) if code not in (None, expected)])[0]
-        _, found, message = outputs[index].rpartition("\nError: ")
+        _, found, message = f"\n{outputs[index]}".rpartition("\nError: ")
         if found and not crashed:
             return UserError(message.strip())
         ending = f"exit code {codes[index]}" if not crashed else "an exception"

@@ -96,9 +96,9 @@ class Rehearsal:
 
     def check_memory(self) -> str:
         plan = make_plan(self.program, self.topology, self.models.source.name, self.config.data.max_length)
-        parts = ", ".join(f"{kind} {size / 1e9:.1f}" for kind, size in plan["bytes_per_device"].items() if size)
+        parts = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in plan["bytes_per_device"].items() if size)
         found = (
-            f"{plan['peak_bytes_per_device'] / 1e9:.1f} of {plan['limit_bytes_per_device'] / 1e9:.1f} GB a device,"
+            f"{format_bytes(plan['peak_bytes_per_device'])} of {format_bytes(plan['limit_bytes_per_device'])} a device,"
             f" {'by the compiler' if plan['memory_by'] == 'compiler' else 'by an analytic estimate'}: {parts}."
         )
         if not plan["fits"]:

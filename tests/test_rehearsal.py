@@ -73,18 +73,24 @@ def test_a_recipe_is_rehearsed_on_two_processes_in_bfloat16(recipe, slice_name, 
 
 
 @pytest.mark.slow
-def test_a_job_that_would_fail_exits_with_each_cause(llama, tmp_path):
-    """The histograms' pattern shows only in the child process, and the bad row only when all rows are read."""
+def test_a_bad_last_row_and_a_run_folder_on_the_boot_disk_are_both_named(llama, tmp_path):
     data = write_like("HuggingFaceH4/ultrafeedback_binarized", tmp_path / "pairs.jsonl")
     with data.open("a") as file:
         print(json.dumps({"prompt": "What", "chosen": "blue"}), file=file)
-    settings = {"model.source": llama, "data.train": data, "log.histograms": "no_such_weight"}
-    output = rehearse("llama8b_dpo", "v6e-16", settings, fails=True)
-    failed, skipped = dict.fromkeys(("Run folder", "Data", "Train"), "FAIL"), {"Resume": "not run", "Export": "not run"}
-    assert verdicts(output) == dict.fromkeys(CHECKS, "pass") | failed | skipped
+    output = rehearse("llama8b_dpo", "v6e-16", {"model.source": llama, "data.train": data}, fails=True)
+    failed = dict.fromkeys(("Run folder", "Data", "Train"), "FAIL")
+    assert verdicts(output) == dict.fromkeys(CHECKS, "pass") | failed | {"Resume": "not run", "Export": "not run"}
     screen = " ".join(output.partition("Rehearsal for")[2].split())
-    assert "pairs.jsonl, line 257:" in screen and "gs://BUCKET/PATH" in screen and "no_such_weight" in screen
+    assert f"FAIL Data {data}, line 257:" in screen and "gs://BUCKET/PATH" in screen
     assert "The job would not run" in screen
+
+
+@pytest.mark.slow
+def test_a_mistake_that_only_the_real_script_finds_fails_the_rehearsal(llama, pairs, tmp_path):
+    settings = {"run_dir": tmp_path, "model.source": llama, "data.train": pairs, "log.histograms": "no_such_weight"}
+    output = rehearse("llama8b_dpo", "v6e-8", settings, fails=True)
+    assert [name for name, verdict in verdicts(output).items() if verdict == "FAIL"] == ["Train"]
+    assert "FAIL    Train      log.histograms" in output
 
 
 def test_the_8b_recipe_is_refused_a_tpu_vms_own_disk_and_a_slice_that_is_too_small(tmp_path, monkeypatch):
