@@ -35,6 +35,23 @@ class Record:
     piece: Piece | None = None  # of a text file, which is split into windows and never cut
 
 
+class Repeated(tuple[Any, ...]):
+    """The differing values of columns that have one name. That is an error only where the name is used."""
+
+
+class WrittenNumber(float):
+    """A number from a text file. `str` gives it as it was written, so that the answer 19.90 keeps its last digit."""
+
+    def __init__(self, text: str):
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return WrittenNumber, (self._text,)
+
+
 class Shard(Protocol):
     """A file, or another run of rows that is read on its own."""
 
