@@ -37,6 +37,7 @@ def get_config() -> ConfigDict:
     data.train_split = "train"  # the split of data.train, where it is a hub, TFDS or saved data set
     data.eval_split = "test"  # the split of data.eval, where it is a hub, TFDS or saved data set
     data.columns = {}  # our column name -> the data's, such as {"prompt": "question"}
+    data.ignore_columns = ""  # columns to leave out although they hold content, such as notes,title
     data.format = ""  # a function from a row to a row in one of our forms
     data.tokenize = ""  # a function from a row and the tokenizer to a row of token ids
     data.edit = ""  # a function from a training step's examples, and the steps before it, to as many examples
@@ -48,6 +49,7 @@ def get_config() -> ConfigDict:
     data.max_row_bytes = 16_000_000  # a larger row is refused
     data.keep = "start"  # the part of a longer sequence that is kept: start or end
     data.chat_template = True  # put plain-string prompts through the chat template, where there is one
+    data.chat_template_kwargs = {}  # the template's variables in training, such as {"enable_thinking": True}
     data.train_on = "assistant"  # the tokens that SFT trains: assistant or all
     data.share_prefixes = True  # compute a common beginning once; changes speed, never the loss
 

@@ -24,7 +24,13 @@ DTYPES = ("auto", "float32", "bfloat16", "float16")
 FORMATS = ("none", "int8", "int6", "int4", "nf4", "fp8")
 PATTERNS = ("lora.targets", "lora.train", "quant.skip", "prune.targets", "optimizer.decayed")
 # Keys whose value is a dictionary with names of the user's choosing. On the command line, the last three take literals.
-MAPPINGS = ("data.columns", "mesh.rules", "serve.adapters", "model.fields", "model.tiles", "optimizer.arguments")
+_MAPPINGS_OF_VALUES = (
+    "data.chat_template_kwargs",
+    "model.fields",
+    "model.tiles",
+    "optimizer.arguments",
+)  # not of texts
+MAPPINGS = ("data.columns", "mesh.rules", "serve.adapters", *_MAPPINGS_OF_VALUES)
 # Keys that may hold a Python object, which the last three must if they are set.
 OBJECTS = (
     "optimizer.schedule",
@@ -200,7 +206,7 @@ def _read_json(text: str | bytes, place: str) -> dict[str, Any]:
 
 def _entry(key: str, value: Any) -> Any:
     """A value in the mapping `key`."""
-    if key not in MAPPINGS[-3:] or not isinstance(value, str):
+    if key not in _MAPPINGS_OF_VALUES or not isinstance(value, str):
         return value
     try:
         return ast.literal_eval({"true": "True", "false": "False", "null": "None"}.get(value, value))

@@ -1,104 +1,103 @@
-"""Chat templates: sandboxed rendering as in transformers, and where the assistant's turns lie in the result."""
+"""Renders a chat template as transformers does, in a sandbox that also limits its time and its memory."""
 
+import contextvars
 import datetime
 import functools
 import json
-import re
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
-import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
+from jinja2 import nodes
 
 from ..errors import UserError
 
 Message = dict[str, Any]
-Span = tuple[int, int]  # start and end, in characters
 
-# Letters only, so that `tojson` and `trim` leave them alone.
-_MARK, _OPEN, _CLOSE = "MeshlmMarkQzx", "MeshlmOpenQzx", "MeshlmCloseQzx"
-_TAGS = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
-_ADD_TAGS = "Give a template that wraps assistant turns in {% generation %} tags, or set data.train_on=all."
+MAX_SECONDS = 3.0  # of processor time for one rendering, and a little more for each message
+_SECONDS_PER_MESSAGE = 0.005
+MAX_CHARACTERS = 200_000_000  # of a rendering, and of any text or list that a template builds
+GENERATION_END = "MeshlmEndQzx"  # where a {% generation %} block ends, for a caller who asks
+
+_deadline: contextvars.ContextVar[float] = contextvars.ContextVar("deadline")
+
+
+class Refused(UserError):
+    """The template raised an error on this conversation."""
 
 
 class ChatTemplate:
     """A Jinja template with the variables that it sees beside the messages: special tokens, tools and options."""
 
     def __init__(self, source: str, variables: Mapping[str, Any]):
-        self._source = source
+        self.source = source
         self._variables = {"tools": None, "documents": None, **variables}
-        self.has_generation_tags = _has_tags(source)
 
-    def render(self, messages: list[Message], add_generation_prompt: bool = False) -> str:
-        return self._render(messages, add_generation_prompt, mark_tags=False)
-
-    def tagged_spans(self, messages: list[Message], text: str) -> list[Span]:
-        """What the template's {% generation %} blocks write in `text`, which is the rendered conversation."""
-        pieces = re.split(f"{_OPEN}|{_CLOSE}", self._render(messages, False, mark_tags=True))
-        if "".join(pieces) != text:
-            raise UserError("the chat template changes the output of its {% generation %} blocks after writing it.")
-        spans, at = [], 0
-        for index, piece in enumerate(pieces):
-            if index % 2:
-                spans.append((at, at + len(piece)))
-            at += len(piece)
-        return spans
-
-    def assistant_spans(self, messages: list[Message], text: str) -> list[Span]:
-        """For each assistant turn, all that the template writes in `text` after that turn's generation prompt."""
-        spans: list[Span] = []
-        for index, message in enumerate(messages):
-            if message["role"] != "assistant":
-                continue
-            if index:
-                start = self._end_of(messages, index, text, add_generation_prompt=True)
-            else:  # templates cannot render the empty conversation before an opening greeting
-                start = common_length(text, self.render([{**message, "content": _MARK}, *messages[1:]]))
-            end = len(text) if index == len(messages) - 1 else self._end_of(messages, index + 1, text)
-            if end <= start or (spans and start < spans[-1][1]):
-                raise UserError(f"cannot tell where the chat template writes message {index + 1}. {_ADD_TAGS}")
-            spans.append((start, end))
-        return spans
-
-    def _end_of(self, messages: list[Message], count: int, text: str, add_generation_prompt: bool = False) -> int:
-        """Where the first `count` messages end in `text`."""
-        beginning = self.render(messages[:count], add_generation_prompt)
-        if text.startswith(beginning):
-            return len(beginning)
-        # The template writes a turn differently once others follow: Qwen3 drops its reasoning, Mistral moves the
-        # system prompt. A mark near the end of the last message gives a point to compare the two renderings from.
-        marked = [*messages[: count - 1], _with_mark(messages[count - 1]), *messages[count:]]
-        whole, beginning = self.render(marked), self.render(marked[:count], add_generation_prompt)
-        if _MARK not in whole or _MARK not in beginning or whole.replace(_MARK, "") != text:
-            raise UserError(f"cannot tell where the chat template ends message {count}. {_ADD_TAGS}")
-        at = whole.index(_MARK)
-        return at + common_length(text[at:], beginning.partition(_MARK)[2].replace(_MARK, ""))
-
-    def _render(self, messages: list[Message], add_generation_prompt: bool, mark_tags: bool) -> str:
-        template = compile_template(self._source, mark_tags)
-        messages = [_standard(message) for message in messages]
+    def render(self, messages: list[Message], add_generation_prompt: bool = False, mark_tags: bool = False) -> str:
+        """Returns the messages as text. With `mark_tags`, GENERATION_END follows each {% generation %} block."""
+        template = compile_template(self.source, mark_tags)
+        _deadline.set(time.thread_time() + MAX_SECONDS + _SECONDS_PER_MESSAGE * len(messages))
+        parts, size = [], 0
         try:
-            return template.render(self._variables, messages=messages, add_generation_prompt=add_generation_prompt)
+            for part in template.generate(
+                self._variables, messages=messages, add_generation_prompt=add_generation_prompt
+            ):
+                parts.append(part)
+                if (size := size + len(part)) > MAX_CHARACTERS:
+                    _too_large()
+        except UserError:
+            raise
         except Exception as error:  # a template is a program, and can raise anything on input it does not expect
-            raise UserError(f"the chat template refused the conversation: {error}") from error
+            raise Refused(f"the chat template refused the conversation: {error}") from error
+        return "".join(parts)
+
+
+def on_date(date: str) -> dict[str, Any]:
+    """Returns the variables with which a template takes `date`, in ISO form, for today. An empty one leaves today."""
+    return {"strftime_now": datetime.datetime.fromisoformat(date).strftime} if date else {}
 
 
 @functools.lru_cache(maxsize=32)
 def compile_template(source: str, mark_tags: bool = False) -> jinja2.Template:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
-    )
-    environment.extend(generation_format=f"{_OPEN}{{}}{_CLOSE}" if mark_tags else "{}")
-    environment.filters["tojson"] = _tojson
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
+    environment.extend(generation_end=GENERATION_END if mark_tags else "")
+    environment.filters |= {"tojson": _tojson, "within_time": _within_time, "within_size": _within_size}
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda format: datetime.datetime.now().strftime(format)
     try:
-        return environment.from_string(source)
+        tree = environment.parse(source)
+        for loop in list(tree.find_all(nodes.For)):
+            loop.iter = _filtered(loop.iter, "within_time")
+        for assignment in list(tree.find_all(nodes.Assign)):
+            assignment.node = _filtered(assignment.node, "within_size")
+        return environment.from_string(tree.set_environment(environment))
     except jinja2.TemplateSyntaxError as error:
         raise UserError(f"the chat template is not valid Jinja: line {error.lineno}: {error.message}") from error
+
+
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """A template can only go on for long in a loop or a macro, and only grow fast by a product or an assignment."""
+
+    intercepted_binops = frozenset({"*", "**"})
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        if operator == "**":
+            if isinstance(left, int) and isinstance(right, int) and left.bit_length() * right > 2**16:
+                _too_large()
+        elif _size(left) * _size(right) > MAX_CHARACTERS and not all(isinstance(each, int) for each in (left, right)):
+            _too_large()
+        return super().call_binop(context, operator, left, right)
+
+    def call(self, context: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:  # type: ignore[override]
+        if isinstance(function, jinja2.runtime.Macro):
+            _check_time()
+            for argument in (*arguments, *named.values()):
+                _within_size(None, argument)
+        return super().call(context, function, *arguments, **named)
 
 
 class _Generation(jinja2.ext.Extension):
@@ -106,18 +105,50 @@ class _Generation(jinja2.ext.Extension):
 
     tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+    def parse(self, parser: jinja2.parser.Parser) -> nodes.Node:
         line = next(parser.stream).lineno
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return jinja2.nodes.CallBlock(self.call_method("_write"), [], [], body).set_lineno(line)
+        return nodes.CallBlock(self.call_method("_write"), [], [], body).set_lineno(line)
 
     def _write(self, caller: Callable[[], str]) -> str:
-        return self.environment.generation_format.format(caller())  # type: ignore[attr-defined]
+        return caller() + self.environment.generation_end  # type: ignore[attr-defined]
 
 
-@functools.lru_cache(maxsize=32)
-def _has_tags(source: str) -> bool:
-    return bool(_TAGS.search(re.sub(r"\{#.*?#\}", "", source, flags=re.DOTALL)))
+def _filtered(value: Any, name: str) -> nodes.Filter:
+    return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno)
+
+
+@jinja2.pass_context  # so that Jinja does not run it while compiling
+def _within_time(_: Any, items: Iterable[Any]) -> Iterator[Any]:
+    for number, item in enumerate(items):
+        if number % 64 == 0:
+            _check_time()
+        yield item
+
+
+@jinja2.pass_context
+def _within_size(_: Any, value: Any) -> Any:
+    if isinstance(value, str | list | tuple) and _size(value) > MAX_CHARACTERS:
+        _too_large()
+    if isinstance(value, int) and value.bit_length() > 2**16:
+        _too_large()
+    return value
+
+
+def _size(value: Any) -> int:
+    """Returns about the bytes of a text or a list, and for a whole number that number."""
+    if isinstance(value, int):
+        return value
+    return len(value) if isinstance(value, str) else 8 * len(value) if isinstance(value, list | tuple) else 0
+
+
+def _check_time() -> None:
+    if time.thread_time() > _deadline.get():
+        raise UserError(f"the chat template ran for more than {MAX_SECONDS:g} seconds. Look for a loop without end.")
+
+
+def _too_large() -> NoReturn:
+    raise UserError(f"the chat template builds a value beyond the limit of {MAX_CHARACTERS:,} characters.")
 
 
 def _tojson(
@@ -131,28 +162,14 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _standard(message: Message) -> Message:
-    """The message without null fields, and with its reasoning under each name that templates look for."""
-    message = {name: value for name, value in message.items() if value is not None}
-    for name in ("reasoning_content", "thinking", "reasoning"):
-        if name in message:
-            return {"thinking": message[name], **message, "reasoning_content": message[name]}
-    return message
-
-
-def _with_mark(message: Message) -> Message:
-    """The message with a mark after its last tool's name or, without tool calls, after its last visible character."""
-    if calls := message.get("tool_calls"):
-        function = calls[-1].get("function") or calls[-1]
-        function = {**function, "name": f"{function.get('name')}{_MARK}"}
-        last = {**calls[-1], "function": function} if calls[-1].get("function") else function
-        return {**message, "tool_calls": [*calls[:-1], last]}
-    content = message.get("content") or ""
-    at = len(content.rstrip())
-    return {**message, "content": content[:at] + _MARK + content[at:]}
-
-
 def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """The length of the common beginning of two texts, conversations or lists of ids."""
-    differences = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
-    return next(differences, min(len(first), len(second)))
+    """Returns the length of the common beginning of two texts, conversations or lists of ids."""
+    low, high = 0, min(len(first), len(second))
+    if first[:high] == second[:high]:
+        return high
+    while (
+        high - low > 1
+    ):  # they agree before `low` and differ before `high`; comparing slices is far quicker than items
+        middle = (low + high) // 2
+        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle)
+    return low

@@ -9,14 +9,19 @@ import numpy as np
 
 from .examples import Example, Sequence
 from .records import Cursor, Piece
+from .trees import cut_tree
 
-Place = tuple[Cursor, int]  # where an example begins: at which record, and after how many of its tokens
+# Where an example begins: at which record, and after how many of its tokens, or of its parts if it is a tree.
+Place = tuple[Cursor, int]
+_LISTED_COLUMNS = 30
 
 
 class Tokenized(NamedTuple):
     example: Example
     cursor: Cursor = None
     piece: Piece | None = None
+    left_out: tuple[str, ...] = ()  # the row's columns that are bookkeeping
+    dropped: str | None = None  # why the row gives no example
 
 
 @dataclasses.dataclass
@@ -24,6 +29,18 @@ class Counts:
     rows: int = 0  # read, including those dropped
     cut: int = 0  # kept, but shortened to max_length
     dropped: dict[str, int] = dataclasses.field(default_factory=collections.Counter)  # reason -> count
+    left_out: dict[str, int] = dataclasses.field(default_factory=collections.Counter)  # column -> rows
+
+    def add(self, row: Tokenized) -> None:
+        self.rows += row.piece is None or not row.piece.before
+        for column in row.left_out:
+            self.left_out[column] += 1
+        if row.dropped:
+            self.dropped[row.dropped] += 1
+
+    def columns_left_out(self) -> str:
+        more = f" and {len(self.left_out) - _LISTED_COLUMNS:,} more" if len(self.left_out) > _LISTED_COLUMNS else ""
+        return f"Columns left out: {', '.join(list(self.left_out)[:_LISTED_COLUMNS])}{more}"
 
     def reasons(self) -> str:
         return "; ".join(f"{count:,} because {reason}" for reason, count in self.dropped.items())
@@ -67,16 +84,17 @@ def join(rows: Iterable[Tokenized], length: int, counts: Counts, skip: int = 0) 
     """Rows of `length` tokens; only the last may be shorter. A document that is cut goes on in the next row."""
     joined = _Row(length)
     for row in rows:
-        counts.rows += row.piece is None or not row.piece.before
-        yield from ((place, (sequence,)) for place, sequence in joined.add(row, skip))
+        counts.add(row)
+        if not row.dropped:
+            yield from ((place, (sequence,)) for place, sequence in joined.add(row, skip))
         skip = 0
     yield from ((place, (sequence,)) for place, sequence in joined.flush())
 
 
 def fit(
-    rows: Iterable[Tokenized], length: int, keep: str, bos: int | None, counts: Counts, skip: int = 0
+    rows: Iterable[Tokenized], length: int, keep: str | None, bos: int | None, counts: Counts, skip: int = 0
 ) -> Iterator[tuple[Place, Example]]:
-    """Cuts each sequence to `length`, and drops the rows that then train nothing.
+    """Cuts each sequence to `length`, and drops the rows that then train nothing. Without `keep`, none is cut.
 
     A text file becomes windows that train each token once. Each opens with `bos`, or else the token before it.
     """
@@ -89,28 +107,46 @@ def fit(
             yield place, (Sequence(window.tokens, window.trained),)
 
     for row in rows:
-        counts.rows += row.piece is None or not row.piece.before
+        counts.add(row)
         if not (row.piece and row.piece.follows):
             yield from windows(text.flush())
         if row.piece:
             yield from windows(text.add(row, skip))
-        elif not any(sequence.trained.any() for sequence in row.example):
-            counts.dropped["there is no assistant turn or text to train on"] += 1
-        else:
-            example = tuple(_cut(sequence, length, keep) for sequence in row.example)
-            if any(sequence.trained.any() for sequence in example):
-                counts.cut += any(len(sequence.tokens) > length for sequence in row.example)
-                yield (row.cursor, 0), example
-            else:
-                untrained = "the prompt" if keep == "start" else "what follows the last answer"
-                counts.dropped[f"{untrained} alone fills data.max_length={length}"] += 1
+        elif not row.dropped:
+            examples = _fitted(row.example, length, keep, counts)
+            yield from (((row.cursor, part), example) for part, example in enumerate(examples[skip:], skip))
         skip = 0
     yield from windows(text.flush())
+
+
+def _fitted(example: Example, length: int, keep: str | None, counts: Counts) -> list[Example]:
+    """Returns a row's examples, and counts it if it is cut or dropped. Only a large tree gives more than one."""
+    if not any(sequence.trained.any() for sequence in example):
+        counts.dropped["there is no assistant turn or text to train on"] += 1
+        return []
+    if all(len(sequence.tokens) <= length for sequence in example):
+        return [example]
+    if keep is None:
+        counts.dropped[f"it is longer than data.max_length={length}"] += 1
+        return []
+    if len(example) == 1 and example[0].positions is not None:
+        parts, is_cut = cut_tree(example[0], length, keep)
+        examples: list[Example] = [(part,) for part in parts]
+    else:
+        examples, is_cut = [tuple(_cut(sequence, length, keep) for sequence in example)], True
+    if not any(sequence.trained.any() for each in examples for sequence in each):
+        untrained = "the prompt" if keep == "start" else "what follows the last answer"
+        counts.dropped[f"{untrained} alone fills data.max_length={length}"] += 1
+        return []
+    counts.cut += is_cut
+    return examples
 
 
 def _cut(sequence: Sequence, length: int, keep: str) -> Sequence:
     if len(sequence.tokens) <= length:
         return sequence
+    if sequence.positions is not None and (parts := cut_tree(sequence, length, keep)[0]):
+        return parts[0 if keep == "start" else -1]
     kept = slice(length) if keep == "start" else slice(-length, None)
     tokens, trained = sequence.tokens[kept].copy(), sequence.trained[kept].copy()
     trained[0] = False

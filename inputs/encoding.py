@@ -1,28 +1,34 @@
-"""From a data source to tokenized examples. Ids and trained tokens follow TRL's SFTTrainer and DPOTrainer."""
+"""From a data source to tokenized examples. Conversations go through the codec, and plain text is read as it is."""
 
 import contextlib
 import dataclasses
 import functools
 import itertools
-import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from ..errors import UserError, check_choice, suggest
-from .chat import Span, common_length
+from .chat import common_length
+from .codec import Codec, Conversation, codec_for, stop_ids
+from .columns import check_columns
+from .control_tokens import check_unicode
 from .cutting import Counts, Place, Tokenized, fit, join
 from .examples import Example, Origin, Sequence
+from .messages import is_trained
 from .records import Cursor, Piece, Record, size_of
-from .rows import Row, Turns, check_columns, parse_prompt, parse_row
+from .rows import Row, Turns, parse_prompt, parse_row
 from .sources import Source
 from .token_rows import ID_COLUMNS, parse_ids, parse_prompt_ids
 from .tokenizer import Tokenizer
+from .trees import SplitTurn, branches, grow_tree, segments_of, split_turns
+from .turns import Turn
 
 _TRAIN_ON = ("assistant", "all")
 _ROWS_PER_CALL = 256  # enough to keep the tokenizer's threads busy; its results take about 100 bytes a token
 _BYTES_PER_CALL = 2**19
+_SHOWN_BRANCHES = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +45,10 @@ class EncodeOptions:
     answer_tokens: int = 0
     encoder: Callable[[Record], Example] | None = None  # for rows that are not text
     tokenize: Callable[[dict[str, Any], Tokenizer], Any] | None = None  # the user's, from a row to a row of ids
+    scored: bool = False  # a reward model reads each sequence whole, as one path and uncut
+    ignored: tuple[str, ...] = ()  # columns that are left out, whatever they hold
+    template_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # a row's own win
+    date: str = dataclasses.field(default="", repr=False)  # that a template takes for today; no count depends on it
 
     def __post_init__(self) -> None:
         if self.train_on not in _TRAIN_ON:
@@ -56,14 +66,29 @@ class Corpus(Counts):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Rendered:
-    """A row as text. The trained part is what follows `prompt`, or what `spans` cover; with neither, everything."""
+class _Plain:
+    """A row of plain text. The trained part is what follows `prompt`, or without one, everything."""
 
     texts: list[str]
-    templated: bool
-    prompt: str | None = None
-    spans: list[Span] | None = None
-    tagged: bool = False  # the spans come from {% generation %}
+    prompt: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Chat:
+    """A row that has gone through the chat template."""
+
+    sequences: list[list[SplitTurn]]
+    trains_all: bool
+    trains_trailing: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class _Read:
+    """A record on its way to an example. A part of a text file stays a record, and a row of ids is an example."""
+
+    content: _Plain | _Chat | Record | Example
+    left_out: tuple[str, ...] = ()
+    dropped: str | None = None
 
 
 def make_corpus(source: Source, records: list[Record], tokenizer: Tokenizer, options: EncodeOptions) -> Corpus:
@@ -94,7 +119,7 @@ def encode(
     if options.joined:
         return join(rows, options.max_length, counts, skip)
     bos = tokenizer.bos_id if tokenizer.encode("")[:1] == [tokenizer.bos_id] else None
-    return fit(rows, options.max_length, options.keep, bos, counts, skip)
+    return fit(rows, options.max_length, None if options.scored else options.keep, bos, counts, skip)
 
 
 def describe(corpus: Corpus, tokenizer: Tokenizer) -> str:
@@ -108,6 +133,8 @@ def describe(corpus: Corpus, tokenizer: Tokenizer) -> str:
         + (f" ({corpus.reasons()})" if dropped else ""),
         f"Examples: {len(corpus.examples):,}, with {tokens:,} tokens, {trained:,} of them trained",
     ]
+    if corpus.left_out:
+        lines[0] += f". {corpus.columns_left_out()}"
     for example in corpus.examples[:1]:
         if example[0].origin and example[0].origin.prompt is not None:
             prompt = Sequence(example[0].tokens[:-1], example[0].trained[:-1])
@@ -135,17 +162,23 @@ def _encode_batch(batch: list[tuple[Cursor, Record]], tokenizer: Tokenizer, opti
         options = dataclasses.replace(options, columns={})
     if encoder := options.encoder or (options.answer_tokens and functools.partial(_encode_prompt, tokenizer, options)):
         return [Tokenized(encoder(record), cursor) for cursor, record in batch]
-    rendered = [_render(record, tokenizer, options) for _, record in batch]
-    rows = iter(_tokenize([each for each in rendered if isinstance(each, _Rendered)], tokenizer))
-    pieces = iter(_tokenize_pieces([each for each in rendered if isinstance(each, Record)], tokenizer))
-    examples = (
-        each if isinstance(each, tuple) else next(pieces if isinstance(each, Record) else rows) for each in rendered
-    )
+    rows = [_read(record, tokenizer, options) for _, record in batch]
+    tokenizers: dict[type, Callable[..., Iterator[Example]]] = {
+        _Plain: _tokenize_plain,
+        _Chat: _tokenize_chats,
+        Record: _tokenize_pieces,
+    }
+    examples = {
+        kind: tokenize([row.content for row in rows if isinstance(row.content, kind)], tokenizer)
+        for kind, tokenize in tokenizers.items()
+    }
     tokenized = []
-    for example, (cursor, record) in zip(examples, batch, strict=True):
+    for row, (cursor, record) in zip(rows, batch, strict=True):
+        example = row.content if isinstance(row.content, tuple) else next(examples[type(row.content)])
         if options.origins:
             example = tuple(dataclasses.replace(each, origin=Origin(record.where, record.values)) for each in example)
-        tokenized.append(Tokenized(example, cursor, record.piece))
+        left_out = tuple(name for name in row.left_out if not (options.scored and name == "margin"))
+        tokenized.append(Tokenized(example, cursor, record.piece, left_out, row.dropped))
     return tokenized
 
 
@@ -169,12 +202,14 @@ def _encode_prompt(tokenizer: Tokenizer, options: EncodeOptions, record: Record)
         if (ids := parse_prompt_ids(record.values, columns)) is not None:
             prompt: Turns = tokenizer.decode(ids)
         else:
-            row = parse_prompt(record.values, options.chat_template and tokenizer.chat_template is not None, columns)
-            text = prompt = row.prompt
-            if not isinstance(text, str):
-                text = tokenizer.template(row.tools, row.template_kwargs).render(text, add_generation_prompt=True)
-            text.encode()
-            ids = tokenizer.encode(text, add_special_tokens=isinstance(prompt, str))
+            templated = options.chat_template and tokenizer.chat_template is not None
+            prompt = (row := parse_prompt(record.values, templated, columns, options.ignored)).prompt
+            if isinstance(prompt, str):
+                check_unicode(prompt)
+                ids = tokenizer.encode(prompt)
+            else:
+                codec = codec_for(tokenizer)
+                ids = codec.encode(codec.prompt(_conversation(row, [], options)))
         if not ids:
             raise UserError("the prompt is empty.")
     if options.keep == "end":
@@ -187,50 +222,72 @@ def _encode_prompt(tokenizer: Tokenizer, options: EncodeOptions, record: Record)
 def _naming(record: Record) -> Iterator[None]:
     try:
         yield
-    except UnicodeEncodeError as error:
-        raise UserError(f"{record.where}: {error.object[error.start]!a} is half of a character. Remove it.") from error
     except UserError as error:
         raise UserError(f"{record.where}: {error}") from error
 
 
-def _render(record: Record, tokenizer: Tokenizer, options: EncodeOptions) -> _Rendered | Record | Example:
-    """A part of a text file stays as it is, and a row of ids is an example already."""
+def _read(record: Record, tokenizer: Tokenizer, options: EncodeOptions) -> _Read:
     if record.piece not in (None, Piece()) and not options.paired:
-        return record
+        return _Read(record)
     templated = options.chat_template and tokenizer.chat_template is not None
     train_all = options.joined or (options.train_on == "all" and not options.paired)
     columns = {} if record.plain else options.columns
     with _naming(record):
         if example := parse_ids(record.values, options.paired, train_all and not options.joined, columns):
-            return example
-        rendered = _render_row(parse_row(record.values, options.paired, templated, columns), tokenizer, train_all)
-        for text in rendered.texts:
-            text.encode()  # JSON can hold half a surrogate pair, on which the tokenizer fails without saying where
-    return rendered
+            return _Read(example)
+        row = parse_row(record.values, options.paired, templated, columns, options.ignored)
+        if row.reason_to_drop:
+            return _Read((), row.left_out, row.reason_to_drop)
+        if isinstance(row.prompt, str):
+            return _Read(_write_plain(row.prompt, row.answers, _eos(tokenizer), train_all), row.left_out)
+        return _Read(_write_chat(row, codec_for(tokenizer), options, train_all), row.left_out)
 
 
-def _render_row(row: Row, tokenizer: Tokenizer, train_all: bool) -> _Rendered:
-    if isinstance(row.prompt, str):
-        eos = _eos(tokenizer)
-        prompt, answers = (row.prompt, row.answers) if row.answers else ("", (row.prompt,))
-        texts = [prompt + answer.removesuffix(eos) + eos for answer in answers]
-        return _Rendered(texts, templated=False, prompt=prompt if row.answers and not train_all else None)
+def _write_plain(prompt: str, answers: tuple[str, ...], eos: str, train_all: bool) -> _Plain:
+    texts = [prompt + answer.removesuffix(eos) + eos for answer in answers] or [prompt.removesuffix(eos) + eos]
+    for text in texts:
+        check_unicode(text)
+    return _Plain(texts, prompt if answers and not train_all else None)
 
-    template, messages = tokenizer.template(row.tools, row.template_kwargs), row.prompt
-    texts = [template.render(messages + answer) for answer in row.answers or ([],)]
-    if train_all:
-        return _Rendered(texts, templated=True)
-    if row.answers:
-        prompt = template.render(messages, add_generation_prompt=True)
-        if not texts[0].startswith(prompt):
-            _warn_of_changed_prompt()
-        return _Rendered(texts, templated=True, prompt=prompt)
-    if template.has_generation_tags:
-        return _Rendered(texts, templated=True, spans=template.tagged_spans(messages, texts[0]), tagged=True)
-    spans = template.assistant_spans(messages, texts[0])
-    if len(spans) == 1 and spans[0][1] == len(texts[0]):  # the same tokens as in the prompt/completion form
-        return _Rendered(texts, templated=True, prompt=texts[0][: spans[0][0]])
-    return _Rendered(texts, templated=True, spans=spans)
+
+def _write_chat(row: Row, codec: Codec, options: EncodeOptions, train_all: bool) -> _Chat:
+    first = len(row.prompt) if row.answers else 0  # the message from which on the assistant's turns are trained
+    sequences = []
+    for answer in row.answers or ([],):
+        conversation = _conversation(row, answer, options)
+        turns: Iterable[Turn]
+        if options.joined:
+            turns = [Turn("", codec.whole(conversation, first))]
+        elif options.scored:
+            text, prompt = codec.whole(conversation, first), codec.prompt(_conversation(row, [], options))
+            common = common_length(text, prompt)
+            turns = [Turn(text[:common], text[common:], merges=True)]
+        else:
+            turns = _with_closing_messages(codec.turns(conversation, first), conversation, codec, train_all)
+        sequences.append(split_turns(turns, codec.tokens))
+        for segment in segments_of(sequences[-1]):
+            check_unicode(segment)
+    # As in TRL, a template's {% generation %} tags apply to conversations, and a completion is trained to its end.
+    return _Chat(sequences, train_all, trains_trailing=bool(row.answers) or codec.trains_trailing(conversation))
+
+
+def _with_closing_messages(
+    turns: Iterable[Turn], conversation: Conversation, codec: Codec, train_all: bool
+) -> Iterator[Turn]:
+    """Yields the turns, and then any messages after the last as a turn without an answer."""
+    last = None
+    for last in turns:
+        yield last
+    if not is_trained(conversation.messages[-1]):
+        text = codec.whole(conversation, first=len(conversation.messages))
+        if train_all or (last and text.startswith(last.context + last.answer)):
+            yield Turn(text, "")
+
+
+def _conversation(row: Row, answer: list[Any], options: EncodeOptions) -> Conversation:
+    assert isinstance(row.prompt, list)
+    variables = {**options.template_kwargs, **(row.template_kwargs or {})}
+    return Conversation(row.prompt + answer, row.tools, variables, options.date)
 
 
 def _eos(tokenizer: Tokenizer) -> str:
@@ -239,34 +296,28 @@ def _eos(tokenizer: Tokenizer) -> str:
     return eos
 
 
-@functools.cache
-def _warn_of_changed_prompt() -> None:
-    logging.getLogger(__name__).warning(
-        "The chat template writes a prompt differently once an answer follows it. "
-        "Training starts where the two first differ: check the marked example."
-    )
-
-
-def _tokenize(rows: list[_Rendered], tokenizer: Tokenizer) -> list[Example]:
-    def encode(templated: bool) -> Iterator[list[int]]:
-        selected = [row for row in rows if row.templated == templated and row.spans is None]
-        texts = [text for row in selected for text in (*row.texts, row.prompt) if text is not None]
-        return iter(tokenizer.encode_batch(texts, add_special_tokens=not templated))  # a template writes its own BOS
-
-    ids = {templated: encode(templated) for templated in (False, True)}
-    with_offsets = iter(tokenizer.encode_with_offsets([row.texts[0] for row in rows if row.spans is not None]))
-    examples: list[Example] = []
+def _tokenize_plain(rows: list[_Plain], tokenizer: Tokenizer) -> Iterator[Example]:
+    ids = iter(tokenizer.encode_batch([text for row in rows for text in (*row.texts, row.prompt) if text is not None]))
     for row in rows:
-        if row.spans is not None:
-            tokens, offsets = next(with_offsets)
-            examples.append((_sequence(tokens, _covered(offsets, row.spans, row.tagged)),))
-            continue
-        wholes = [next(ids[row.templated]) for _ in row.texts]
-        prompt = [] if row.prompt is None else next(ids[row.templated])
+        wholes = [next(ids) for _ in row.texts]
+        prompt = [] if row.prompt is None else next(ids)
         # A token may merge across the boundary, so the answers start where either one's ids leave the prompt's.
-        start = min(common_length(prompt, whole) for whole in wholes)
-        examples.append(tuple(_sequence(whole, np.arange(len(whole)) >= start) for whole in wholes))
-    return examples
+        start = max(min(common_length(prompt, whole) for whole in wholes), 1)  # nothing predicts the first token
+        yield tuple(Sequence(np.asarray(whole, np.int32), np.arange(len(whole)) >= start) for whole in wholes)
+
+
+def _tokenize_chats(rows: list[_Chat], tokenizer: Tokenizer) -> Iterator[Example]:
+    tokens, stops = codec_for(tokenizer).tokens, set(stop_ids(tokenizer))
+    ids = tokens.encode(segment for row in rows for turns in row.sequences for segment in segments_of(turns))
+    for row in rows:
+        trees = [grow_tree(turns, ids, tokens, stops, row.trains_trailing) for turns in row.sequences]
+        starts = [int(tree.trained.argmax()) for tree in trees if len(tree.tokens)]
+        for tree in trees:
+            if row.trains_all:
+                tree.trained[1:] = True
+            elif any(turn.merges for turns in row.sequences for turn in turns[:1]):  # a pair's answers start together
+                tree.trained[max(min(starts), 1) : tree.trained.argmax()] = True
+        yield tuple(trees)
 
 
 def _tokenize_pieces(records: list[Record], tokenizer: Tokenizer) -> Iterator[Example]:
@@ -281,24 +332,14 @@ def _tokenize_pieces(records: list[Record], tokenizer: Tokenizer) -> Iterator[Ex
         yield (Sequence(np.asarray(ids, np.int32), np.ones(len(ids), bool)),)
 
 
-def _sequence(tokens: list[int] | np.ndarray, trained: np.ndarray) -> Sequence:
-    trained[:1] = False  # nothing comes before the first token to predict it from
-    return Sequence(np.asarray(tokens, np.int32), trained)
-
-
-def _covered(offsets: list[Span], spans: list[Span], tagged: bool) -> np.ndarray:
-    """Tokens that overlap a tagged span, or that end in an inferred one, which may stop inside the next header."""
-    starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
-    covered = np.zeros(len(offsets), bool)
-    for start, end in spans:
-        covered |= (ends > start) & (starts < end if tagged else ends <= end)
-    return covered
-
-
 def _marked(sequence: Sequence, tokenizer: Tokenizer) -> str:
     pieces = []
-    for trained, run in itertools.groupby(zip(sequence.tokens, sequence.trained, strict=True), lambda pair: pair[1]):
-        text = tokenizer.decode(token for token, _ in run)
-        text = text if len(text) <= 500 else f"{text[:240]} […] {text[-240:]}"
-        pieces.append(f"⟦{text}⟧" if trained else text)
+    for start, stop in itertools.islice(branches(sequence), _SHOWN_BRANCHES):
+        if start and sequence.positions is not None:
+            pieces.append(f"\n⟨Later turns go on from token {sequence.positions[start]} with:⟩\n")
+        pairs = zip(sequence.tokens[start:stop], sequence.trained[start:stop], strict=True)
+        for trained, run in itertools.groupby(pairs, lambda pair: pair[1]):
+            text = tokenizer.decode(token for token, _ in run)
+            text = text if len(text) <= 500 else f"{text[:240]} […] {text[-240:]}"
+            pieces.append(f"⟦{text}⟧" if trained else text)
     return "".join(pieces)

@@ -28,6 +28,8 @@ class Sequence:
     trained: np.ndarray  # bool [length]; see also `at_end`
     starts: np.ndarray | None = None  # in a row of joined documents, where each begins; none attends another
     origin: Origin | None = None
+    # Of a tree in depth-first order, each token's depth: it follows the latest token that is one less deep.
+    positions: np.ndarray | None = None
 
 
 # The sequences that one loss term needs together: one for SFT; chosen, then rejected, for a preference pair.
@@ -62,10 +64,14 @@ def edited(edit: Edit, examples: list[Example], step: int, max_length: int) -> l
         raise UserError(f"data.edit failed at step {step + 1}: {type(error).__name__}: {error}") from error
     sequences = [each for example in result for each in example]
     if [*map(len, result)] != [*map(len, examples)] or not all(
-        len(each.trained) == len(each.tokens) <= max_length and each.tokens.min(initial=0) >= 0 for each in sequences
+        len(each.trained) == len(each.tokens) <= max_length
+        and each.tokens.min(initial=0) >= 0
+        and (each.positions is None or len(each.positions) == len(each.tokens))
+        for each in sequences
     ):
         raise UserError(
             f"data.edit, at step {step + 1}, must return {len(examples)} examples of {len(examples[0])} sequence(s),"
-            f" each with at most data.max_length={max_length} token ids and as many entries in `trained`."
+            f" each with at most data.max_length={max_length} token ids and as many entries in `trained`, and in any"
+            " `positions`."
         )
     return result

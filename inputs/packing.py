@@ -14,15 +14,17 @@ Prior work: FlashMask (arXiv 2410.01359), and prefix sharing for DPO (arXiv 2410
 import bisect
 import collections.abc
 import dataclasses
-import functools
+import heapq
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .chat import common_length
 from .examples import Example, Sequence
+from .trees import branches
 
 TARGETS_PER_TOKEN = 2  # a shared token predicts for each of its sequences, so a row may have more targets than tokens
 
@@ -53,6 +55,26 @@ class Rows(NamedTuple):
     target_sequence: Any  # [targets]: example × sequences per example + which of them; -1 is padding
 
 
+class _Branches(NamedTuple):
+    """For each token of a tree, as indices within that tree."""
+
+    position: np.ndarray
+    parent: np.ndarray
+    reach: np.ndarray
+
+    @classmethod
+    def of(cls, tree: Sequence) -> "_Branches":
+        assert tree.positions is not None
+        count, depth = len(tree.tokens), 0
+        parent, reach, path = np.arange(count) - 1, np.full(count, count), np.zeros(count, int)
+        for start, stop in branches(tree):
+            fork = int(tree.positions[start])
+            reach[path[fork:depth]] = start
+            parent[start], depth = path[fork - 1], fork + stop - start
+            path[fork:depth] = np.arange(start, stop)
+        return cls(tree.positions, parent, reach)
+
+
 @dataclasses.dataclass(frozen=True, order=True)
 class _Path:
     """A sequence as a path in a tree. Sorting paths puts them in depth-first order."""
@@ -64,26 +86,31 @@ class _Path:
     predictors: np.ndarray = dataclasses.field(compare=False)  # the positions that predict a target
     targets: np.ndarray = dataclasses.field(compare=False)
     documents: tuple[tuple[int, int], ...] = dataclasses.field(compare=False)  # of a joined row: start, RoPE length
+    branches: "_Branches | None" = dataclasses.field(compare=False)  # of a sequence that is a tree itself
 
     def shared(self, other: "_Path") -> int:
-        if self.tree != other.tree:
-            return 0
-        length = min(len(self.inputs), len(other.inputs))
-        differ = np.flatnonzero(self.inputs[:length] != other.inputs[:length])
-        return int(differ[0]) if differ.size else length
+        return common_length(self.key, other.key) // self.inputs.itemsize if self.tree == other.tree else 0
 
 
-@dataclasses.dataclass(frozen=True)
 class _Forest:
-    paths: tuple[_Path, ...] = ()
-    tokens: int = 0
-    targets: int = 0
+    """The paths of a row, in depth-first order."""
 
-    def plus(self, path: _Path) -> "_Forest":
+    def __init__(self, paths: Iterable[_Path] = ()):
+        self.paths: list[_Path] = []
+        self.tokens = self.targets = 0
+        for path in paths:
+            self.add(path)
+
+    def add(self, path: _Path, capacity: float = math.inf) -> bool:
+        """Adds the path and returns True, unless the row would then need more than `capacity` tokens."""
         at = bisect.bisect(self.paths, path)
         shared = max((path.shared(other) for other in self.paths[max(at - 1, 0) : at + 1]), default=0)
-        paths = (*self.paths[:at], path, *self.paths[at:])
-        return _Forest(paths, self.tokens + len(path.inputs) - shared, self.targets + len(path.targets))
+        tokens, targets = self.tokens + len(path.inputs) - shared, self.targets + len(path.targets)
+        if tokens > capacity or targets > TARGETS_PER_TOKEN * capacity:
+            return False
+        self.paths.insert(at, path)
+        self.tokens, self.targets = tokens, targets
+        return True
 
     def lay_out(self) -> Rows:
         tokens, position, reach, rope_length, tag = np.zeros((5, self.tokens), np.int32)
@@ -98,6 +125,9 @@ class _Forest:
             for (start, length), (stop, _) in itertools.pairwise([*path.documents, (len(new), 0)]):
                 if (part := new[start:stop]).size:
                     position[part], reach[part], rope_length[part] = part - part[0], part[-1] + 1, length
+            if tree := path.branches:  # it shares no token with another path
+                count = len(new)
+                position[new], reach[new] = tree.position[:count], end - count + np.minimum(tree.reach[:count], count)
             targets.append(np.stack([indices[path.predictors], path.targets, np.full_like(path.targets, path.number)]))
         target_index, target_token, target_sequence = np.concatenate(targets, axis=1)
         slot_index, target_slot = np.unique(target_index, return_inverse=True)
@@ -180,10 +210,10 @@ class Packer:
         forest = _Forest()
         for place, example in enumerate(examples):
             paths = [self._path(sequence, place * len(example) + which) for which, sequence in enumerate(example)]
-            if place % together and self._fits(forest := functools.reduce(_Forest.plus, paths, forest)):
+            if place % together and all(forest.add(path, self.row_tokens) for path in paths):
                 paths, places = groups.pop(places) + paths, (*places, place)
             else:
-                places, forest = (place,), functools.reduce(_Forest.plus, paths if together > 1 else [], _Forest())
+                places, forest = (place,), _Forest(paths if together > 1 else [])
             groups[places] = paths
         groups = dict(sorted(groups.items(), key=lambda item: -sum(len(path.inputs) for path in item[1])))
         paths = sorted(path for group in groups.values() for path in group)
@@ -196,31 +226,36 @@ class Packer:
         return microbatches
 
     def _path(self, sequence: Sequence, number: int) -> _Path:
-        predictors = np.flatnonzero(sequence.trained[1:])
-        inputs = sequence.tokens[: predictors[-1] + 1 if predictors.size else 0]
+        trained = np.flatnonzero(sequence.trained[1:]) + 1
+        own_tree = None if sequence.positions is None else _Branches.of(sequence)
+        predictors = own_tree.parent[trained] if own_tree else trained - 1
+        inputs = sequence.tokens[: predictors.max(initial=-1) + 1]
         edges = [] if sequence.starts is None else [*sequence.starts.tolist(), len(sequence.tokens)]
         documents = tuple((start, self.rope_length(stop - start)) for start, stop in itertools.pairwise(edges))
-        tree = (self.rope_length(len(sequence.tokens)), 0 if self.share_prefixes and not documents else number + 1)
-        targets = sequence.tokens.take(predictors + 1, mode="clip")
-        return _Path(tree, inputs.tobytes(), number, inputs, predictors, targets, documents)
+        length = int(own_tree.position.max()) + 1 if own_tree else len(sequence.tokens)
+        shares = self.share_prefixes and not documents and not own_tree
+        tree = (self.rope_length(length), 0 if shares else number + 1)
+        targets = sequence.tokens.take(trained, mode="clip")
+        return _Path(tree, inputs.tobytes(), number, inputs, predictors, targets, documents, own_tree)
 
     def _spread(self, groups: dict[tuple[int, ...], list[_Path]], count: int) -> list[Microbatch] | None:
         """Puts each example, largest first, in the emptiest row; None if `count` microbatches are too few."""
-        forests = [[_Forest()] * self.rows for _ in range(count)]
-        load = np.zeros((count, self.rows), int)
+        forests = [[_Forest() for _ in range(self.rows)] for _ in range(count)]
+        loads = np.zeros((count, self.rows), int)
         members: list[list[int]] = [[] for _ in range(count)]
+        emptiest = [(0, 0, microbatch) for microbatch in range(count)]  # a heap, by the emptiest row and then by all
         for places, paths in groups.items():
-            microbatch = int(np.lexsort((load.sum(1), load.min(1)))[0])
-            row = int(load[microbatch].argmin())
+            microbatch = emptiest[0][2]
+            load, rows = loads[microbatch], forests[microbatch]
+            row = int(load.argmin())
             members[microbatch] += places
             for path in paths:
-                forest = forests[microbatch][row].plus(path)
-                if not self._fits(forest):  # go on in another row, repeating the prompt
-                    row = int(load[microbatch].argmin())
-                    forest = forests[microbatch][row].plus(path)
-                    if not self._fits(forest):
+                if not rows[row].add(path, self.row_tokens):  # go on in another row, repeating the prompt
+                    row = int(load.argmin())
+                    if not rows[row].add(path, self.row_tokens):
                         return None
-                forests[microbatch][row], load[microbatch, row] = forest, max(forest.tokens, 1)
+                load[row] = max(rows[row].tokens, 1)
+            heapq.heapreplace(emptiest, (int(load.min()), int(load.sum()), microbatch))
         return [Microbatch(self._pieces(rows), places) for rows, places in zip(forests, members, strict=True) if places]
 
     def _pieces(self, forests: list[_Forest]) -> list[Rows]:
@@ -229,6 +264,3 @@ class Packer:
             return rows
         pieces = [iter(_cut(row, self.cuts)) for row in rows]
         return [next(pieces[row]) for row in self.same_row()]
-
-    def _fits(self, forest: _Forest) -> bool:
-        return forest.tokens <= self.row_tokens and forest.targets <= TARGETS_PER_TOKEN * self.row_tokens

@@ -6,8 +6,9 @@ from ml_collections import ConfigDict
 
 from ..errors import UserError
 from .clips import texts_beside_clips
+from .columns import Columns
 from .records import Record
-from .rows import parse_row
+from .rows import read_row
 from .sources import Shuffle, Source, find_sources
 
 
@@ -27,7 +28,7 @@ def sample_texts(data: ConfigDict, most_bytes: int) -> Iterator[str]:
 
 def _texts(record: Record, source: Source) -> Iterator[str]:
     try:
-        row = parse_row(record.values, False, False, {} if record.plain else source.columns)
+        row = read_row(Columns(record.values, {} if record.plain else source.columns), paired=False, templated=False)
     except UserError as error:
         if (texts := texts_beside_clips(record, source.columns)) is None:
             raise UserError(f"{record.where}: {error}") from error

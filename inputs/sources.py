@@ -13,9 +13,9 @@ from ml_collections import ConfigDict
 
 from ..errors import UserError, suggest
 from .ahead import check_stop
+from .columns import check_columns
 from .libraries import InMemory
 from .records import Cursor, ReadOptions, Record, Shard, size_of, too_large
-from .rows import check_columns
 from .shards import is_empty, open_shards
 
 _MIXED_SHARDS = 8  # their blocks are shuffled together; listing those of all shards would open every file

@@ -10,7 +10,7 @@ import tokenizers
 from tokenizers import pre_tokenizers, processors
 
 from ..errors import UserError
-from .chat import ChatTemplate, Message, Span, compile_template
+from .chat import ChatTemplate, Message, compile_template
 from .frames import FRAMES_FILE, FrameTokenizer
 from .spm import read_model
 
@@ -48,6 +48,10 @@ class Tokenizer:
         self.bos_id, self.eos_id, self.pad_id = (self._id_of(name) for name in ("bos_token", "eos_token", "pad_token"))
         self.vocab_size: int = max(backend.get_vocab().values()) + 1  # not the count: ids may have gaps
         self.chat_template: str | None = templates.get("default")
+
+    @property
+    def backend(self) -> tokenizers.Tokenizer:
+        return self._backend
 
     @classmethod
     def load(cls, folder: Path, chat_template: str = "") -> "Tokenizer":
@@ -135,10 +139,6 @@ class Tokenizer:
             doubled = ids[:2] == [self.bos_id] * 2 and encoding.sequence_ids[0] is None
             results.append(ids[1:] if doubled else ids)
         return results
-
-    def encode_with_offsets(self, texts: list[str]) -> list[tuple[list[int], list[Span]]]:
-        """Ids, with no special tokens added, and the characters that each one covers."""
-        return [(each.ids, each.offsets) for each in self._backend.encode_batch(texts, add_special_tokens=False)]
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         return self._backend.decode([int(index) for index in ids], skip_special_tokens=skip_special_tokens)

@@ -72,12 +72,12 @@ def field(body: Json, name: str, default: Any) -> Any:
     return value
 
 
-def encode_conversation(tokenizer: Tokenizer, body: Json, tools: list[Any]) -> list[int]:
+def encode_conversation(tokenizer: Tokenizer, body: Json, tools: list[Any], max_length: int | None = None) -> list[int]:
     variables = field(body, "chat_template_kwargs", {})
     if taken := variables.keys() & {"self", "tokenizer", "messages", "tools"}:
         raise BadRequest("chat_template_kwargs", f"cannot set {min(taken)}.")
     variables = {"add_generation_prompt": field(body, "add_generation_prompt", True), **variables}
-    return encode_chat(tokenizer, body.get("messages"), tools, **variables)
+    return encode_chat(tokenizer, body.get("messages"), tools, max_length, **variables)
 
 
 class Exchange:
@@ -119,7 +119,7 @@ class Exchange:
             raise BadRequest(name, f"asks for {count} sequences, and the server holds at most {self._max_queue}.")
         self.sequences = []
         for prompt in prompts:
-            ids = encode_prompt(self._tokenizer, prompt)
+            ids = encode_prompt(self._tokenizer, prompt, self._backend.max_length)
             check_request(self._backend, ids, self._sampling)
             self.prompt_tokens += len(ids)
             self.sequences += [(ids, choice) for choice in choices]
@@ -224,7 +224,7 @@ class Chat(Exchange):
         tools = _tools(body)
         self._names = {tool["function"]["name"] for tool in tools}
         self._parsers: dict[int, ToolCallParser] = {}
-        self._plan([encode_conversation(self._tokenizer, body, tools)], fields)
+        self._plan([encode_conversation(self._tokenizer, body, tools, self._backend.max_length)], fields)
 
     def _choice(self, index: int, update: Update) -> Json:
         message: Json = {} if index in self._parsers else {"role": "assistant"}

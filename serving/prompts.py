@@ -1,71 +1,63 @@
 """Turns a request's prompt or conversation into the ids that training would give it."""
 
-import contextlib
-import json
 from typing import Any
 
 from ..errors import UserError
 from ..inputs.chat import Message
-from ..inputs.rows import parse_row
+from ..inputs.codec import Conversation, codec_for
+from ..inputs.control_tokens import check_unicode
+from ..inputs.messages import read_messages
 from ..inputs.tokenizer import Tokenizer
+from ..inputs.turns import LostTools
 from .request import BadRequest
 
+_COUNTED_CHARACTERS = (
+    2**16
+)  # a longer text is counted in parts of this size first, since a token costs 100 bytes or more
 
-def encode_prompt(tokenizer: Tokenizer, prompt: str | list[int]) -> list[int]:
+
+def encode_prompt(tokenizer: Tokenizer, prompt: str | list[int], max_length: int | None = None) -> list[int]:
     """Text gets a BOS if the tokenizer adds one. Ids are taken as they are."""
     if isinstance(prompt, str):
-        return encode_text(tokenizer, prompt, "prompt", add_special_tokens=True)
+        return encode_text(tokenizer, prompt, "prompt", add_special_tokens=True, max_length=max_length)
     if not isinstance(prompt, list) or not all(type(token) is int for token in prompt):
         raise BadRequest("prompt", "must be text or a list of token ids.")
     return list(prompt)
 
 
-def encode_chat(tokenizer: Tokenizer, messages: Any, tools: Any = None, **template_kwargs: Any) -> list[int]:
-    """The conversation up to where the assistant's next turn begins. Messages and tools are in OpenAI's form."""
+def encode_chat(
+    tokenizer: Tokenizer, messages: Any, tools: Any = None, max_length: int | None = None, /, **template_kwargs: Any
+) -> list[int]:
+    """Returns the conversation up to where the assistant's next turn begins. Messages and tools are in OpenAI's form.
+
+    A conversation far beyond `max_length` is refused before it is tokenized.
+    """
     if not isinstance(messages, list) or not messages:
         raise BadRequest("messages", "must be a list of at least one message.")
     if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise BadRequest("tools", "must be a list of objects.")
     if special := template_kwargs.keys() & tokenizer.special_tokens.keys():
         raise BadRequest("chat_template_kwargs", f"cannot set {min(special)}.")
-    options = {"add_generation_prompt": True, **template_kwargs}
+    add_generation_prompt = bool(template_kwargs.pop("add_generation_prompt", True))
     try:
-        row = parse_row({"messages": messages}, paired=False, templated=True, columns={})
-        assert isinstance(row.prompt, list)
-        turns = [_with_parsed_arguments(message) for message in row.prompt]
-        text = tokenizer.render(turns, tools, **options)
+        codec = codec_for(tokenizer)
+        conversation = Conversation(read_messages(messages, "messages"), tools, template_kwargs)
+        text = codec.prompt(conversation, add_generation_prompt, served=True)
+    except LostTools as error:
+        raise BadRequest(
+            "tools", "cannot be used: this model's chat template does not show them to the model."
+        ) from error
     except UserError as error:
         raise BadRequest("messages", f"cannot be used: {error}") from error
-
-    without_tools = None
-    if tools:
-        with contextlib.suppress(UserError):  # a template that needs its tools does show them
-            without_tools = tokenizer.render(turns, None, **options)
-    if text == without_tools:
-        raise BadRequest("tools", "cannot be used: this model's chat template does not show them to the model.")
-    return encode_text(tokenizer, text, "messages", add_special_tokens=False)  # a template writes its own BOS
+    _check_text(tokenizer, codec.tokens.restore(text), "messages", max_length)
+    return codec.encode(text)
 
 
-def encode_text(tokenizer: Tokenizer, text: str, field: str, add_special_tokens: bool) -> list[int]:
-    try:
-        text.encode()  # JSON can hold half a surrogate pair, on which the tokenizer fails without saying why
-    except UnicodeEncodeError as error:
-        raise BadRequest(field, f"has {text[error.start]!a}, which is half of a character.") from None
+def encode_text(
+    tokenizer: Tokenizer, text: str, field: str, add_special_tokens: bool, max_length: int | None = None
+) -> list[int]:
+    _check_text(tokenizer, text, field, max_length)
     return tokenizer.encode(text, add_special_tokens)
-
-
-def _with_parsed_arguments(message: Message) -> Message:
-    """OpenAI sends a call's arguments as JSON text, which templates would quote a second time."""
-    calls = []
-    for call in message.get("tool_calls", ()):
-        function = call.get("function") or call
-        if isinstance(function.get("arguments"), str):
-            try:
-                function = {**function, "arguments": json.loads(function["arguments"].strip() or "{}")}
-            except (ValueError, RecursionError):
-                raise UserError(f"a tool call's arguments are not JSON: {function['arguments'][:60]!r}.") from None
-        calls.append({**call, "function": function} if call.get("function") else function)
-    return {**message, "tool_calls": calls} if calls else message
 
 
 def encode_for_reward(
@@ -77,5 +69,21 @@ def encode_for_reward(
             raise UserError("plain text must end in EOS, but the reward model's tokenizer names no eos_token.")
         return encode_text(tokenizer, prompt + completion.removesuffix(eos) + eos, "prompt", add_special_tokens=True)
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    text = tokenizer.render([*messages, {"role": "assistant", "content": completion}])
-    return encode_text(tokenizer, text, "prompt", add_special_tokens=False)  # a template writes its own BOS
+    messages = read_messages([*messages, {"role": "assistant", "content": completion}], "the prompt")
+    codec = codec_for(tokenizer)
+    # A reward model reads what its template keeps, as in transformers, and must score whatever a rollout has written.
+    return codec.encode(codec.prompt(Conversation(messages), add_generation_prompt=False, served=True))
+
+
+def _check_text(tokenizer: Tokenizer, text: str, field: str, max_length: int | None) -> None:
+    try:
+        check_unicode(text)
+    except UserError as error:
+        raise BadRequest(field, f"cannot be used: {error}") from None
+    if max_length is None or len(text) <= max(_COUNTED_CHARACTERS, max_length):
+        return
+    count = 0
+    for start in range(0, len(text), _COUNTED_CHARACTERS):
+        count += len(tokenizer.encode(text[start : start + _COUNTED_CHARACTERS], add_special_tokens=False))
+        if count > 2 * max_length:  # the margin is for the cuts, and for control tokens that a message spells
+            raise BadRequest(field, f"has over {count} tokens, and prompt and output together may have {max_length}.")

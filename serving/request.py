@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from ml_collections import ConfigDict
 
 from ..errors import UserError
+from ..inputs.codec import stop_ids
 from ..inputs.tokenizer import Tokenizer
 from ..weights.hub import ids_in
 
@@ -109,8 +110,8 @@ def default_sampling(config: ConfigDict) -> Sampling:
 
 
 def eos_ids(generation_config: Mapping[str, Any], tokenizer: Tokenizer) -> set[int]:
-    """The generation config may list several. The tokenizer's counts too, since training ends answers with it."""
-    return {*ids_in(generation_config, "eos_token_id"), *([] if tokenizer.eos_id is None else [tokenizer.eos_id])}
+    """Returns the ids that end an answer: those of the generation config, and those that training ends one with."""
+    return {*ids_in(generation_config, "eos_token_id"), *stop_ids(tokenizer)}
 
 
 def check_number(name: str, value: Any, kind: type, low: float, high: float = math.inf) -> None:

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from ..configs.loading import plain
 from ..errors import UserError
 from ..inputs.ahead import ahead
 from ..inputs.encoding import EncodeOptions, describe, make_corpus
@@ -198,28 +199,31 @@ def make_feeds(
     tokenizer: Tokenizer,
     program: Program,
     count: Callable[[Stream], int] = count_examples,
+    date: str = "",
 ) -> tuple[dict[str, Feed], int | None]:
     """Returns the feeds by config key, and the number of steps.
 
     `count` gives a stream's examples in one epoch. It is called only where the schedule or a part of an epoch depends
-    on that. Otherwise the number of steps is None, and the run ends with its data.
+    on that. Otherwise the number of steps is None, and the run ends with its data. A chat template takes `date` for
+    today.
     """
     train, feeds = config.train, {}
     if not config.eval.only:
         if config.data.edit and program.precomputes:
             raise UserError("data.edit changes the examples, which objective.precompute_reference scores only once.")
-        mixture = open_mixture(config, "train", tokenizer, program)
+        mixture = open_mixture(config, "train", tokenizer, program, date)
         if not train.steps and (train.epochs % 1 or needs_last_step(config.optimizer)):
             mixture = mixture.with_sizes(count)
         extent = _Extent(train.batch_size, math.inf if train.steps else train.epochs, train.steps)
         feeds["data.train"] = Feed("data.train", mixture, extent, program, train.shapes, config.seed, config.data.edit)
     if config.data.eval:
         extent = _Extent(config.eval.batch_size or train.batch_size, 1, config.eval.steps)
-        feeds["data.eval"] = Feed("data.eval", open_mixture(config, "eval", tokenizer, program), extent, program, 1)
+        mixture = open_mixture(config, "eval", tokenizer, program, date)
+        feeds["data.eval"] = Feed("data.eval", mixture, extent, program, 1)
     return feeds, None if config.eval.only else feeds["data.train"].length
 
 
-def open_mixture(config: ConfigDict, part: str, tokenizer: Tokenizer, program: Program) -> Mixture:
+def open_mixture(config: ConfigDict, part: str, tokenizer: Tokenizer, program: Program, date: str = "") -> Mixture:
     """Loads the small sources of `part`, "train" or "eval", looks into the large ones, and logs what it finds."""
     data, objective = config.data, program.objective
     sources = find_sources(data, part)
@@ -228,10 +232,22 @@ def open_mixture(config: ConfigDict, part: str, tokenizer: Tokenizer, program: P
     members: list[Loaded | Stream] = []
     for index, source in enumerate(sources):
         options = EncodeOptions(
-            objective.sequences == 2, data.max_length, data.train_on, data.chat_template, source.columns,
-            objective.joins_documents, data.keep, objective.origins, answer_tokens, encoder,
-            data.tokenize or None,
-        )  # fmt: skip
+            paired=objective.sequences == 2,
+            max_length=data.max_length,
+            train_on=data.train_on,
+            chat_template=data.chat_template,
+            columns=source.columns,
+            joined=objective.joins_documents,
+            keep=data.keep,
+            origins=objective.origins,
+            answer_tokens=answer_tokens,
+            encoder=encoder,
+            tokenize=data.tokenize or None,
+            scored=objective.trains_scores,
+            ignored=tuple(ignored.split(",") if isinstance(ignored := data.ignore_columns, str) else ignored),
+            template_kwargs=plain(data.chat_template_kwargs),
+            date=date,
+        )
         seed = (config.seed, index) if data.shuffle and part == "train" else None
         records = source.load(data.stream_bytes)
         if program.precomputes and (records is None or len(sources) > 1):

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
-from ...inputs.examples import Example
+from ...inputs.examples import Example, Sequence
 from ..objective import Mean, Means, Objective, PerTarget, Readout, Scores, mean_over
 
 _CERTAIN = -1e-6  # float32 rounds a log-probability this close to zero, where the odds are infinite
@@ -27,8 +27,8 @@ def build(config: ConfigDict) -> Objective:
         starts = [np.argmax([*chosen.trained, True]) for chosen, _ in examples]
         if train_prompt:
             examples = [
-                (dataclasses.replace(chosen, trained=np.arange(len(chosen.tokens)) > 0), rejected)
-                for chosen, rejected in examples
+                (_with_trained_prompt(chosen, start), rejected)
+                for (chosen, rejected), start in zip(examples, starts, strict=True)
             ]
         tokens = sum(np.count_nonzero(chosen.trained) for chosen, _ in examples)
         return examples, {"answer_start": starts, "pairs_per_token": len(examples) / max(tokens, 1)}
@@ -62,3 +62,9 @@ def build(config: ConfigDict) -> Objective:
         prepare=prepare,
         given=("answer_start", "pairs_per_token"),
     )
+
+
+def _with_trained_prompt(sequence: Sequence, answer_start: int) -> Sequence:
+    trained = sequence.trained.copy()  # a tool's result within the answer stays untrained
+    trained[1:answer_start] = True
+    return dataclasses.replace(sequence, trained=trained)
