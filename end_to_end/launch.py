@@ -12,6 +12,7 @@ The first three create the TPU if there is none, copy this checkout to ~/meshlm 
 
 import argparse
 import base64
+import hashlib
 import json
 import os
 import re
@@ -111,7 +112,7 @@ class Tpu:
         place = [f"--zone={self.options.zone}", *([f"--project={self.options.project}"] * bool(self.options.project))]
         command = ["gcloud", "compute", "tpus", *arguments[:2], *place, "--quiet", *arguments[2:]]
         if self.options.dry_run:
-            print(shlex.join(command))
+            print(shown(command))
             return subprocess.CompletedProcess(command, 0, "", "")
         return subprocess.run(command, capture_output=capture, text=True, errors="replace")
 
@@ -238,6 +239,16 @@ def pack(checkout: Path, archive: Path) -> None:
                 tar.add(checkout / name, name, recursive=False)
 
 
+def shown(command: list[str]) -> str:
+    """Returns the command for the log, without the query and the password of any link."""
+    return re.sub(r"(https?://)(?:[^\s/@]*@)?([^\s?'\"]*)[^\s'\"]*", r"\1\2", shlex.join(command))
+
+
+def digest(command: list[str]) -> str:
+    """Returns what the workers keep to recognise the command, which may hold a signed link."""
+    return hashlib.sha256(shlex.join(command).encode()).hexdigest()
+
+
 def read_secrets(names: list[str], command: list[str]) -> dict[str, str]:
     """Returns the variables to hand on: those in `names`, and the usual ones that are set."""
     if missing := [name for name in names if not os.environ.get(name)]:
@@ -270,7 +281,7 @@ def send_secrets(tpu: Tpu, worker: str = "all") -> None:
 def prepare(tpu: Tpu, archive: Path, command: list[str]) -> bool:
     """Gets the TPU ready, unless it is running `command` already. Returns whether it is."""
     tpu.ensure()
-    busy = set(tpu.ask(BUSY, shlex.join(command)))
+    busy = set(tpu.ask(BUSY, digest(command)))
     if "other" in busy:  # the copy would change its code under it
         raise LaunchError(f"Another job is running on {tpu.name}. Wait for it, or end it with `stop`.")
     if "same" in busy:
@@ -298,8 +309,8 @@ def follow(tpu: Tpu) -> set[str]:
 def attempt(tpu: Tpu, archive: Path, command: list[str]) -> int:
     if not prepare(tpu, archive, command):
         send_secrets(tpu)
-        say(f"Starting on every worker: {shlex.join(command)}")
-        tpu.do("start the job", START, uuid.uuid4().hex, shlex.join(command), *command)
+        say(f"Starting on every worker: {shown(command)}")
+        tpu.do("start the job", START, uuid.uuid4().hex, digest(command), *command)
     if not (ends := follow(tpu)):
         return 0
     if "stopped" in ends:

@@ -24,7 +24,7 @@ from ..inputs.survey import Survey, survey
 from ..training import disk, memory
 from ..training.disk import DiskNeed, format_bytes
 from ..training.feed import check_largest_id, make_feeds
-from ..training.job import deadline_from_now, open_models
+from ..training.job import check_held_out_data, deadline_from_now, open_models
 from ..training.models import build_program
 from ..training.objective import make_objective
 from ..training.planner import make_plan, open_sources
@@ -39,7 +39,7 @@ from .checklist import Checklist
 from .processes import Processes, cluster_flags, launch
 
 log = logging.getLogger(__name__)
-TPU_BOOT_DISK = 100 * 2**30  # of every Cloud TPU VM
+TPU_BOOT_DISK = 80 * 2**30  # every Cloud TPU VM has 100 GiB, of which this leaves 20 to the system and the packages
 
 
 def rehearse(config: ConfigDict, slice_name: str, recipe: str, overrides: Mapping[str, Any]) -> bool:
@@ -85,6 +85,7 @@ class Rehearsal:
     def check_config(self) -> str:
         """Builds the program of full size. A preset stands in for a model that is out of reach."""
         deadline_from_now(self.config)
+        check_held_out_data(self.config)  # the small job has stand-ins for it
         self.layout = self.topology.layout(self.config.mesh)
         self.models = open_sources(self.config)
         self.program = build_program(self.config, self.layout, self.models)
@@ -158,7 +159,8 @@ class Rehearsal:
         run = storage.path(self.config.run_dir, "run_dir")
         checkpoints = disk.checkpoint_needs(self.config, self.program, run, self.steps)
         on_boot_disk: list[DiskNeed] = []
-        if self.topology.platform == "tpu" and not {"HF_HOME", "HF_HUB_CACHE"} & os.environ.keys():
+        moved = [name for name in ("HF_HUB_CACHE", "HF_HOME") if os.environ.get(name)]
+        if self.topology.platform == "tpu" and not moved:
             on_boot_disk += self.downloads
         if self._run_is_on_boot_disk():
             on_boot_disk += checkpoints
@@ -169,6 +171,8 @@ class Rehearsal:
             for place, needs in places.items()
             if needs
         ]
+        if self.downloads and moved:
+            lines.append(f"{moved[0]} is set here, and is taken to name a large enough disk on every host too.")
         return "\n".join(lines) or "The job downloads and saves no weights."
 
     def train_and_stop(self) -> str:

@@ -66,7 +66,10 @@ def small_fields(source: Source, stages: int = 1, keep_depth: bool = False) -> d
             for name, value in fields.items()
         }
 
-    return {name: value for name, value in shrink(source.config).items() if value != source.config[name]}
+    changes = {name: value for name, value in shrink(source.config).items() if value != source.config[name]}
+    if read_architecture(source.config | changes, source.name)[1].head_dim != head_dim:  # it is the family's default
+        changes["head_dim"] = head_dim
+    return changes
 
 
 def write_small_model(source: Source, folder: Path, stages: int = 1, keep_depth: bool = False) -> None:

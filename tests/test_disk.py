@@ -42,6 +42,17 @@ def test_the_need_follows_the_checkpoint_settings(settings, tmp_path, changes, c
     assert need == pytest.approx(checkpoints * 3 * weights + bool(checkpoints) * weights, rel=1e-3)  # Adam has two more
 
 
+def test_what_a_kill_left_of_a_save_counts_as_room(settings, tmp_path):
+    config = load_config(overrides=settings | {"checkpoint.every": 10})
+    program, folder = prepare(config, jax.devices()[:1]).program, tmp_path / "run"
+    before = [each.bytes for each in checkpoint_needs(config, program, folder, steps=105)]
+    for name, size in (("checkpoints/10.orbax-checkpoint-tmp/params/d", 5000), ("reference/checkpoints/0/d", 300)):
+        (folder / name).parent.mkdir(parents=True)
+        (folder / name).write_bytes(bytes(size))
+    after = [each.bytes for each in checkpoint_needs(config, program, folder, steps=105)]
+    assert after == [before[0] - 5000, before[1] - 300]
+
+
 def test_needs_on_one_disk_add_up(tmp_path, monkeypatch):
     free_space(monkeypatch, 100 * 10**9)
     download = DiskNeed(tmp_path / "hub", 16 * 10**9, "the download", "set HF_HOME")

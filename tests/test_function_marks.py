@@ -78,6 +78,11 @@ def test_comments_layout_unused_code_and_state_do_not_change_it(keeps_source):
     assert fingerprint(used) == fingerprint(run_cell(CELL, keeps_source))
 
 
+def test_a_value_that_differs_in_each_process_counts_by_its_expression():
+    cell = "import uuid\nKEY = uuid.uuid4().hex\nPATH = KEY + '/a'\ndef reward(completions):\n    return KEY, PATH\n"
+    assert fingerprint(run_cell(cell)) == fingerprint(run_cell(cell)) != fingerprint(run_cell(cell.replace("/a", "/b")))
+
+
 def test_a_fingerprint_is_the_same_in_every_process_and_version_of_python():
     """Stored runs hold these, so this value must not change."""
     assert fingerprint(run_cell(CELL)) == "source:1d89171e096b4ae2"
@@ -96,3 +101,6 @@ def test_a_function_that_a_cell_redefines_is_refused_as_another_run(llama, tmp_p
         resume(changed := CELL.replace("< LIMIT", "> LIMIT"))
     edit_config(tmp_path, lambda config: config.pop("code"))  # as the release stored it
     resume(changed)
+    edit_config(tmp_path, lambda config: config.update(code=dict.fromkeys(config["code"])))
+    for cell in (CELL, changed):
+        resume(cell)

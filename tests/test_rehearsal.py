@@ -110,6 +110,12 @@ def test_the_8b_recipe_is_refused_a_tpu_vms_own_disk_and_a_slice_that_is_too_sma
         job.check_memory()
 
 
+def test_held_out_data_that_the_job_needs_is_not_made_up(tmp_path):
+    config = load_config("llama8b_dpo", {"model.source": "", "checkpoint.best": "eval_loss"})
+    with pytest.raises(UserError, match=r"checkpoint\.best needs data\.eval"):
+        Rehearsal(config, find_topology("v6e-8"), recipe="", overrides={}, folder=tmp_path).check_config()
+
+
 def test_every_preset_shrinks_and_keeps_its_kinds_of_layer():
     def kinds(arch):
         layers = range(arch.num_layers)

@@ -61,8 +61,10 @@ def test_weights_and_biases_offline(sft, tmp_path, monkeypatch):
     sft |= {"checkpoint.last": True, "log.histograms": "norm"}
     run(sft | {"train.steps": 1})
     assert not (tmp_path / "run" / "wandb").exists()
+    monkeypatch.setattr(sys, "argv", ["train.py", "--config.data.eval=https://host/f.jsonl?Signature=hush-hush"])
     lines = run(sft | {"wandb.project": "our-project", "wandb.entity": "our-team", "wandb.name": "our-run"})
     sys.modules["wandb"].teardown()
+    assert not [file for file in tmp_path.rglob("*") if file.is_file() and b"hush-hush" in file.read_bytes()]
     (log,) = tmp_path.glob("run/wandb/offline-run-*/*.wandb")
     for text in ("our-project", "our-team", "our-run", "weights/norm.weight", repr(lines[-1]["loss"])):
         assert text.encode() in log.read_bytes()

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from .. import storage
 from ..errors import UserError
-from ..weights.checkpoints import saved_steps
+from ..weights.checkpoints import leftovers, saved_steps
 from ..weights.hub import Repository
 from ..weights.safetensors_io import pending_download_bytes
 from ..weights.sources import Source
@@ -82,11 +82,11 @@ def checkpoint_needs(config: ConfigDict, program: Program, folder: Path, steps: 
     weights = program.state_like.params | ({} if program.policy.forms.lora else program.frozen_like)
     size = _total_bytes(weights) + (_total_bytes(program.state_like.optimizer) if settings.optimizer else 0)
     fewer = ", or lower checkpoint.keep" if settings.keep > 1 else "" if settings.keep else ", or set checkpoint.keep"
-    needs = [DiskNeed(folder, count * size, f"{count} checkpoint(s) of {format_bytes(size)}", MOVE_RUN + fewer)]
+    more = max(count * size - _bytes_in(leftovers(folder)), 0)
+    needs = [DiskNeed(folder, more, f"{count} checkpoint(s) of {format_bytes(size)}", MOVE_RUN + fewer)]
     if not saved and (reference := _total_bytes(program.fixed_like.reference)):
-        needs.append(
-            DiskNeed(folder, reference, f"the copy of the {program.objective.reference_key}", MOVE_RUN + fewer)
-        )
+        more = max(reference - _bytes_in([folder / "reference"]), 0)  # a run that starts again replaces its copy
+        needs.append(DiskNeed(folder, more, f"the copy of the {program.objective.reference_key}", MOVE_RUN + fewer))
     return needs
 
 
@@ -114,6 +114,12 @@ def check_total(needs: Sequence[DiskNeed], free: int, disk: str) -> None:
 def _cached_bytes(repository: Repository) -> int:
     files = storage.children(repository.folder) if repository.remote else []
     return sum(file.stat().st_size for file in files if file.suffix in (".safetensors", ".bin"))
+
+
+def _bytes_in(folders: Iterable[Path]) -> int:
+    """Returns the size of the files in local folders. A bucket is taken to have room, so it is not asked."""
+    local = (folder for folder in folders if not storage.is_remote(folder))
+    return sum(file.stat().st_size for folder in local for file in folder.rglob("*") if file.is_file())
 
 
 def _count_saves(settings: ConfigDict, start: int, steps: int | None) -> int:

@@ -2,7 +2,8 @@
 
 A fingerprint is a hash of syntax trees, so it is the same in any process and version of Python, whatever the comments,
 docstrings and layout. It covers the user's own functions and classes that the function refers to, and the plain values
-that they read. Installed libraries count by name.
+that they read. Installed libraries count by name. A text or number that the file computes, such as a temporary folder
+or an API key, may differ in each process, so it counts by the expression that gives it.
 """
 
 import ast
@@ -113,6 +114,8 @@ class _Describer:
                 continue
         if mutates := _mutates(code):
             self._state |= {name for name, value in values.items() if isinstance(value, list | set | dict)}
+        computed = _computed(code.co_filename)
+        values |= {name: computed[name] for name in computed.keys() & values if isinstance(values[name], _SCALARS)}
         read = {name: self.describe(values[name]) for name in sorted(values.keys() - self._state)}
         # A library's object, such as a client or the trainer, may not exist yet when the run begins.
         read = {name: each for name, each in read.items() if each not in (None, _OPAQUE)}
@@ -163,14 +166,30 @@ def _mutates(code: CodeType | None) -> bool:
     )
 
 
+def _nodes(file: str) -> list[ast.AST]:
+    linecache.checkcache(file)
+    try:
+        return list(ast.walk(ast.parse("".join(linecache.getlines(file)))))
+    except (SyntaxError, ValueError):
+        return []
+
+
+def _computed(file: str) -> dict[str, Any]:
+    """Returns the expression of each name that the file sets by a call or a look-up, or from another such name."""
+    found: dict[str, Any] = {}
+    assignments = [node for node in _nodes(file) if isinstance(node, ast.Assign | ast.AnnAssign)]
+    for node in sorted(assignments, key=lambda node: node.lineno):
+        parts = list(ast.walk(node.value)) if node.value else []
+        if any(isinstance(part, ast.Call | ast.Subscript) or getattr(part, "id", None) in found for part in parts):
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            found |= {target.id: _tree(node.value) for target in targets if isinstance(target, ast.Name)}
+    return found
+
+
 def _find_node(function: FunctionType) -> ast.AST | None:
     """Returns the function's definition. `inspect.getsource` cannot tell apart two lambdas on a line."""
     code = function.__code__
-    linecache.checkcache(code.co_filename)
-    try:
-        nodes = list(ast.walk(ast.parse("".join(linecache.getlines(code.co_filename)))))
-    except (SyntaxError, ValueError):
-        return None
+    nodes = _nodes(code.co_filename)
     if code.co_name != "<lambda>":
         definitions = (node for node in nodes if isinstance(node, ast.FunctionDef) and node.name == code.co_name)
         starts = {(node.decorator_list[0].lineno if node.decorator_list else node.lineno): node for node in definitions}

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import jax
 from ml_collections import ConfigDict
 
-from .. import runtime
+from .. import hosts, runtime
 from ..configs.loading import plain
 from ..errors import UserError, check_choice
 from ..inputs.sampling import sample_texts
@@ -22,7 +22,7 @@ from ..weights.selection import select, with_factors
 from ..weights.sources import Source, is_ours, open_preset, open_source
 from ..weights.tokenizer_files import find_tokenizer, open_tokenizer, own_tokenizer
 from .chips import GPUS, TPUS
-from .disk import check_room, checkpoint_needs, download_needs
+from .disk import check_room, checkpoint_needs, download_needs, repositories
 from .feed import Feed, make_feeds
 from .memory import check_fit
 from .models import Models, build_program, models_for, open_model
@@ -57,10 +57,14 @@ def deadline_from_now(config: ConfigDict) -> float | None:
     return time.monotonic() + _seconds(config.train.time_limit) if config.train.time_limit else None
 
 
-def prepare(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> Job:
-    deadline = deadline_from_now(config)
+def check_held_out_data(config: ConfigDict) -> None:
     if not config.data.eval and (config.eval.only or "eval_" in config.checkpoint.best):
         raise UserError(f"{'eval.only' if config.eval.only else 'checkpoint.best'} needs data.eval.")
+
+
+def prepare(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> Job:
+    deadline = deadline_from_now(config)
+    check_held_out_data(config)
     folder, layout = RunFolder(config), _make_layout(config, devices or runtime.devices())
     if config.eval.only and folder.has_trained and not folder.step:
         raise UserError(f"eval.only: the run {folder.path} has no checkpoint. For its source, use a new run_dir.")
@@ -79,7 +83,10 @@ def prepare(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> 
     if reference and reference is not source and not folder.step:
         _check_same_tokens(f"objective.{objective.reference_key}", reference, tokenizer)
     # Access is checked before the data, whose examples may take minutes to count.
-    downloads = download_needs([source, reference, *(open_reward_models(config) if objective.rewarded else [])])
+    sources = [source, reference, *(open_reward_models(config) if objective.rewarded else [])]
+    downloads = download_needs(sources)
+    # Each host asks the hub for itself, and one that gets no answer takes the commit in its cache.
+    hosts.check_same({f"the commit of {each.name}": each.folder.name for each in repositories(sources) if each.remote})
     feeds, steps = make_feeds(config, tokenizer, program, count=folder.count_examples)
     check_room(downloads + checkpoint_needs(config, program, folder.path, steps))
     if not config.eval.only:

@@ -6,6 +6,7 @@ import json
 import logging
 import math
 import os
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ from ml_collections import ConfigDict
 
 from .. import hosts, storage
 from ..configs.loading import plain
-from ..errors import UserError
+from ..errors import UserError, without_secrets
 
 log = logging.getLogger(__name__)
 Line = dict[str, float]
@@ -82,6 +83,7 @@ class _WandB:
             storage.write(mark, hashlib.sha256(f"{folder} {time.time()}".encode()).hexdigest()[:16].encode())
         name = config.wandb.name or storage.absolute(folder).name
         self._histogram = wandb.Histogram
+        arguments, sys.argv = sys.argv, [without_secrets(word) for word in sys.argv]  # it records the command line
         try:
             self._run = wandb.init(
                 project=config.wandb.project,
@@ -95,6 +97,8 @@ class _WandB:
             )
         except wandb.Error as error:
             raise UserError(f"wandb.project: {error} Run `wandb login`, or set WANDB_MODE=offline.") from error
+        finally:
+            sys.argv = arguments
         self._run.define_metric("*", step_metric="step")  # its own counter cannot go back, as a resumed run's may
 
     def write(self, line: Line) -> None:

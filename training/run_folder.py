@@ -57,7 +57,7 @@ class RunFolder:
         if hosts.count() > 1 and not config.eval.only:  # evaluating a run needs no write access
             check_shared(self.path)
         self._places = source_marks.find_places(flatten(config))
-        self._code = function_marks.fingerprints(config)
+        self._code: dict[str, Any] = function_marks.fingerprints(config)
         self.step = max(saved_steps(self.path), default=0)  # the latest checkpoint's
         if is_ours(self.path):
             metrics = self.path / "metrics.jsonl"
@@ -80,9 +80,8 @@ class RunFolder:
             check_shared(self.path)
         settings = {key: value for key, value in flatten(plain(self._config)).items() if key not in source_marks.KEYS}
         examples = {f"the examples of {key}": value for key, value in fingerprints.items()}
-        code = {f"the code of {key}": value for key, value in self._code.items()}
         steps = {"the latest checkpoint": self.step, "the step of model.source": source.step}
-        hosts.check_same(settings | examples | code | steps)
+        hosts.check_same(settings | examples | steps)
         if not self.step:
             files = [source_marks.files_of(key, path) for key, path in self._places.items()]
             files += [source.adapter.base.files] if source.adapter and forms.lora else []
@@ -171,12 +170,15 @@ class RunFolder:
 
     def _check_code(self) -> None:
         for key, then in self._saved.get("code", {}).items():  # older runs know functions by name only
+            if then is None:  # the user has turned the comparison off
+                self._code[key] = None
             if (now := self._code.get(key, then)) == then or MAY_CHANGE.fullmatch(key):
                 continue
             if function_marks.comparable(then, now):
                 raise UserError(
                     f"{self._another_run(f'the code of {key} has changed, or a value that it reads')} If the change"
-                    f' only fixes a fault, remove that entry under "code" in {self.path / "config.json"} to go on.'
+                    f' only fixes a fault, remove that entry under "code" in {self.path / "config.json"} to go on,'
+                    " or set it to null to stop comparing it."
                 )
             log.warning("%s is compared by name only, since Python has or had no source for it.", key)
 

@@ -45,6 +45,15 @@ class Damaged(UserError):
         )
 
 
+def leftovers(folder: Path) -> list[Path]:
+    """Returns what a kill left of a save or a deletion in a run's folder. The next save removes it first."""
+    return [
+        path
+        for path in storage.children(folder / "checkpoints")
+        if path.name.endswith((".orbax-checkpoint-tmp", ".deleted")) or (path.name.isdigit() and not _is_whole(path))
+    ]
+
+
 def saved_steps(folder: Path) -> list[int]:
     """Whole checkpoints only."""
     return sorted(int(path.name) for path in storage.children(folder / "checkpoints") if _is_whole(path))
@@ -219,11 +228,8 @@ class Checkpoints:
 
     def _sweep(self) -> None:
         """Removes what a kill left of a save or a deletion."""
-        for path in storage.children(self._folder):
-            if path.name.endswith((".orbax-checkpoint-tmp", ".deleted")) or (
-                path.name.isdigit() and not _is_whole(path)
-            ):
-                storage.remove(path)
+        for path in leftovers(self._folder.parent):
+            storage.remove(path)
 
     def _delete(self, step: int) -> None:
         """The first move makes it no checkpoint at all."""

@@ -6,6 +6,7 @@ Files are asked for by name, as transformers asks for them, because many mirrors
 import dataclasses
 import errno
 import json
+import logging
 import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -170,6 +171,8 @@ def _on_hub(source: str) -> Repository:
             raise
         for name in _FIRST_FILES:
             if isinstance(cached := huggingface_hub.try_to_load_from_cache(hub_id, name, revision=revision), str):
+                if not huggingface_hub.constants.HF_HUB_OFFLINE:
+                    logging.getLogger(__name__).warning("The hub does not give %s, so its cached copy is used.", source)
                 return Repository(source, Path(cached).parent, remote=True, hub_failure=str(failure))
         raise
 

@@ -23,6 +23,8 @@ from pathlib import Path
 from typing import Any
 
 from meshlm.weights.hub import locate, read_json
+from meshlm.weights.safetensors_io import fetch_weights
+from meshlm.weights.tokenizer_files import find_tokenizer
 
 from .measure import measure
 from .serving_peers import RESULT, random_prompt
@@ -34,7 +36,9 @@ class Benchmark:
     def __init__(self, options: argparse.Namespace, scratch: Path):
         self.options, self.scratch = options, scratch
         repository = locate(options.model, "--model")
-        repository.fetch(["*.json", "model*.safetensors"])
+        repository.fetch(["generation_config.json"])
+        find_tokenizer(repository)
+        fetch_weights(repository)
         self.model = str(repository.folder.resolve())  # so that no contender waits for the hub
         self.vocabulary = read_json(repository.folder / "config.json")["vocab_size"]
 
