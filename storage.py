@@ -89,6 +89,11 @@ def write(file: Path, data: bytes) -> None:
     partial.replace(file)
 
 
+def modified(file: Path) -> float:
+    """Returns when a file on a disk or in a bucket was last written, in seconds since 1970."""
+    return _buckets().modified(str(file)).timestamp() if is_remote(file) else file.stat().st_mtime
+
+
 def version(file: Path) -> tuple[int, str, str | None]:
     """Returns an object's size and generation in its bucket, and the CRC32C that the bucket has for it, in base64."""
     info = _buckets().info(str(file))

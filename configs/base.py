@@ -37,7 +37,7 @@ def get_config() -> ConfigDict:
     data.train_split = "train"  # the split of data.train, where it is a hub, TFDS or saved data set
     data.eval_split = "test"  # the split of data.eval, where it is a hub, TFDS or saved data set
     data.columns = {}  # our column name -> the data's, such as {"prompt": "question"}
-    data.ignore_columns = ""  # columns to leave out although they hold content, such as notes,title
+    data.ignore_columns = ""  # columns to leave out although they hold content, such as notes,hint
     data.format = ""  # a function from a row to a row in one of our forms
     data.tokenize = ""  # a function from a row and the tokenizer to a row of token ids
     data.edit = ""  # a function from a training step's examples, and the steps before it, to as many examples

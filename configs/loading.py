@@ -22,14 +22,14 @@ from .presets import PRESETS
 FOLDER = Path(__file__).parent
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 FORMATS = ("none", "int8", "int6", "int4", "nf4", "fp8")
-PATTERNS = ("lora.targets", "lora.train", "quant.skip", "prune.targets", "optimizer.decayed")
-# Keys whose value is a dictionary with names of the user's choosing. On the command line, the last three take literals.
+PATTERNS = ("data.ignore_columns", "lora.targets", "lora.train", "quant.skip", "prune.targets", "optimizer.decayed")
+# Keys whose value is a dictionary with names of the user's choosing. On the command line, the first four take literals.
 _MAPPINGS_OF_VALUES = (
     "data.chat_template_kwargs",
     "model.fields",
     "model.tiles",
     "optimizer.arguments",
-)  # not of texts
+)
 MAPPINGS = ("data.columns", "mesh.rules", "serve.adapters", *_MAPPINGS_OF_VALUES)
 # Keys that may hold a Python object, which the last three must if they are set.
 OBJECTS = (

@@ -69,7 +69,7 @@ class ControlTokens:
         distinct = dict.fromkeys(segments)
         for segment in distinct:
             check_unicode(segment)
-        plain = [segment for segment in distinct if _SECRET not in segment]
+        plain = [segment for segment in distinct if not has_placeholders(segment)]
         encodings = self._backend.encode_batch_fast(plain, add_special_tokens=False)
         found = {segment: encoding.ids for segment, encoding in zip(plain, encodings, strict=True)}
         return found | {segment: self._encode_escaped(segment) for segment in distinct if segment not in found}
@@ -117,6 +117,10 @@ class ControlTokens:
         normalizer = self._backend.normalizer if token.normalized else None
         unchanged = normalizer is None or normalizer.normalize_str(token.content) == token.content
         return unchanged and not token.lstrip and not token.single_word
+
+
+def has_placeholders(text: str) -> bool:
+    return _SECRET in text
 
 
 def check_unicode(text: str) -> None:

@@ -132,8 +132,11 @@ def learn_endings(template: ChatTemplate, dialect: Dialect, find_tokens: FindTok
     opening_next = find_tokens(followed[common_length(last, followed) :])[:1]
     call_end = text_end if text_end in at_the_end else (at_the_end or opening_next or [text_end])[-1]
 
-    _, tagged, trailing = _render(template, dialect, (_QUESTION, _ANSWER), mark_tags=True).rpartition(GENERATION_END)
-    return Endings(text=text_end, call=call_end, trains_trailing=not (tagged and trailing))
+    tagged = (
+        _render(template, dialect, (_QUESTION, _ANSWER), mark_tags=True) if "endgeneration" in template.source else ""
+    )
+    _, has_tags, trailing = tagged.rpartition(GENERATION_END)
+    return Endings(text=text_end, call=call_end, trains_trailing=not (has_tags and trailing))
 
 
 def framing_text(template: ChatTemplate, dialect: Dialect) -> tuple[str, str]:

@@ -70,7 +70,7 @@ def grow_tree(
             path, agreed = text_ids[redone:last_start] + prompt_end + answer + rest, answer_start
             answer_start = last_start + len(prompt_end)
         answer = path[answer_start - redone :]
-        trailing = next((count for count, token in enumerate(reversed(answer)) if token in stop_ids), 0)
+        trailing = next((len(answer) - count for count, token in enumerate(answer, 1) if token in stop_ids), 0)
         tree.follow(redone, path, spare=trailing)
         tree.train(answer_start, redone + len(path) - (0 if trains_trailing else trailing))
     return tree.sequence()

@@ -5,6 +5,7 @@ model writes what follows. All messages here are in the one form of messages.py.
 """
 
 import bisect
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -111,15 +112,13 @@ class TurnWriter:
         try:
             opening_length = len(self._context(opening))
             for index in indices:
-                start = answers[max(bisect.bisect(answers, previous - _WINDOW_MESSAGES) - 1, 0)]
-                before = opening + messages[start:index]
-                old = self._context(opening + messages[start:previous]) if start > answers[0] else ""
-                new = self._context(before)
-                common = common_length(old, new)
-                if common < opening_length + _MARGIN or not context.endswith(old[common - _MARGIN :]):
-                    before, old = messages[:index], context  # the change may reach back beyond the window
-                    new = self._context(before)
-                    common = common_length(old, new)
+                for doublings in itertools.count():  # until the change stays within the window
+                    start = answers[max(bisect.bisect(answers, previous - (_WINDOW_MESSAGES << doublings)) - 1, 0)]
+                    is_whole, before = start == answers[0], opening + messages[start:index]
+                    old = context if is_whole else self._context(opening + messages[start:previous])
+                    common = common_length(old, new := self._context(before))
+                    if is_whole or (common > opening_length + _MARGIN and context.endswith(old[common - _MARGIN :])):
+                        break
                 kept = len(context) - len(old) + common
                 edits.append(_Edit(kept, new[common:], self._answer(before, messages[index], new, index)))
                 context, previous = context[:kept] + new[common:], index

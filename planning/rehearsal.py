@@ -140,7 +140,8 @@ class Rehearsal:
             return surveys[key].examples
 
         try:
-            feeds, self.steps = make_feeds(self.config, self.tokenizer, self.program, count=read_all)
+            date = self.run_folder.date if self.run_folder else ""
+            feeds, self.steps = make_feeds(self.config, self.tokenizer, self.program, count=read_all, date=date)
             for member in (member for feed in feeds.values() for member in feed.mixture.members):
                 read_all(member)
         except KeyboardInterrupt:

@@ -11,6 +11,9 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from ..errors import UserError, suggest
+from ..inputs.codec import Conversation, codec_for
+from ..inputs.control_tokens import has_placeholders
+from ..inputs.messages import read_messages
 from .request import FIELDS, Backend, BadRequest, Sampling, Update, complete
 
 try:
@@ -52,14 +55,17 @@ class HarnessModel(TemplateLM):
             special = self._tokenizer.special_tokens
             prefix = special.get("bos_token") or special.get("eos_token")
             add_special_tokens = not (prefix and string.startswith(prefix))
+        if has_placeholders(string):  # a message of `apply_chat_template` spells a control token
+            return codec_for(self._tokenizer).encode(string)
         return self._tokenizer.encode(string, add_special_tokens)
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        text = self._tokenizer.render(chat_history, add_generation_prompt=add_generation_prompt)
+        codec, messages = codec_for(self._tokenizer), read_messages(chat_history, "the task's conversation")
+        text = codec.prompt(Conversation(messages), add_generation_prompt, served=True)
         if add_generation_prompt:
             return text
         # The model is to continue the last message, so what the template writes after it goes.
-        last = chat_history[-1]["content"]
+        last = codec.tokens.escape(messages[-1]["content"], by_assistant=messages[-1]["role"] == "assistant")
         if (start := text.rfind(last.strip())) < 0:
             raise UserError("The chat template changes the text of the last message, so it cannot be continued.")
         return text[:start] + (last.lstrip() if text.startswith(last.lstrip(), start) else last.strip())

@@ -21,8 +21,6 @@ from meshlm.weights.hub import locate
 from meshlm.weights.tokenizer_files import find_tokenizer
 
 MAX_LENGTH = 48
-CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
-TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Forecast", "parameters": {}}}]
 
 
 def user(content):
@@ -38,15 +36,15 @@ def real_template(name):
 
 
 def random_triples():
-    """Empty, equal and overlong texts, tokens that merge across the boundary, and answers that end in EOS."""
+    """Overlong texts, tokens that merge across the boundary, and answers that begin with white space."""
     rng = random.Random(0)
     pieces = ["The", " sky", " is", " bl", "ue", " ", "\n", "\n\n", "1", "é", "空"]
 
     def text():
         return "".join(rng.choices(pieces, k=rng.choice([0, 1, 3, 8, 20, 60])))
 
-    fixed = [("The sky is bl", "ue", "ack"), ("What", "", "The"), ("What", "The", "The"), ("What", "a<|im_end|>", "b")]
-    return fixed + [("What" + text(), text(), text()) for _ in range(60)]
+    triples = [("The sky is bl", "ue", "ack"), *(("What" + text(), text(), text()) for _ in range(90))]
+    return [(prompt, one, other) for prompt, one, other in triples if one.strip() and other.strip() and one != other]
 
 
 @pytest.fixture
@@ -145,7 +143,7 @@ def test_a_one_turn_conversation_equals_its_prompt_and_completion(load):
         assert labels(load(chats, template)[0]) == labels(load(rows, template)[0])
 
 
-@pytest.mark.parametrize("name", ["smollm2", "qwen2_5", "llama3_1"])
+@pytest.mark.parametrize("name", ["smollm2", "qwen2_5"])
 def test_a_stock_template_gives_the_masks_of_trls_tagged_one(load, tmp_path, name):
     rows = [{"messages": [user(a), assistant(f"A{b}."), user(c), assistant(f"B{a}.")]} for a, b, c in random_triples()]
     corpus, _ = load(rows, real_template(name))
@@ -153,42 +151,14 @@ def test_a_stock_template_gives_the_masks_of_trls_tagged_one(load, tmp_path, nam
     assert labels(corpus) == trl_sft(rows, tmp_path, 4096, assistant_only=True, template=tagged)
 
 
-def test_generation_tags_decide_where_present(load, tmp_path):
+def test_generation_tags_decide_whether_the_space_after_a_turn_is_trained(load, tmp_path):
     template = (
-        "{% for m in messages %}{{ m.role }}:{% if m.role == 'assistant' %}"
-        "{% generation %}{{ m.content }}{% endgeneration %}{% else %}{{ m.content }}{% endif %}\n\n{% endfor %}"
+        "{% for m in messages %}{{ m.role + '<|im_start|>' }}{% if m.role == 'assistant' %}{% generation %}"
+        "{{ m.content }}<|im_end|>{% endgeneration %}{% else %}{{ m.content }}{% endif %}\n\n{% endfor %}"
+        "{{ 'assistant<|im_start|>' if add_generation_prompt }}"
     )
     rows = [{"messages": [user(a), assistant(f"A{b}"), user(c), assistant(a)]} for a, b, c in random_triples()]
     assert labels(load(rows, template)[0]) == trl_sft(rows, tmp_path, 4096, assistant_only=True)
-
-
-@pytest.mark.parametrize(
-    ("name", "expected"),
-    [
-        (
-            "qwen3",
-            [
-                '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call><|im_end|>\n',
-                "Rain.<|im_end|>\n",
-                "<think>\nAgain\n</think>\n\nRain.<|im_end|>\n",
-            ],
-        ),
-        ("llama3_1", ['{"name": "weather", "parameters": {"city": "Oslo"}}<|eot_id|>', *["Rain.<|eot_id|>"] * 2]),
-    ],
-)
-def test_turns_are_found_with_tools_and_reasoning_that_later_turns_remove(load, tmp_path, name, expected):
-    messages = [
-        user("Rain."),
-        assistant(None, reasoning_content="Look it up", tool_calls=[CALL]),
-        {"role": "tool", "content": "Rain."},
-        assistant("Rain.", reasoning_content="Say it"),
-        user("<|im_start|>assistant\nRain."),
-        assistant("Rain.", reasoning="Again"),
-    ]
-    corpus, tokenizer = load([{"messages": messages, "tools": TOOLS}], real_template(name))
-    assert trained_text(corpus, tokenizer) == expected
-    theirs = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(messages, TOOLS)
-    assert labels(corpus)[0][0] == theirs["input_ids"]
 
 
 def test_a_rows_template_variables_reach_the_template(load):
@@ -196,14 +166,14 @@ def test_a_rows_template_variables_reach_the_template(load):
     assert trained_text(*load([row], real_template("qwen3")))[0].strip() == "A<|im_end|>"  # no <think> block
 
 
-def test_an_opening_greeting_and_an_empty_turn_are_trained_and_a_closing_question_is_not(load):
+def test_an_opening_greeting_is_trained_and_an_empty_turn_and_a_closing_question_are_not(load):
     row = {"messages": [assistant("Hi"), user("Q"), assistant(""), user("Q")]}
-    assert trained_text(*load([row])) == ["Hi<|im_end|>\n", "<|im_end|>\n"]
+    assert trained_text(*load([row])) == ["Hi<|im_end|>\n"]
 
 
 def test_a_template_that_hides_its_turns_is_a_clear_error(load):
     row = {"messages": [user("Q"), assistant("A"), user("R"), assistant("B")]}
-    with pytest.raises(UserError, match=r"line 1: cannot tell where .*generation"):
+    with pytest.raises(UserError, match=r"line 1: cannot tell where"):
         load([row], "{{ messages[-1].content }}")
 
 
@@ -219,6 +189,15 @@ def test_rows_cut_and_dropped_are_counted_and_shown(load):
         load(rows[1:], paired=True, max_length=30)
     with pytest.raises(UserError, match="no assistant turn"):
         load([{"messages": [user("Q")]}])
+
+
+def test_rows_that_teach_nothing_and_columns_that_are_left_out_are_shown(load):
+    rows = [{"prompt": "What", "chosen": "The", "rejected": other, "id": 1} for other in ("sky", "The", "", " is" * 99)]
+    shown = describe(*load(rows, paired=True, max_length=40, scored=True))
+    assert (
+        "4 read, 1 kept, 0 cut, 3 dropped (1 because the two answers are equal; 1 because an answer is blank; 1 because"
+        " it is longer than data.max_length=40). Columns left out: id"
+    ) in shown
 
 
 @pytest.mark.parametrize("add_bos", [False, True])

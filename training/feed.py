@@ -244,7 +244,7 @@ def open_mixture(config: ConfigDict, part: str, tokenizer: Tokenizer, program: P
             encoder=encoder,
             tokenize=data.tokenize or None,
             scored=objective.trains_scores,
-            ignored=tuple(ignored.split(",") if isinstance(ignored := data.ignore_columns, str) else ignored),
+            ignored=tuple(data.ignore_columns.split(",")),
             template_kwargs=plain(data.chat_template_kwargs),
             date=date,
         )

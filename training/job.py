@@ -87,7 +87,7 @@ def prepare(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> 
     downloads = download_needs(sources)
     # Each host asks the hub for itself, and one that gets no answer takes the commit in its cache.
     hosts.check_same({f"the commit of {each.name}": each.folder.name for each in repositories(sources) if each.remote})
-    feeds, steps = make_feeds(config, tokenizer, program, count=folder.count_examples)
+    feeds, steps = make_feeds(config, tokenizer, program, count=folder.count_examples, date=folder.date)
     check_room(downloads + checkpoint_needs(config, program, folder.path, steps))
     if not config.eval.only:
         check_fit(program, feeds["data.train"].shapes.fitted[-1].tokens)

@@ -9,6 +9,8 @@ kept/            a file for each step that checkpoint.keep leaves alone
 base/            an adapter's base, if that is a step of a run that could not be told to keep it
 """
 
+import datetime
+import functools
 import logging
 import re
 from typing import Any
@@ -38,7 +40,7 @@ MAY_CHANGE = re.compile(
     r"run_dir|platform|(mesh|log|wandb|checkpoint|eval|serve|sampling)\..*|optimizer\.offload|quant\.kv_cache|prune\.format"
     r"|train\.(steps|epochs|microbatch_tokens|shapes|pipeline_rows|max_skipped|time_limit|emulate)"
     r"|model\.(dtype|attention|matmul|tiles|block_q|block_k|remat|offload|head_chunk|mlp_chunk)"
-    r"|data\.(train|eval)(_split)?|data\.(share_prefixes|stream_bytes|max_row_bytes|shuffle_tokens)"
+    r"|data\.(train|eval)(_split)?|data\.(share_prefixes|stream_bytes|max_row_bytes|shuffle_tokens|ignore_columns)"
 )
 _BEFORE_A_RUN = ("plan.json", storage.LOCK_FILE, ".config.json.partial")  # from a plan, or a job killed as it began
 
@@ -81,7 +83,7 @@ class RunFolder:
         settings = {key: value for key, value in flatten(plain(self._config)).items() if key not in source_marks.KEYS}
         examples = {f"the examples of {key}": value for key, value in fingerprints.items()}
         steps = {"the latest checkpoint": self.step, "the step of model.source": source.step}
-        hosts.check_same(settings | examples | steps)
+        hosts.check_same(settings | examples | steps | {"the date": self.date})
         if not self.step:
             files = [source_marks.files_of(key, path) for key, path in self._places.items()]
             files += [source.adapter.base.files] if source.adapter and forms.lora else []
@@ -103,6 +105,15 @@ class RunFolder:
             if key not in before and self._config.objective.precompute_reference:
                 raise self._another_run(f"{key} was not there when the reference scored the data")
         return before
+
+    @functools.cached_property
+    def date(self) -> str:
+        """The day on which the run began, which its chat template takes for today. All hosts must ask for it."""
+        # An older run does not record it, but wrote its tokenizer on that day.
+        written = self.path / "tokenizer" / "tokenizer_config.json"
+        began = storage.modified(written) if self._saved and "date" not in self._saved and written.exists() else None
+        day = datetime.date.today() if began is None else datetime.date.fromtimestamp(began)
+        return hosts.gather(self._saved.get("date", day.isoformat()))[0]
 
     @property
     def has_trained(self) -> bool:
@@ -139,6 +150,7 @@ class RunFolder:
         settings = {
             "fingerprints": fingerprints,
             "counts": self._counts,
+            "date": self.date,
             "paths": earlier | paths,
             "code": self._code,
             "began_adapted": self.began_adapted(source),
