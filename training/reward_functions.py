@@ -1,48 +1,44 @@
 """The rewards that `objective.rewards` can give by name. Each returns a number for each completion."""
 
+import math
 import re
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import Any
 
 from ..errors import UserError
+from .answers import is_right
 
 __all__ = ["exact_answer", "format", "length"]
 
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+|/[1-9]\d*)?")
-_MARKED = re.compile(
-    r"####([^\n]+(?=\s*\Z)|[-$\d.,/ ]+(?=\n))|\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}|<answer>(.*?)</answer>", re.DOTALL
-)
-_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
-_LONGEST_NUMBER = 400  # characters; Python refuses to read some thousands
+# The group is atomic, so that a completion which repeats its tags does not take quadratic time.
+_THINK_THEN_ANSWER = r"\s*<think>(?>.*?</think>\s*<answer>).*?</answer>\s*"
 
 
 def exact_answer(completions: Sequence[str], column: str = "answer", **columns: Any) -> list[float | None]:
-    """1 where the final answer equals that in `column`; None for a row without one.
+    """Gives 1 where the final answer equals that in `column`, and None for a row without one.
 
-    A final answer is the last one in \\boxed{}, in <answer> tags or after a #### that is no heading. Numbers are
-    compared by value, and other answers without regard to case and spaces. An unmarked text stands for its last number.
+    A final answer is the last one in \\boxed{}, in <answer> tags or after a #### that is no heading. An unmarked text
+    stands for its last number or formula. Mathematics is compared by value, and words without regard to case.
     """
     answers = next((each for name, each in columns.items() if name.strip().lower() == column.lower()), None)
     if answers is None:
         raise UserError(f'The rows have no column {column}. Name theirs with "arguments": {{"column": NAME}}.')
 
-    def right(completion: str, answer: Any) -> bool:
-        (given, marked), (expected, _) = _final(completion), _final(str(answer))
-        if _NUMBER.fullmatch(expected):
-            numbers = [] if marked and re.search(r"\\(?!text|%)[a-z]|\^", given) else _NUMBER.findall(given)
-            return [_value(each) for each in (numbers if marked else numbers[-1:])] == [_value(expected)]
-        return given.casefold().split() == expected.casefold().split()
+    def reward(completion: str, answer: Any) -> float | None:
+        is_missing = answer is None or not str(answer).strip() or (isinstance(answer, float) and math.isnan(answer))
+        return None if is_missing else float(is_right(completion, str(answer)))
 
-    pairs = zip(completions, answers, strict=True)
-    return [None if answer in (None, "") else float(right(completion, answer)) for completion, answer in pairs]
+    return [reward(completion, answer) for completion, answer in zip(completions, answers, strict=True)]
 
 
-def format(
-    completions: Sequence[str], pattern: str = r"\s*<think>.*?</think>\s*<answer>.*?</answer>\s*"
-) -> list[float]:
-    """1 where the whole completion matches the regular expression, in which a dot matches line ends too."""
-    return [float(re.fullmatch(pattern, each, re.DOTALL) is not None) for each in completions]
+def format(completions: Sequence[str], pattern: str = _THINK_THEN_ANSWER, **columns: Any) -> list[float]:
+    """Gives 1 where the whole completion matches the regular expression, in which a dot matches line ends too.
+
+    Where the prompt has already opened <think>, the completion is judged with that opening before it.
+    """
+    prefixes = columns.get("completion_prefixes", [""] * len(completions))
+    answers = (prefix + completion for prefix, completion in zip(prefixes, completions, strict=True))
+    return [float(re.fullmatch(pattern, answer, re.DOTALL) is not None) for answer in answers]
 
 
 def length(completion_ids: Sequence[Sequence[int]], free: int = 0, limit: int = 256) -> list[float]:
@@ -50,14 +46,3 @@ def length(completion_ids: Sequence[Sequence[int]], free: int = 0, limit: int = 
     if limit <= free:
         raise UserError(f"Its limit, {limit}, must be above free, {free}.")
     return [-min(max(len(each) - free, 0) / (limit - free), 1.0) for each in completion_ids]
-
-
-def _final(text: str) -> tuple[str, bool]:
-    """The answer, and whether it was marked as one."""
-    text = _FRACTION.sub(r"\1/\2", text.replace("\u2212", "-").replace("{,}", ",").replace("\\$", "$"))
-    marked = ["".join(groups) for groups in _MARKED.findall(text)]
-    return (marked[-1] if marked else text).strip().removesuffix("."), bool(marked)
-
-
-def _value(number: str) -> Fraction | str:
-    return Fraction(re.sub("[$,]", "", number)) if len(number) < _LONGEST_NUMBER else number
