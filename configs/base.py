@@ -15,6 +15,7 @@ def get_config() -> ConfigDict:
     model.fields = {}  # changes to the preset's config.json, such as {"num_hidden_layers": 4}
     model.dtype = "auto"  # of the arithmetic: float32, bfloat16, float16; auto is float32 on CPU, else bfloat16
     model.param_dtype = "auto"  # of the weights; auto is float32 in training, and as stored in conversion
+    model.dropout = "auto"  # train with the dropout and router jitter of its config.json: on, off; auto is as in TRL
     model.attention = "auto"  # flash (TPU), triton (GPU), cudnn, blockwise or reference; auto goes by the platform
     model.block_q = 0  # queries in a block of the attention kernel; 0 leaves it to the kernel
     model.block_k = 0  # keys in a block of the attention kernel; 0 leaves it to the kernel
@@ -129,7 +130,7 @@ def get_config() -> ConfigDict:
     optimizer.schedule = "constant"  # after warm-up: constant, linear, cosine, wsd; or a function of the updates made
     optimizer.final_rate = 0.0  # where a decay ends
     optimizer.decay_steps = 0  # how long it takes; 0 is to the last step, and for wsd the last tenth
-    optimizer.warmup_steps = 0  # steps over which the rate rises from zero
+    optimizer.warmup_steps = 0.0  # steps over which the rate rises from zero; below 1, that share of the run
     optimizer.weight_decay = 0.0  # decoupled
     optimizer.decayed = ""  # a pattern for the weights that decay; empty for all but norms and biases
     optimizer.clip_norm = 1.0  # the largest global gradient norm; 0 for no clipping

@@ -39,6 +39,7 @@ OBJECTS = (
 CHOICES = {
     "model.dtype": DTYPES,
     "model.param_dtype": DTYPES,
+    "model.dropout": ("auto", "on", "off"),
     "serve.cache_dtype": DTYPES,
     "objective.teacher_dtype": DTYPES,
     "objective.teacher_quant": FORMATS,

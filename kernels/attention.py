@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from . import blockwise, cudnn, flash_tpu, reference
+from .dropout import WITH_DROPOUT
 from .mask import Mask, forest_mask
 from .options import AttentionOptions
 from .ring import Ring
@@ -26,6 +27,7 @@ def attention(
     window: jax.Array | None = None,  # []
     slopes: jax.Array | None = None,  # [H]
     place: jax.Array | None = None,  # [B, T]: the indices i and j, where this is a piece of a row
+    seeds: jax.Array | None = None,  # uint32 [B, T, H]
 ) -> jax.Array:  # [B, T, H, D]
     """Softmax attention on one device's shard, in q's dtype. Query head h uses key head h // (H / KV).
 
@@ -34,13 +36,18 @@ def attention(
 
     The cap is Gemma 2's (arXiv 2408.00118). The slopes are ALiBi's (arXiv 2108.12409) and get no gradient. A query that
     sees no key gives zeros. A remat policy that saves the name "attention" spares the tiled kernels a second forward.
+
+    With `seeds`, a share `options.dropout` of the weights is dropped after the softmax. The draw is a function of the
+    query's seed and the key's position, so it does not depend on the layout of the row.
     """
     if q.shape[2] % k.shape[2]:
         raise ValueError(f"{q.shape[2]} query heads cannot be shared out among {k.shape[2]} key heads")
+    if seeds is not None and options.kernel not in WITH_DROPOUT:
+        raise ValueError(f"the {options.kernel} kernel cannot drop attention weights")
     k, v = k.astype(q.dtype), v.astype(q.dtype)
     slopes = None if slopes is None else jnp.asarray(slopes, jnp.float32)
     kernel = {"reference": reference.attention, "cudnn": cudnn.attention}.get(options.kernel, _tiled)
-    return kernel(q, k, v, forest_mask(position, reach, window, place), slopes, options)
+    return kernel(q, k, v, forest_mask(position, reach, window, place)._replace(seeds=seeds), slopes, options)
 
 
 def _kernel(options: AttentionOptions) -> Any:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from ..errors import UserError
 from . import mask as masks
 from . import softmax
+from .dropout import dropout_scale
 from .mask import Keys, Mask, Queries
 from .options import AttentionOptions
 
@@ -50,6 +51,7 @@ def forward(
             j = route[step]
             logits = tiles.logits(_einsum("hqd,hkd->hqk", q_block, k_blocks[j]), i, j)
             weights, shrink, peak, total = softmax.advance(logits, peak, total, axis=2)
+            weights = tiles.dropped(weights, i, j)
             return shrink * weighted + _einsum("hqk,hkd->hqd", weights.astype(v.dtype), v_blocks[j]), peak, total
 
         zeros = jnp.zeros((*q_block.shape[:2], 1), jnp.float32)
@@ -89,12 +91,12 @@ def backward(
             j = route[step]
             dots = _einsum("hqd,hkd->hqk", q_block, k_blocks[j])
             weights = jnp.exp(tiles.logits(dots, i, j) - lse_block)
-            d_weights = _einsum("hqd,hkd->hqk", d_out_block, v_blocks[j])
+            d_weights = tiles.dropped(_einsum("hqd,hkd->hqk", d_out_block, v_blocks[j]), i, j)
             d_dots = softmax.dots_gradient(dots, weights, d_weights, delta_block, options).astype(q.dtype)
             return (
                 dq + _einsum("hqk,hkd->hqd", d_dots, k_blocks[j]),
                 _add_at(dk, j, _einsum("hdq,hqk->hdk", q_columns, d_dots)),
-                _add_at(dv, j, _einsum("hdq,hqk->hdk", d_out_columns, weights.astype(v.dtype))),
+                _add_at(dv, j, _einsum("hdq,hqk->hdk", d_out_columns, tiles.dropped(weights, i, j).astype(v.dtype))),
             )
 
         dq, dk, dv = jax.lax.fori_loop(0, count, key_block, (jnp.zeros(q_block.shape, jnp.float32), *dkv))
@@ -120,6 +122,7 @@ class _Tiles:
         self.window, self.slopes, self.options = mask.window, slopes, options
         self.queries, self.keys = masks.split_into_blocks(mask, self.block_q, self.block_k)  # [B, blocks, block]
         self.query_bounds, self.key_bounds = masks.block_bounds(self.queries, self.keys)  # [B, blocks]
+        self.seeds = None if mask.seeds is None else self.split_queries(mask.seeds[..., None])
 
     def split_queries(self, x: jax.Array) -> jax.Array:
         """[B, Tq, H, D] -> [blocks, KV, G * bq, D]"""
@@ -148,6 +151,13 @@ class _Tiles:
             self.window,
         )
         return seen.sum(), row * len(seen) + jnp.argsort(~seen)
+
+    def dropped(self, tile: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
+        """Applies any dropout to the weights [KV, G * bq, bk] of blocks `i` and `j`, or to their cotangents."""
+        if self.seeds is None:
+            return tile
+        position = self.keys.position.reshape(-1, self.block_k)[j]
+        return tile * dropout_scale(self.seeds[i], position, self.options.dropout)
 
     def logits(self, dots: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
         """The masked logits of query block `i` and key block `j`, from their dot products [KV, G * bq, bk]."""

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from ..errors import UserError, suggest
 from . import flash_tpu, triton_check
+from .dropout import WITH_DROPOUT
 from .gpu import INTERPRETER, Gpu
 
 KERNELS = ("auto", "reference", "blockwise", "flash", "triton", "cudnn")
@@ -25,11 +26,24 @@ class Needs(NamedTuple):
     capped: bool = False
     alibi: bool = False
     ring: bool = False
+    dropout: bool = False  # of attention weights
 
 
 def choose_attention(requested: str, platform: str, needs: Needs) -> str:
     """The kernel that `model.attention` stands for."""
     _check("model.attention", requested, KERNELS)
+    if needs.dropout and requested not in WITH_DROPOUT:
+        if requested != "auto":
+            raise UserError(
+                f"model.attention={requested} cannot apply this model's attention dropout. Use auto, or set"
+                " model.dropout=off."
+            )
+        if platform != "cpu":
+            _warn_once(
+                "This model's attention dropout needs the blockwise kernel, which is plain JAX. With model.dropout=off"
+                f" it gets the {platform.upper()}'s own."
+            )
+        return "blockwise"
     if requested == "auto" and platform == "gpu":
         requested = _unless_hindered("triton", "blockwise", _against_triton(platform, needs))
     elif requested == "auto":

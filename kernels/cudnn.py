@@ -16,7 +16,7 @@ def attention(
     q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, slopes: jax.Array | None, options: AttentionOptions
 ) -> jax.Array:
     assert slopes is None and options.soft_cap is None and not options.ring, "`choose_attention` refuses these"
-    queries, keys, window = mask
+    queries, keys, window = mask.queries, mask.keys, mask.window
     attend = functools.partial(
         jax.nn.dot_product_attention,
         scale=options.scale,

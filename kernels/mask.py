@@ -33,6 +33,7 @@ class Mask(NamedTuple):
     queries: Queries  # [B, Tq]
     keys: Keys  # [B, Tk]
     window: jax.Array | None  # []
+    seeds: jax.Array | None = None  # uint32 [B, Tq, H], where attention weights are dropped
 
 
 def forest_mask(

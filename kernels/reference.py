@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from .dropout import dropout_scale
 from .mask import Mask
 from .options import AttentionOptions
 
@@ -16,7 +17,7 @@ def attention(
     options: AttentionOptions,
 ) -> jax.Array:  # [B, T, H, D]
     """softmax(logits) v over the visible keys (arXiv 1706.03762); zeros for a query that sees none."""
-    queries, keys, window = mask
+    queries, keys, window, seeds = mask
     if options.ring:  # no ring here: each device takes the whole row's keys
         k, v, keys = jax.lax.all_gather((k, v, keys), options.ring, axis=1, tiled=True)
     batch, length, heads, head_dim = q.shape
@@ -36,5 +37,8 @@ def attention(
     if slopes is not None:
         logits -= jax.lax.stop_gradient(slopes).reshape(kv_heads, -1, 1, 1) * distance
     weights = jax.nn.softmax(jnp.where(visible, logits, jnp.finfo(jnp.float32).min), axis=-1) * visible
+    if seeds is not None:
+        by_head = seeds.swapaxes(1, 2).reshape(batch, kv_heads, -1, length, 1)
+        weights *= dropout_scale(by_head, j_position, options.dropout)
     out = jnp.einsum("bhgij,bjhd->bihgd", weights.astype(v.dtype), v, preferred_element_type=jnp.float32)
     return out.reshape(q.shape).astype(q.dtype)

@@ -35,6 +35,21 @@ class Experts:
 
 
 @dataclasses.dataclass(frozen=True)
+class Dropout:
+    """The noise that a model trains with. All but the jitter are shares of values that are dropped."""
+
+    attention: float = 0.0  # of the weights, after the softmax
+    embedding: float = 0.0
+    attention_output: float = 0.0
+    mlp_output: float = 0.0
+    shared_mask: bool = False  # a parallel block drops from the sum of its two outputs
+    router_jitter: float = 0.0  # the input of a mixture of experts is multiplied by noise within 1 ± this
+
+
+NO_DROPOUT = Dropout()
+
+
+@dataclasses.dataclass(frozen=True)
 class Architecture:
     vocab_size: int
     hidden_size: int
@@ -45,6 +60,7 @@ class Architecture:
     head_dim: int
     max_positions: int
     init_std: float = 0.02
+    dropout: Dropout = NO_DROPOUT  # as the config has it; `Context.dropout` is what a job applies
 
     # The block. "parallel" feeds attention and MLP from one norm, and "parallel_two_norms" from one each.
     block: Literal["sequential", "parallel", "parallel_two_norms"] = "sequential"
@@ -86,8 +102,8 @@ class Architecture:
 
     @property
     def body(self) -> "Architecture":
-        """Without the heads that training may add or untie."""
-        return dataclasses.replace(self, tied=False, scores=False, vision_codes=0, frame_codes=0)
+        """The architecture without dropout, and without the heads that training may add or untie."""
+        return dataclasses.replace(self, dropout=NO_DROPOUT, tied=False, scores=False, vision_codes=0, frame_codes=0)
 
     @property
     def scale(self) -> float:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ..kernels.attention import attention
+from . import noise
 from .architecture import Architecture
 from .context import Context
 from .dense import Dense
@@ -78,13 +79,17 @@ def attend_in_rows(
     layout = context.layout
     slopes = jnp.array(arch.alibi_slopes) if arch.alibi_slopes else None
 
-    def local(q: Any, k: Any, v: Any, tokens: Any, window: Any, slopes: Any) -> jax.Array:
+    def local(q: Any, k: Any, v: Any, tokens: Any, window: Any, slopes: Any, seeds: Any) -> jax.Array:
         position, reach, place = tokens
-        return attention(q, k, v, position, reach, context.attention, window=window, slopes=slopes, place=place)
+        return attention(
+            q, k, v, position, reach, context.attention, window=window, slopes=slopes, place=place, seeds=seeds
+        )
 
     def attend(tokens: Any, q: jax.Array, k: jax.Array, v: jax.Array, layer: LayerData, cache: Any) -> Any:
         heads = layout.spec(q.shape, ("batch", None, "heads"))
-        specs = (heads, heads, heads, jax.P(heads[0]), jax.P(), jax.P(heads[2]))
-        return layout.per_device(local, specs, heads)(q, k, v, tokens, layer.window, slopes), cache
+        drops = context.dropout.attention and layer.use.tag is not None
+        seeds = noise.attention_seeds(layer.use, q.shape[2]) if drops else None
+        specs = (heads, heads, heads, jax.P(heads[0]), jax.P(), jax.P(heads[2]), jax.P(heads[0], None, heads[2]))
+        return layout.per_device(local, specs, heads)(q, k, v, tokens, layer.window, slopes, seeds), cache
 
     return jax.tree_util.Partial(attend, (position, reach, place))

@@ -14,7 +14,7 @@ from ..kernels.choice import Needs, choose_attention, choose_matmul
 from ..kernels.gpu import INTERPRETER, Gpu, read_tiles
 from ..kernels.options import AttentionOptions
 from ..sharding import Layout, divisors
-from .architecture import Architecture
+from .architecture import NO_DROPOUT, Architecture, Dropout
 from .weight import Use
 
 # What each remat policy keeps of a layer for the backward pass, beside its input. "none" keeps everything.
@@ -37,6 +37,7 @@ class Context:
     offload: bool = False
     pipeline_rows: int = 1  # that a device takes in one microbatch
     matmuls: Gpu | None = None  # where experts and quantized weights go through Triton's kernels
+    dropout: Dropout = NO_DROPOUT  # applied to tokens that have tags, which in a job only those of a training step do
 
     @property
     def remat_policy(self) -> Callable[..., Any] | None:
@@ -59,7 +60,9 @@ class Context:
         return math.lcm(arch.num_kv_heads, self.layout.shards("heads"))
 
 
-def make_context(model: ConfigDict, arch: Architecture, layout: Layout, pipeline_rows: int = 0) -> Context:
+def make_context(
+    model: ConfigDict, arch: Architecture, layout: Layout, pipeline_rows: int = 0, dropout: Dropout = NO_DROPOUT
+) -> Context:
     """Settles the `auto` values of the config's `model` section for the platform that `layout` is on."""
     accelerated, stages = layout.platform != "cpu", layout.shards("layers")
     check_choice("model.remat", model.remat, ["auto", *REMAT])
@@ -83,6 +86,7 @@ def make_context(model: ConfigDict, arch: Architecture, layout: Layout, pipeline
         capped=arch.attention_cap is not None,
         alibi=bool(arch.alibi_slopes),
         ring=bool(ring),
+        dropout=dropout.attention > 0,
     )
     # An emulated GPU's kernels are chosen as for the real one, and then run in the interpreter.
     gpu = Gpu(INTERPRETER, tiles) if layout.on_cpu else needs.gpu
@@ -90,6 +94,7 @@ def make_context(model: ConfigDict, arch: Architecture, layout: Layout, pipeline
         kernel=choose_attention(model.attention, layout.platform, needs),
         scale=arch.scale,
         soft_cap=arch.attention_cap,
+        dropout=dropout.attention,
         block_q=model.block_q,
         block_k=model.block_k,
         interpret=layout.on_cpu,
@@ -107,4 +112,5 @@ def make_context(model: ConfigDict, arch: Architecture, layout: Layout, pipeline
         offload=model.offload,
         pipeline_rows=(pipeline_rows or 2 * stages) if stages > 1 else 1,
         matmuls=gpu if choose_matmul(model.matmul, layout.platform, needs) else None,
+        dropout=dropout,
     )

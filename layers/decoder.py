@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
+from . import noise
 from .architecture import Architecture, Experts
 from .attention import NO_WINDOW, Attend, Attention, LayerData
 from .context import Context
@@ -48,8 +49,9 @@ class Block(nnx.Module):
         def add(stream: jax.Array, branch: jax.Array, norm: Norm | None) -> jax.Array:
             return context.layout.constrain(stream + (branch if norm is None else norm(branch)), "batch", None, None)
 
-        normed = self.attention_norm(x)
+        normed, rates = self.attention_norm(x), context.dropout
         attended, cache = self.attention(normed, layer, attend, cache, context)
+        attended = noise.dropout(attended, rates.attention_output, layer.use, "attention_output")
         stream = add(x, attended, self.attention_post_norm)
         if self.mlp_norm is not None:
             normed = self.mlp_norm(stream if self.arch.block == "sequential" else x)
@@ -59,6 +61,8 @@ class Block(nnx.Module):
             return self.mlp(x, context, use) if isinstance(self.mlp, MoE) else (self.mlp(x, context, use), None)
 
         mixed, routing = in_chunks(feed_forward, (normed, layer.use.tag), context.mlp_chunk)
+        mask_name = "attention_output" if rates.shared_mask else "mlp_output"
+        mixed = noise.dropout(mixed, rates.mlp_output, layer.use, mask_name)
         return Output(add(stream, mixed, self.mlp_post_norm), cache, routing)
 
 
@@ -106,6 +110,7 @@ class Decoder(nnx.Module):
         x *= arch.embed_scale
         if self.positions is not None:
             x += self.positions(position, use)
+        x = noise.dropout(x, context.dropout.embedding, context.use(tag=tag), "embedding")
         rotations = [rotation(rope, arch.rope_dim, position, rope_length) for rope in dict.fromkeys(arch.ropes)]
         return context.layout.constrain(x, "batch", None, None), PerToken(
             jnp.stack(rotations, 1) if rotations else None, tag

@@ -8,6 +8,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from ..kernels.exchange import Exchange
+from . import noise
 from .architecture import Architecture, Experts
 from .context import Context
 from .dense import Dense, cast, matmul
@@ -32,6 +33,7 @@ class MoE(nnx.Module):
         self.shared_gate = Dense(arch.hidden_size, 1, ("embed", None), arch.init_std) if experts.shared_size else None
 
     def __call__(self, x: jax.Array, context: Context, use: Use) -> tuple[jax.Array, Routing]:
+        x = noise.jitter(x, context.dropout.router_jitter, use)  # as in transformers, the experts get it too
         logits = self.router(x, use._replace(dtype=jnp.float32))
         probabilities, rows = jax.nn.softmax(logits), context.layout.spec(x.shape, ("batch",))
         # For a top-k of its own, the partitioner would gather every device's tokens.

@@ -5,23 +5,36 @@ import zlib
 import jax
 import jax.numpy as jnp
 
+from ..kernels import dropout as hashed
 from .weight import Use
 
 
-def _mix(x: jax.Array) -> jax.Array:
-    """MurmurHash3's finaliser."""
-    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
-
-
 def seeds(use: Use, purpose: str) -> jax.Array:
-    """One for each token, in this layer."""
+    """Returns a seed for each token, in this layer."""
     assert use.tag is not None
-    return _mix(use.tag ^ _mix(jnp.asarray(use.layer, jnp.uint32) + jnp.uint32(zlib.crc32(purpose.encode()))))
+    layer = jnp.asarray(use.layer, jnp.uint32) + jnp.uint32(zlib.crc32(purpose.encode()))
+    return hashed.mix(use.tag ^ hashed.mix(layer))
 
 
 def uniform(seeds: jax.Array, columns: int, first: jax.Array | int = 0) -> jax.Array:
-    """[..., columns] in [0, 1)."""
-    column = jnp.arange(columns, dtype=jnp.uint32) + jnp.asarray(first, jnp.uint32)
-    return (_mix(seeds[..., None] + column * jnp.uint32(0x9E3779B9)) >> 8).astype(jnp.float32) * 2.0**-24
+    """Returns [..., columns] in [0, 1)."""
+    return hashed.uniform(seeds[..., None], jnp.arange(columns, dtype=jnp.uint32) + jnp.asarray(first, jnp.uint32))
+
+
+def dropout(x: jax.Array, rate: float, use: Use, purpose: str) -> jax.Array:
+    """Zeroes a share `rate` of x [batch, tokens, width] and scales up the rest. Without tags it returns x."""
+    if not rate or use.tag is None:
+        return x
+    return (x * hashed.dropout_scale(seeds(use, purpose)[..., None], jnp.arange(x.shape[-1]), rate)).astype(x.dtype)
+
+
+def jitter(x: jax.Array, width: float, use: Use) -> jax.Array:
+    """Multiplies x by uniform noise within 1 ± `width` (arXiv 2101.03961). Without tags it returns x."""
+    if not width or use.tag is None:
+        return x
+    return (x * (1 + width * (2 * uniform(seeds(use, "jitter"), x.shape[-1]) - 1))).astype(x.dtype)
+
+
+def attention_seeds(use: Use, heads: int) -> jax.Array:
+    """Returns [batch, tokens, heads]: the seeds with which a kernel drops each query's attention weights."""
+    return hashed.random_bits(seeds(use, "attention")[..., None], jnp.arange(heads))

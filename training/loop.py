@@ -318,7 +318,7 @@ def _divide(means: Means) -> Line:
     """The loss comes first. Of a mean that is an array, the extremes are logged, or if its name ends in _, each."""
     figures = {"loss": math.nan}
     for name, mean in jax.device_get(means).items():
-        value = np.asarray(mean.total, np.float64) / max(float(mean.weight), 1)
+        value = np.asarray(mean.total, np.float64) / float(mean.divisor)
         if name.endswith("_"):
             figures |= {f"{name}{index}": float(each) for index, each in enumerate(value)}
         elif value.ndim:

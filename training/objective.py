@@ -84,6 +84,11 @@ class Mean(NamedTuple):
     total: jax.Array
     weight: Any
 
+    @property
+    def divisor(self) -> Any:
+        """The weight, however small. A mean of nothing is divided by 1, so that it is 0."""
+        return self.weight + (self.weight == 0)
+
 
 Means = dict[str, Mean]  # "loss" is the one that is minimised; the rest are logged, "perplexity" after exp
 
@@ -129,6 +134,11 @@ class Objective:
     model_fields: Callable[[Source, Tokenizer | None], Mapping[str, Any]] = lambda source, tokenizer: {}
     # Of rows that are not text. The flag is false for those of data.eval.
     encoder: Callable[[Tokenizer, Architecture, bool], Callable[[Record], Example]] | None = None
+
+    @property
+    def uses_dropout(self) -> bool:
+        """What `model.dropout=auto` means. TRL turns dropout off in DPO, ORPO, reward modelling and GKD."""
+        return self.sequences == 1 and self.reference_key != "teacher"
 
 
 def make_objective(config: ConfigDict) -> Objective:

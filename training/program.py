@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 from ..errors import UserError
 from ..inputs.packing import Packer, Rows, Shape, field_sizes
 from ..inputs.shapes import Shapes
-from ..layers.architecture import Architecture
+from ..layers.architecture import NO_DROPOUT, Architecture, Dropout
 from ..layers.context import make_context
 from ..layers.decoder import Decoder
 from ..layers.forms import Forms
@@ -46,14 +46,15 @@ class Program:
         self.completion_tokens = config.sampling.max_tokens or self.max_length  # the most, in a rollout
         self.beside: dict[str, int] = {}  # bytes per device of what else the job keeps there, by name
 
-        def scorer(arch: Architecture, forms: Forms, dtype: str) -> Scorer:
+        def scorer(arch: Architecture, forms: Forms, dtype: str, dropout: Dropout = NO_DROPOUT) -> Scorer:
             if arch.learned_positions and config.data.max_length > arch.max_positions:
                 raise UserError(f"data.max_length must be at most {arch.max_positions}, the model's last position.")
             settings = config.model if dtype == "auto" else ConfigDict({**config.model, "dtype": dtype})
-            context = make_context(settings, arch, layout, config.train.pipeline_rows)
+            context = make_context(settings, arch, layout, config.train.pipeline_rows, dropout)
             return Scorer(Decoder(arch), context, self.objective.sequences, forms)
 
-        self.policy = scorer(*policy)
+        drops = objective.uses_dropout if config.model.dropout == "auto" else config.model.dropout == "on"
+        self.policy = scorer(*policy, dropout=policy.arch.dropout if drops and not config.eval.only else NO_DROPOUT)
         self.reference = scorer(*reference) if reference else None
         self.context = self.policy.context
         self.packer = _packer(config, self.objective, self.policy, reference and reference.arch)

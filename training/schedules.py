@@ -18,7 +18,10 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 
 def needs_last_step(config: ConfigDict) -> bool:
     """Returns whether the schedule in the `optimizer` section depends on the length of the run."""
-    return config.schedule == "wsd" or (config.schedule in ("linear", "cosine") and not config.decay_steps)
+    if callable(config.schedule):
+        return False
+    decays_to_the_end = config.schedule == "wsd" or (config.schedule in ("linear", "cosine") and not config.decay_steps)
+    return decays_to_the_end or 0 < config.warmup_steps < 1
 
 
 def make_schedule(config: ConfigDict, steps: int | None) -> Callable[[int], float]:
@@ -29,10 +32,11 @@ def make_schedule(config: ConfigDict, steps: int | None) -> Callable[[int], floa
     if callable(config.schedule):
         return lambda step: _call(config.schedule, step)
     check_choice("optimizer.schedule", config.schedule, _DECAYS)
-    peak, final, warmup, decay = config.learning_rate, config.final_rate, config.warmup_steps, _DECAYS[config.schedule]
+    peak, final, decay = config.learning_rate, config.final_rate, _DECAYS[config.schedule]
     if config.schedule == "constant" and (final or config.decay_steps):
         raise UserError("optimizer.final_rate and optimizer.decay_steps need an optimizer.schedule that decays.")
     assert steps is not None or not needs_last_step(config)
+    warmup = int(config.warmup_steps) if config.warmup_steps >= 1 else math.ceil(config.warmup_steps * (steps or 0))
     length = config.decay_steps or max((steps or 0) // 10 if config.schedule == "wsd" else (steps or 0) - warmup, 1)
     start = max((steps or 0) - length, warmup) if config.schedule == "wsd" else warmup
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from ..layers.architecture import NO_DROPOUT
 from ..layers.attention import attend_in_rows
 from ..layers.context import Context
 from ..layers.decoder import Decoder
@@ -119,9 +120,12 @@ class Step:
         return self._means(params, fixed, batch)
 
     def log_probs(self, params: Params, fixed: Fixed, batch: Batch) -> jax.Array:
-        """Returns each target's log-probability, as the objective reads it."""
-        fixed = fixed._replace(reference=None)
-        return self._forward(params, fixed, batch).values["log_prob"]
+        """Returns each target's log-probability, as the objective reads it.
+
+        The model's dropout has the masks of the step's updates, so that the first one's ratios to these are 1.
+        """
+        fixed, noisy = fixed._replace(reference=None), self.policy.context.dropout != NO_DROPOUT
+        return self._forward(params, fixed, batch, noisy=noisy).values["log_prob"]
 
     def accumulate(self, gradient: Params, params: Params, fixed: Fixed, batch: Batch) -> tuple[Params, Means]:
         """Adds each layer's gradient straight into `gradient`; a sum of two trees would hold the weights once more."""
@@ -154,7 +158,7 @@ class Step:
         """
         scaled = state.optimizer if self.loss_scale else None
         before = scaled.state if scaled else state.optimizer
-        scale = 1 / jnp.maximum(loss.weight, 1) / (scaled.scale if scaled else 1)
+        scale = 1 / loss.divisor / (scaled.scale if scaled else 1)
         summed = self.replicas.sum(state.gradient)
         gradient = self._unless_held(summed, state.params)
         squares = _squares(gradient)
@@ -199,7 +203,7 @@ class Step:
 
     def _means(self, params: Params, fixed: Fixed, batch: Batch, copies: Params | None = None) -> Means:
         """Returns the objective's sums. It sees all replicas' rows, since an example's sequences may lie in several."""
-        values, reference, routing = self._forward(params, fixed, batch, copies)
+        values, reference, routing = self._forward(params, fixed, batch, copies, noisy=copies is not None)
         sums = {name: self.policy.per_sequence(each, batch) for name, each in values.items()}
         scores = Scores(
             log_prob=sums.get("log_prob"),
@@ -213,10 +217,13 @@ class Step:
         router = router_means(_swap_axes(routing), batch.rows, self.same_row, parts) if routing else {}
         return self.objective.compute(scores) | router
 
-    def _forward(self, params: Params, fixed: Fixed, batch: Batch, copies: Params | None = None) -> _Forward:
+    def _forward(
+        self, params: Params, fixed: Fixed, batch: Batch, copies: Params | None = None, *, noisy: bool
+    ) -> _Forward:
         """Runs the reference and the policy on each replica's rows.
 
         Training gives `copies`, which is `params` for each replica, and differentiates with respect to those.
+        `noisy` gives the policy its dropout and its stochastic rounding.
         """
         layout, read = self.replicas.inner_layout, self.objective.read
         more = self.objective.sums + (() if self.lean else self.objective.optional_sums)
@@ -227,7 +234,7 @@ class Step:
                 theirs = self.reference.on(layout).run(fixed.frozen | fixed.reference, own)[0]
             reference = None if theirs is None or read else theirs.scores()["log_prob"]
             weights = fixed.frozen | params | self._differentiable(params, own_copies)
-            ours, routing = self.policy.on(layout).run(weights, own, training=copies is not None)
+            ours, routing = self.policy.on(layout).run(weights, own, training=noisy)
             return _Forward(read(ours, theirs) if read else ours.scores(more), reference, _swap_axes(routing))
 
         return self.replicas.map(replica, copies or {}, {"rows": batch.rows, "before": batch.before})

@@ -89,6 +89,12 @@ class Fields:
             raise UserError(f"{self.place}: {name} is {value!r}; it must be a positive whole number.")
         return value
 
+    def rate(self, name: str, default: float = 0.0) -> float:
+        """Returns a rate of dropout, or the width of a jitter."""
+        if not 0 <= (value := self.get(name, default)) < 1:
+            raise UserError(f"{self.place}: {name} is {value!r}; it must be at least 0 and below 1.")
+        return float(value)
+
     def choice(self, name: str, choices: Any, default: Any = _REQUIRED) -> Any:
         """The value, which must be among those that the decoder can compute."""
         value = self.get(name, default)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ...layers.architecture import Architecture, Experts
+from ...layers.architecture import Architecture, Dropout, Experts
 from ..family import Family, Fields, Stored, Table
 
 _LAYER = "transformer.blocks.{layer}."
@@ -37,6 +37,12 @@ def architecture(config: Fields) -> Architecture:
         head_dim=hidden // heads,
         max_positions=positions,
         init_std=config.get("initializer_range", 0.02),
+        dropout=Dropout(  # transformers does not apply emb_pdrop
+            attention=attention.rate("attn_pdrop"),
+            attention_output=config.rate("resid_pdrop"),
+            mlp_output=config.rate("resid_pdrop"),
+            router_jitter=ffn.rate("moe_jitter_eps"),
+        ),
         norm="layer",
         activation=ffn.section("ffn_act_fn").activation("name", "silu"),
         experts=Experts(ffn.size("moe_num_experts", 4), ffn.size("moe_top_k", 1), size, normalize),

@@ -9,7 +9,7 @@ Their three orders of the fused QKV are one rule: for each key-value head, its q
 
 from typing import Literal
 
-from ...layers.architecture import Architecture
+from ...layers.architecture import Architecture, Dropout
 from ...layers.positions import alibi_slopes
 from ..family import Family, Fields, Stored, Table
 
@@ -48,6 +48,12 @@ def architecture(config: Fields) -> Architecture:
         head_dim=hidden // heads,
         max_positions=positions,
         init_std=config.get("initializer_range", 0.02),
+        dropout=Dropout(
+            attention=config.rate("attention_dropout"),
+            attention_output=config.rate("hidden_dropout" if parallel else "attention_dropout"),
+            mlp_output=config.rate("hidden_dropout"),
+            shared_mask=parallel,
+        ),
         block=block,
         norm="layer",
         norm_eps=config.get("layer_norm_epsilon", 1e-5),

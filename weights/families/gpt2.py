@@ -1,6 +1,6 @@
 """GPT-2: learned positions, and matrices stored [in, out]."""
 
-from ...layers.architecture import Architecture
+from ...layers.architecture import Architecture, Dropout
 from ..family import Family, Fields, Stored, Table
 
 TENSORS: Table = {
@@ -31,6 +31,12 @@ def architecture(config: Fields) -> Architecture:
         head_dim=hidden // heads,
         max_positions=config.size("n_positions", 1024),
         init_std=config.get("initializer_range", 0.02),
+        dropout=Dropout(
+            attention=config.rate("attn_pdrop", 0.1),
+            embedding=config.rate("embd_pdrop", 0.1),
+            attention_output=config.rate("resid_pdrop", 0.1),
+            mlp_output=config.rate("resid_pdrop", 0.1),
+        ),
         norm="layer",
         norm_eps=config.get("layer_norm_epsilon", 1e-5),
         norm_bias=True,

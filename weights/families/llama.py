@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from ...layers.architecture import Architecture
+from ...layers.architecture import Architecture, Dropout
 from ..family import Family, Fields
 
 TENSORS = {
@@ -36,6 +36,7 @@ def architecture(config: Fields, rope_base: float = 10000.0, **differences: Any)
         head_dim=config.size("head_dim", hidden // heads),
         max_positions=positions,
         init_std=config.get("initializer_range", 0.02),
+        dropout=Dropout(attention=config.rate("attention_dropout")),
         norm_eps=config.get("rms_norm_eps", 1e-6),
         activation=config.activation("hidden_act", "silu"),
         mlp_bias=config.get("mlp_bias", False),

@@ -1,6 +1,6 @@
 """Mixtral: Mistral with experts."""
 
-from ...layers.architecture import Architecture, Experts
+from ...layers.architecture import Architecture, Dropout, Experts
 from ..family import Family, Fields
 from . import llama
 
@@ -16,7 +16,9 @@ def architecture(config: Fields) -> Architecture:
     config = config.with_defaults(num_key_value_heads=8, max_position_embeddings=131072, rms_norm_eps=1e-5)
     count, active = config.size("num_local_experts", 8), config.size("num_experts_per_tok", 2)
     experts = Experts(count, active, config.size("intermediate_size"))
-    return llama.architecture(config, 1e6, windows=(config.get("sliding_window", None),), experts=experts)
+    dropout = Dropout(attention=config.rate("attention_dropout"), router_jitter=config.rate("router_jitter_noise"))
+    windows = (config.get("sliding_window", None),)
+    return llama.architecture(config, 1e6, windows=windows, experts=experts, dropout=dropout)
 
 
 FAMILY = Family("mixtral", "MixtralForCausalLM", architecture, TENSORS)

@@ -1,6 +1,6 @@
 """MPT: ALiBi, and no biases."""
 
-from ...layers.architecture import Architecture
+from ...layers.architecture import Architecture, Dropout
 from ...layers.positions import alibi_slopes
 from ..family import Family, Fields, Stored, Table
 
@@ -32,6 +32,7 @@ def architecture(config: Fields) -> Architecture:
     config.section("ffn_config").choice("ffn_act_fn", [None, {"name": "gelu", "approximate": "none"}], None)
     config.choice("norm_type", ["layernorm", "low_precision_layernorm"], "layernorm")
     hidden, heads = config.size("d_model"), config.size("n_heads")
+    rate = attention.rate("attn_pdrop")  # transformers uses it throughout, and neither resid_pdrop nor emb_pdrop
     return Architecture(
         vocab_size=config.size("vocab_size"),
         hidden_size=hidden,
@@ -42,6 +43,7 @@ def architecture(config: Fields) -> Architecture:
         head_dim=hidden // heads,
         max_positions=config.size("max_seq_len", 2048),
         init_std=config.get("initializer_range", 0.02),
+        dropout=Dropout(attention=rate, attention_output=rate, mlp_output=rate),
         norm="layer",
         norm_eps=config.get("layer_norm_epsilon", 1e-5),
         activation="gelu",

@@ -1,6 +1,6 @@
 """Phi-1, 1.5 and 2: a parallel block, RoPE on a part of each head, and biases everywhere, the head included."""
 
-from ...layers.architecture import Architecture
+from ...layers.architecture import Architecture, Dropout
 from ..family import Family, Fields
 from . import llama
 
@@ -24,6 +24,12 @@ def architecture(config: Fields) -> Architecture:
     config.choice("tie_word_embeddings", [False], False)  # a tied head has no place for the bias
     return llama.architecture(
         config.with_defaults(hidden_act="gelu_new"),
+        dropout=Dropout(
+            attention=config.rate("attention_dropout"),
+            embedding=config.rate("embd_pdrop"),
+            attention_output=config.rate("resid_pdrop"),
+            mlp_output=config.rate("resid_pdrop"),
+        ),
         block="parallel",
         norm="layer",
         norm_eps=config.get("layer_norm_eps", 1e-5),

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ...layers.architecture import Architecture
+from ...layers.architecture import Architecture, Dropout
 from ..family import Family, Fields, Stored, Table
 from . import llama
 
@@ -28,7 +28,11 @@ def architecture(config: Fields) -> Architecture:
     if rope.get("rope_type") in ("su", "yarn"):  # LongRoPE's names in the first releases
         config = Fields({**config.values, "rope_scaling": {**rope.values, "rope_type": "longrope"}}, config.place)
     windows = (config.get("sliding_window", None),)
-    return llama.architecture(config, windows=windows, rope_fraction=rope.get("partial_rotary_factor", 1.0))
+    residual = config.rate("resid_pdrop")  # transformers does not apply embd_pdrop
+    dropout = Dropout(attention=config.rate("attention_dropout"), attention_output=residual, mlp_output=residual)
+    return llama.architecture(
+        config, windows=windows, dropout=dropout, rope_fraction=rope.get("partial_rotary_factor", 1.0)
+    )
 
 
 def export_fields(config: Mapping[str, Any], arch: Architecture) -> dict[str, Any]:
