@@ -22,7 +22,7 @@ from .errors import UserError, check_choice, suggest
 from .inputs.libraries import InMemory
 from .layers.parameters import Params
 from .serving.backends import load_backend
-from .serving.prompts import encode_chat, encode_for_reward, encode_prompt
+from .serving.prompts import encode_chat, encode_prompt
 from .serving.request import FIELDS, Backend, Sampling, Update, complete
 from .serving.scoring import RewardModel, load_reward_model
 from .training.feed import Work
@@ -101,8 +101,8 @@ class Model:
         """What a reward model makes of each answer."""
         if isinstance(completions, str):
             raise UserError("score takes a list of completions.")
-        (model, tokenizer), templated = self._judge, self.config.data.chat_template
-        return model.score([encode_for_reward(tokenizer, prompt, each, templated) for each in completions]).tolist()
+        model, tokenizer = self._judge
+        return model.score([model.encode(tokenizer, prompt, each) for each in completions]).tolist()
 
     def evaluate(self, tasks: str | Sequence[str], task_dir: str = "", **options: Any) -> dict[str, dict[str, Any]]:
         """lm-evaluation-harness's figures by task. The options are `num_fewshot`, `limit` and `chat_template`."""

@@ -159,7 +159,7 @@ class BatchJob:
                 for line in lines:
                     try:
                         check_fields(line.row, SCORE_FIELDS, "a request to a reward model")
-                        model.check(tokens := scored_tokens(tokenizer, line.row.fields, self._templated))
+                        model.check(tokens := scored_tokens(model, tokenizer, line.row.fields))
                         sequences.append(tokens)
                     except UserError as error:
                         line.error = str(error)

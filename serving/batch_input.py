@@ -14,8 +14,9 @@ from ..inputs.records import ReadOptions
 from ..inputs.text import Text
 from ..inputs.text_formats import read_json
 from ..inputs.tokenizer import Tokenizer
-from .prompts import encode_chat, encode_for_reward, encode_prompt, encode_text
+from .prompts import encode_chat, encode_prompt, encode_text
 from .request import FIELDS, MAX_TOP_LOGPROBS, BadRequest, Sampling, check_number
+from .scoring import RewardModel, as_plain_text
 
 PASSED_ON = ("id", "custom_id")
 _CHAT_ONLY = ("tools", "chat_template_kwargs")
@@ -90,8 +91,12 @@ def check_fields(row: Row, known: tuple[str, ...], kind: str) -> None:
             raise BadRequest(repr(name[:40]), f"is not a field of {kind}.{suggest(name.lower(), known)}")
 
 
-def scored_tokens(tokenizer: Tokenizer, fields: dict[str, Any], templated: bool) -> list[int]:
+def scored_tokens(model: RewardModel, tokenizer: Tokenizer, fields: dict[str, Any]) -> list[int]:
     """A conversation, or a prompt and its completion, gets the ids of training. A prompt alone is taken as it is."""
+    if not (model.templated and tokenizer.chat_template) and fields.keys() - set(PASSED_ON) == {"messages"}:
+        match fields["messages"]:
+            case [*prompt, {"role": "assistant", "content": str(answer)}] if as_plain_text(prompt) is not None:
+                return model.encode(tokenizer, prompt, answer)
     tokens = prompt_tokens(tokenizer, fields, add_generation_prompt=False)
     if (completion := fields.get("completion")) is None:
         return tokens
@@ -100,7 +105,7 @@ def scored_tokens(tokenizer: Tokenizer, fields: dict[str, Any], templated: bool)
     if isinstance(fields["prompt"], str):
         if not isinstance(completion, str):
             raise BadRequest("completion", "must be text, as the prompt is.")
-        return encode_for_reward(tokenizer, fields["prompt"], completion, templated)
+        return model.encode(tokenizer, fields["prompt"], completion)
     if isinstance(completion, str):
         return tokens + encode_text(tokenizer, completion, "completion", add_special_tokens=False)
     if not isinstance(completion, list) or not all(type(token) is int for token in completion):

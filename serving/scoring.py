@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,10 @@ from ml_collections import ConfigDict
 
 from .. import hosts
 from ..errors import UserError
-from ..inputs.chat import common_length
+from ..inputs.chat import Message, common_length
 from ..inputs.examples import Sequence, at_end
 from ..inputs.packing import Microbatch, Packer, Rows
+from ..inputs.tokenizer import Tokenizer
 from ..layers.attention import attend_in_rows
 from ..layers.context import make_context
 from ..layers.decoder import Decoder
@@ -22,9 +24,10 @@ from ..layers.forms import Forms
 from ..layers.parameters import Params, bind
 from ..runtime import compiler_options
 from ..sharding import Layout, make_layout
-from ..weights.hub import read_json
+from ..weights.reward_input import trained_with_template
 from ..weights.selection import choose_formats, pruned_source
 from ..weights.sources import Source
+from .prompts import encode_for_reward
 
 _LEAST_TOKENS = 128  # a device's piece of a row is padded to this, or to a power of two above it
 _ROW_TOKENS = 2048
@@ -42,6 +45,8 @@ class RewardModel:
             )
         self._arch, self._layout, self._name = source.arch, layout, f"{key}: {source.name}"
         self.max_length, self.vocab_size = source.arch.max_positions, source.arch.vocab_size
+        # Whether it reads text through its chat template, which is assumed of a model that does not say.
+        self.templated = trained_with_template(source) is not False
         plain = ConfigDict({**config.model, "remat": "none", "offload": False})
         context, model = make_context(plain, source.arch, layout, config.train.pipeline_rows), Decoder(source.arch)
         self._turns, self._cuts = context.pipeline_rows, layout.shards("length")
@@ -60,6 +65,12 @@ class RewardModel:
             return bound.reward(bound(rows.tokens, rows.position, rows.rope_length, attend, context).hidden)
 
         self._forward = jax.jit(forward, out_shardings=layout.sharding(), compiler_options=compiler_options(layout))
+
+    def encode(self, tokenizer: Tokenizer, prompt: str | list[Message], completion: str) -> list[int]:
+        """Returns the ids of an answer to a prompt, in the form that the model was trained on."""
+        if not (self.templated and tokenizer.chat_template) and (text := as_plain_text(prompt)) is not None:
+            prompt = text
+        return encode_for_reward(tokenizer, prompt, completion, self.templated)
 
     def check(self, tokens: list[int]) -> None:
         if not 0 < len(tokens) <= self.max_length:
@@ -122,18 +133,29 @@ def load_reward_model(config: ConfigDict, source: Source) -> RewardModel:
     """For `serve.py batch`, on this host's devices."""
     if config.serve.adapters or config.prune.format != "none" or config.quant.kv_cache != "none":
         raise UserError(f"{source.name} is a reward model, so leave out serve.adapters, prune.format, quant.kv_cache.")
-    settings = read_json(source.repository.folder / "config.json") if source.ours and source.repository else {}
-    if (templated := settings.get("data", {}).get("chat_template")) not in (None, config.data.chat_template):
-        logging.getLogger(__name__).warning(
-            "%s was trained with data.chat_template=%s. Set that here too, or a prompt with a completion gets other ids"
-            " than in training.",
-            *(source.name, str(templated).lower()),
-        )
     model = RewardModel(config, pruned_source(config.prune, source), make_layout(config.mesh, jax.local_devices()))
+    if trained_with_template(source) is None:
+        model.templated = config.data.chat_template
+    elif model.templated and not config.data.chat_template:
+        logging.getLogger(__name__).warning(
+            "%s was trained with its chat template, so data.chat_template=false does not apply to it.", source.name
+        )
     if source.arch.learned_positions and config.serve.max_length > model.max_length:
         raise UserError(f"serve.max_length must be at most {model.max_length}, the model's last position.")
     model.max_length = config.serve.max_length or model.max_length
     return model
+
+
+def as_plain_text(prompt: Any) -> str | None:
+    """Returns a user's message, after any system message, as training writes the two without a template.
+
+    Any other prompt gives None. A longer conversation has no plain form, and takes the template in training too.
+    """
+    if not isinstance(prompt, list) or not all(isinstance(each, dict) for each in prompt):
+        return None
+    roles, texts = [each.get("role") for each in prompt], [each.get("content") for each in prompt]
+    is_plain = roles in (["user"], ["system", "user"]) and all(isinstance(text, str) for text in texts)
+    return "\n\n".join(texts) if is_plain else None
 
 
 def _padded(tokens: int) -> int:

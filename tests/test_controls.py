@@ -2,6 +2,7 @@
 
 import math
 import re
+import types
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,8 @@ from meshlm.errors import UserError
 from meshlm.layers.parameters import Spec
 from meshlm.training import step as step_module
 from meshlm.training.job import prepare
+from meshlm.training.loop import _divide
+from meshlm.training.objective import Mean
 from meshlm.training.optimizers import make_optimizer
 from meshlm.training.schedules import make_schedule
 from meshlm.weights.checkpoints import saved_steps
@@ -45,7 +48,7 @@ def optimizer_config(**changes):
         ({"name": "sgd", "arguments": "momentum=0.9,nesterov=true"}, optax.sgd(0.1, 0.9, nesterov=True)),
         ({"name": "rmsprop", "arguments.decay": "0.5", "eps": 1e-3}, optax.rmsprop(0.1, 0.5, 1e-3)),
         ({"name": "lion", "weight_decay": 0.2}, optax.lion(0.1, weight_decay=0.2)),
-        ({"name": "adafactor"}, optax.adafactor(0.1)),
+        ({"name": "adafactor", "arguments": "multiply_by_parameter_scale=true"}, optax.adafactor(0.1)),
         ({"name": "muon", "weight_decay": 0.2}, optax.contrib.muon(0.1, weight_decay=0.2, consistent_rms=0.2)),
         ({"momentum_dtype": "bfloat16", "b1": 0.5}, optax.adamw(0.1, 0.5, mu_dtype=jnp.bfloat16, weight_decay=0)),
     ],
@@ -93,6 +96,51 @@ def test_schedules_equal_those_of_transformers(changes, name, arguments):
     theirs = transformers.get_scheduler(name, torch.optim.SGD([torch.zeros(1)], 1.0), 4, 30, arguments).lr_lambdas[0]
     ours = make_schedule(optimizer_config(learning_rate=1.0, warmup_steps=4, **changes), 30)
     np.testing.assert_allclose(list(map(ours, range(30))), list(map(theirs, range(30))), atol=1e-12)
+
+
+@pytest.mark.parametrize(("warmup", "steps"), [("0.1", 30), ("0.1", 25), ("0.03", 7), ("1", 30), ("12", 30)])
+def test_a_warm_up_below_one_is_a_share_of_the_run(warmup, steps):
+    count = transformers.TrainingArguments.get_warmup_steps(types.SimpleNamespace(warmup_steps=float(warmup)), steps)
+    theirs = transformers.get_scheduler("cosine", torch.optim.SGD([torch.zeros(1)], 1.0), count, steps).lr_lambdas[0]
+    ours = make_schedule(optimizer_config(learning_rate=1.0, warmup_steps=warmup, schedule="cosine"), steps)
+    np.testing.assert_allclose(list(map(ours, range(steps))), list(map(theirs, range(steps))), atol=1e-12)
+
+
+def test_a_stream_is_counted_for_a_warm_up_that_is_a_share(sft):
+    sft |= {"optimizer.warmup_steps": 0.25, "data.stream_bytes": 0, "train.steps": 0, "train.batch_size": 1}
+    job = prepare(load_config(overrides=sft), jax.devices()[:1])
+    assert job.steps > 12 and [job.schedule(step) for step in (2, 4, 5)] == pytest.approx([1.5e-3, 3e-3, 3e-3])
+
+
+@pytest.mark.parametrize("shape", [(136, 128), (4, 32), (1, 32), (32,)])
+def test_adafactor_moves_weights_as_in_transformers_trainer(shape):
+    rng = np.random.default_rng(0)
+    start, *gradients = 0.02 * rng.normal(size=(4, *shape)).astype(np.float32)
+    weights = torch.nn.Parameter(torch.tensor(start))
+    arguments = transformers.TrainingArguments(optim="adafactor", learning_rate=0.01, use_cpu=True)
+    kind, settings = transformers.Trainer.get_optimizer_cls_and_kwargs(arguments)
+    theirs = kind([weights], weight_decay=0.5, **settings)
+    spec = Spec(shape, (None,) * len(shape), 1.0)
+    ours = make_optimizer(optimizer_config(name="adafactor", weight_decay=0.5), {UP: spec}, decayed=[UP])
+    params, update = {UP: start}, jax.jit(ours.update)
+    state = ours.init(params)
+    for gradient in gradients:
+        weights.grad = torch.tensor(gradient)
+        theirs.step()
+        direction, state = update({UP: gradient}, state, params)
+        params = {UP: params[UP] - 0.01 * direction[UP]}
+    np.testing.assert_allclose(params[UP], weights.detach(), atol=1e-6)
+
+
+def test_a_mean_whose_weights_sum_to_less_than_one_is_divided_by_that_sum(sft):
+    program = prepare(load_config(overrides=sft | {"optimizer.name": "sgd"}), jax.devices()[:1]).program
+
+    def gradient_norm(weight):
+        ones = jax.tree.map(lambda each: np.ones(each.shape, each.dtype), program.state_like)
+        return float(program.update(ones, Mean(np.float32(1), np.float32(weight)), np.float32(0))[1]["gradient_norm"])
+
+    assert gradient_norm(0.25) == pytest.approx(4 * gradient_norm(1)) and np.isfinite(gradient_norm(0))
+    assert _divide({"loss": Mean(0.5, 0.25), "empty": Mean(0.0, 0.0)}) == {"loss": 2, "empty": 0}
 
 
 def test_a_recipes_schedule_a_starting_step_and_checkpoints_without_the_optimizer(sft, tmp_path, caplog):

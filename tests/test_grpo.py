@@ -7,11 +7,12 @@ import time
 import jax
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 from family_cases import write_case
 from tiny import SIZES, column, our_logits, random_tokens, run, their_logits
-from tiny_tokenizer import write_tokenizer
+from tiny_tokenizer import CHATML, write_tokenizer
 
 import meshlm
 from end_to_end.benchmarks.grpo_peer import train_with_trl
@@ -20,12 +21,14 @@ from meshlm.errors import UserError
 from meshlm.inputs.examples import Origin, Sequence
 from meshlm.inputs.packing import Packer
 from meshlm.inputs.rows import parse_prompt
-from meshlm.serving.request import Sampling, complete
+from meshlm.inputs.tokenizer import Tokenizer
+from meshlm.serving.request import Sampling, Update, complete
 from meshlm.training import reward_functions
 from meshlm.training.job import prepare
 from meshlm.training.loop import train
 from meshlm.training.objectives.grpo import advantages
 from meshlm.training.rewards import Completion, Rewards
+from meshlm.training.rollouts import text_with_tags
 from meshlm.weights.checkpoints import saved_steps
 
 QUESTIONS = ["What is blue", "The sky is green and the sky is blue and the sky is", "to ma to", "na na na", "The", "po"]
@@ -291,6 +294,52 @@ def test_mistakes_are_refused_at_the_start(settings, changes, message):
 def test_a_group_with_equal_rewards_has_no_advantage():
     found = advantages(np.array([[0.1, 0.1, 0.1], [1.0, 0.0, 2.0]]), "group")
     assert found[0].tolist() == [0, 0, 0] and found[1] == pytest.approx([0, -1, 1], abs=2e-4)
+
+
+@pytest.mark.parametrize(("scale", "deviation"), [("none", 1), ("group", 2**0.5), ("batch", 3.2**0.5)])
+def test_a_completion_without_a_reward_has_no_advantage_and_is_in_no_mean(scale, deviation):
+    rewards = np.array([[-1, -1, -1, None], [None, 1, 3, None], [None] * 4], float)
+    wanted = np.array([[0, 0, 0, 0], [0, -1, 1, 0], [0, 0, 0, 0]]) / deviation
+    np.testing.assert_allclose(advantages(rewards, scale), wanted, atol=1e-4)
+    assert advantages(np.array([[5, None]], float), scale).tolist() == [[0, 0]]
+
+
+def rollout_of(settings, texts, monkeypatch):
+    """The first step's rollout, in which the engine writes these texts."""
+    job = prepare(load_config(overrides=settings), jax.devices()[:1])
+    monkeypatch.setattr(job.rollouts, "_generate", lambda *_: [([5], text, False) for text in texts])
+    return job.rollouts([prompt for (prompt,) in job.feeds["data.train"].examples[:2]], {}, (0, 0))
+
+
+def test_a_completion_without_a_reward_is_left_out_of_the_log(settings, monkeypatch):
+    settings["objective.rewards"] = [lambda completions: [json.loads(text) for text in completions]]
+    recording(settings)
+    rollout = rollout_of(settings, ["-1", "-1", "-1", "null", "null", "1", "3", "null"], monkeypatch)
+    figures = [
+        rollout.means[name].total / rollout.means[name].weight for name in ("reward", "reward_std", "equal_groups")
+    ]
+    assert figures == pytest.approx([1 / 5, 2**0.5 / 2, 0.5])
+    assert [sample["reward"] for sample in rollout.samples] == [-1, None, -1, 1, -1, 3, None, None]
+
+
+@pytest.mark.parametrize(("opening", "wanted"), [("<think>\n", [1, 0]), ("", [0, 0]), ("<think></think>", [0, 0])])
+def test_the_format_is_judged_with_the_opening_that_the_template_writes(
+    settings, tmp_path, monkeypatch, opening, wanted
+):
+    (tmp_path / "chat.jinja").write_text(CHATML.replace("assistant\n'", f"assistant\n{opening}'"))
+    settings |= {"objective.rewards": ["format"], "tokenizer.chat_template": str(tmp_path / "chat.jinja")}
+    rollout = rollout_of(settings, ["Add.</think><answer>4</answer>", "<answer>4</answer>"] * 4, monkeypatch)
+    assert [each.origin.reward for (each,) in rollout.examples] == wanted * 4
+
+
+def test_rewards_see_tags_that_are_special_tokens(tmp_path):
+    file = write_tokenizer(tmp_path) / "tokenizer.json"
+    backend = tokenizers.Tokenizer.from_file(str(file))
+    backend.add_special_tokens(["</think>"])
+    backend.save(str(file))
+    ids = backend.encode("The<|im_start|> sky</think> blue<|im_end|>").ids
+    completion = Update(0, ids, "The sky blue", finish_reason="stop")
+    assert text_with_tags(Tokenizer.load(tmp_path), completion) == "The sky</think> blue"
 
 
 def test_a_group_shares_its_prompt_in_a_row_and_is_split_where_it_must_be():

@@ -38,7 +38,9 @@ def go_on(folder, source, *steps, scores=None, **settings):
         opened = open_source(str(folder if run_folder.step else source))
         forms = choose_forms(config, opened)
         run_folder.claim(opened, own_tokenizer(opened), {}, forms)
-        specs = forms.lora.specs(opened.specs) if forms.lora else opened.specs
+        specs = opened.specs
+        if forms.lora:
+            specs = forms.lora.specs(specs) | {name: specs[name] for name in forms.lora.whole}
         saver = cleanup.enter_context(contextlib.closing(Checkpoints(folder, config.checkpoint.keep)))
         for step in steps:
             params = {name: jnp.asarray(np.full(spec.shape, step, np.float32)) for name, spec in specs.items()}

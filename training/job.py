@@ -28,7 +28,7 @@ from .memory import check_fit
 from .models import Models, build_program, models_for, open_model
 from .objective import Objective, make_objective, warn_of_unused_keys
 from .program import Program
-from .rewards import Rewards, open_reward_models
+from .rewards import Rewards
 from .rollouts import Rollouts
 from .run_folder import RunFolder
 from .schedules import make_schedule
@@ -67,7 +67,7 @@ def prepare(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> 
     objective = make_objective(config)
     models, tokenizer = _reopen(objective, folder) if folder.step else _open_or_explain(config, objective, layout)
     _, source, reference = models
-    program = build_program(config, layout, models, folder.began_adapted(source))
+    program = build_program(folder.with_its_arithmetic(config), layout, models, folder.began_adapted(source))
     warn_of_unused_keys(objective, config)
     if config.lora.rank and source.repository is None:
         raise UserError("An adapter needs a base with weights. Set model.source, or lora.rank=0 to train the preset.")
@@ -79,7 +79,7 @@ def prepare(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> 
     if reference and reference is not source and not folder.step:
         _check_same_tokens(f"objective.{objective.reference_key}", reference, tokenizer)
     # Access is checked before the data, whose examples may take minutes to count.
-    downloads = download_needs([source, reference, *(open_reward_models(config) if objective.rewarded else [])])
+    downloads = download_needs([source, reference, *folder.reward_models.values()])
     feeds, steps = make_feeds(config, tokenizer, program, count=folder.count_examples)
     check_room(downloads + checkpoint_needs(config, program, folder.path, steps))
     if not config.eval.only:
@@ -91,7 +91,7 @@ def prepare(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> 
     watched = [name for name in watched if name in program.state_like.params]
     if config.log.histograms and not watched:
         raise UserError("log.histograms matches only frozen weights.")
-    rewards = Rewards(config, layout) if objective.rewarded else None
+    rewards = Rewards(config, layout, folder.reward_models) if objective.rewarded else None
     rollouts = Rollouts(config, source, tokenizer, program, rewards) if objective.group else None
     _announce(config, source, program, steps)
     return Job(

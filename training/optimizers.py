@@ -20,7 +20,12 @@ Transform: TypeAlias = optax.GradientTransformation
 # Each with the name of its argument for the momentum's dtype, and our defaults.
 _OPTIMIZERS: dict[str, tuple[Callable[..., Transform], str, dict[str, Any]]] = {
     "adamw": (optax.scale_by_adam, "mu_dtype", {}),
-    "adafactor": (optax.adafactor, "dtype_momentum", {}),
+    # As in transformers' Trainer, every matrix is factored, and the rate is not multiplied by the weights' size.
+    "adafactor": (
+        optax.adafactor,
+        "dtype_momentum",
+        {"multiply_by_parameter_scale": False, "min_dim_size_to_factor": 0},
+    ),
     "lion": (optax.scale_by_lion, "mu_dtype", {}),
     "rmsprop": (optax.rmsprop, "", {}),
     "sgd": (optax.sgd, "accumulator_dtype", {}),

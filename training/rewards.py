@@ -16,7 +16,6 @@ from .. import hosts
 from ..errors import UserError, check_choice, suggest
 from ..inputs.examples import Origin
 from ..layers.parameters import abstract
-from ..serving.prompts import encode_for_reward
 from ..serving.scoring import RewardModel
 from ..sharding import Layout, bytes_per_device
 from ..weights.sources import Source, open_source
@@ -36,6 +35,7 @@ class Completion(NamedTuple):
     ids: list[int]
     text: str
     truncated: bool
+    prefix: str = ""  # the beginning of the answer that the prompt ends with: an open <think>
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,12 +48,18 @@ class _Entry:
 
 
 class Rewards:
-    def __init__(self, config: ConfigDict, layout: Layout):
+    def __init__(self, config: ConfigDict, layout: Layout, sources: Mapping[str, Source] | None = None):
+        """`sources` are the reward models by key, as the run has pinned them. By default the config's are opened."""
         self._entries = _entries(config.objective.rewards)
-        self._models = {each.name: _scorer(config, each, layout) for each in self._entries if each.model}
+        self._models = {
+            key: _scorer(config, key, sources[key] if sources else open_source(name, key), layout)
+            for key, name in reward_model_names(config).items()
+        }
 
     def __call__(self, completions: Sequence[Completion], own: list[int]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """The totals, and each reward by name, with NaN where it does not apply.
+        """Returns the totals, and each reward by name, with NaN where it does not apply.
+
+        As in TRL, a total is the sum of the rewards that apply, and NaN if none does.
 
         This host calls the functions on the completions `own`, so that hosts agree even if a function draws lots.
         """
@@ -71,12 +77,20 @@ class Rewards:
             for name, each in host["values"].items():
                 parts[name][host["places"]] = np.array(each, float)
         for entry in (each for each in self._entries if each.model):
-            parts[entry.name][:] = _checked(entry, self._models[entry.name](completions), completions)
-        return np.sum([each.weight * np.nan_to_num(parts[each.name]) for each in self._entries], 0), parts
+            parts[entry.name][:] = _checked(entry, self._models[entry.key](completions), completions)
+        # A reward without weight is only logged, so it must not make a total of 0 where the others give none.
+        terms = [each.weight * parts[each.name] for each in self._entries if each.weight]
+        weighted = np.reshape(terms, (len(terms), len(completions)))
+        return np.where(np.isnan(weighted).all(0), np.nan, np.nansum(weighted, 0)), parts
+
+
+def reward_model_names(config: ConfigDict) -> dict[str, str]:
+    """Returns the source of each reward model, by keys such as `objective.rewards[0]`."""
+    return {each.key: each.model for each in _entries(config.objective.rewards) if each.model}
 
 
 def open_reward_models(config: ConfigDict) -> list[Source]:
-    return [open_source(each.model, each.key) for each in _entries(config.objective.rewards) if each.model]
+    return [open_source(name, key) for key, name in reward_model_names(config).items()]
 
 
 def reward_model_bytes(config: ConfigDict, program: Program) -> dict[str, int]:
@@ -140,6 +154,7 @@ def _call(entry: _Entry, completions: Sequence[Completion]) -> list[float | None
         "prompts": [each.origin.prompt for each in completions],
         "completions": [each.text for each in completions],
         "completion_ids": [each.ids for each in completions],
+        "completion_prefixes": [each.prefix for each in completions],
     }
     wanted = inspect.signature(entry.function).parameters
     takes_all = any(each.kind == each.VAR_KEYWORD for each in wanted.values())
@@ -180,17 +195,23 @@ def _checked(entry: _Entry, values: Any, completions: Sequence[Completion]) -> l
     return [None if value is None else float(value) for value in values]
 
 
-def _scorer(config: ConfigDict, entry: _Entry, layout: Layout) -> Callable[[Sequence[Completion]], np.ndarray]:
-    source = open_source(entry.model, entry.key)
-    model = RewardModel(config, source, layout, entry.key)
+def _scorer(
+    config: ConfigDict, key: str, source: Source, layout: Layout
+) -> Callable[[Sequence[Completion]], np.ndarray]:
+    model = RewardModel(config, source, layout, key)
     if (tokenizer := own_tokenizer(source)) is None:
-        raise UserError(f"{entry.key}: {source.name} has no tokenizer.")
+        raise UserError(f"{key}: {source.name} has no tokenizer.")
+
+    def encode(completion: Completion) -> list[int]:
+        prompt = completion.origin.prompt
+        prefix = "" if isinstance(prompt, str) else completion.prefix  # text holds its own, and messages do not
+        return model.encode(tokenizer, prompt, prefix + completion.text)
 
     def score(completions: Sequence[Completion]) -> np.ndarray:
-        sequences = [encode_for_reward(tokenizer, each.origin.prompt, each.text) for each in completions]
+        sequences = [encode(each) for each in completions]
         if (longest := max(map(len, sequences))) > model.max_length:
             raise RewardFailed(
-                f"{entry.key}: a prompt and its completion are {longest} of {source.name}'s tokens, and it takes"
+                f"{key}: a prompt and its completion are {longest} of {source.name}'s tokens, and it takes"
                 f" {model.max_length}."
             )
         return model.score(sequences)

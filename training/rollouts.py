@@ -3,6 +3,7 @@
 import collections
 import logging
 import math
+import re
 import time
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from ..layers.parameters import Params
 from ..serving.engine import Engine
 from ..serving.live import LiveWeights
 from ..serving.programs import cache_like
-from ..serving.request import complete, default_sampling
+from ..serving.request import Update, complete, default_sampling
 from ..serving.sizing import CPU_CACHE_BYTES, held_as
 from ..sharding import abstract_layout, bytes_per_device
 from ..weights.sources import Source
@@ -28,6 +29,9 @@ from .topologies import GPUS_PER_HOST
 
 log = logging.getLogger(__name__)
 _MOST_SEQUENCES = 256  # that an engine runs at a time, unless serve.max_sequences says
+_TAGS = ("<think>", "</think>", "<answer>", "</answer>")
+_OPEN_REASONING = re.compile(r"<think>\s*\Z")
+_PREFIX_TOKENS = 16  # at the end of a prompt, in which such an opening is looked for
 
 
 class Size(NamedTuple):
@@ -90,7 +94,11 @@ class Rollouts:
         own = [at for at in range(len(repeated)) if at // self._group % hosts.count() == hosts.index()]
         written = self._generate([(repeated[at].tokens[:-1].tolist(), seeds[at]) for at in own], params)
         results = dict(each for part in hosts.gather(list(zip(own, written, strict=True))) for each in part)
-        completions = [Completion(prompt.origin, *results[at]) for at, prompt in enumerate(repeated) if prompt.origin]
+        completions = [
+            Completion(prompt.origin, *results[at], open_reasoning(self._tokenizer, prompt.tokens[:-1].tolist()))
+            for at, prompt in enumerate(repeated)
+            if prompt.origin
+        ]
 
         totals, parts = self._rewards(completions, own) if self._rewards else (np.zeros(len(completions)), {})
         values: dict[str, Any] = {
@@ -98,11 +106,11 @@ class Rollouts:
             "truncated": [each.truncated for each in completions],
         }
         if self._rewards:
-            groups = totals.reshape(-1, self._group)
+            groups = np.ma.masked_invalid(totals.reshape(-1, self._group))
             values = {
-                "reward": totals,
-                "reward_std": groups.std(1, ddof=1),
-                "equal_groups": np.ptp(groups, axis=1) == 0,
+                "reward": groups.compressed(),
+                "reward_std": groups.std(1, ddof=1).compressed(),
+                "equal_groups": groups.ptp(1).compressed() == 0,
                 **values,
             }
             values |= {f"reward_{name}": each[~np.isnan(each)] for name, each in parts.items()}
@@ -110,7 +118,7 @@ class Rollouts:
         values["rollout_seconds"] = [time.perf_counter() - began]
         samples = [
             {"prompt": each.origin.prompt, "completion": each.text, "truncated": each.truncated}
-            | ({"reward": totals[at]} if self._rewards else {})
+            | ({"reward": None if np.isnan(totals[at]) else totals[at]} if self._rewards else {})
             for at, each in sorted(enumerate(completions), key=lambda item: item[0] % self._group)
         ]
         examples = [
@@ -140,4 +148,24 @@ class Rollouts:
         seeded = [(prompt, sampling.updated({"seed": seed})) for prompt, seed in requests]
         done = dict(complete(self.engine, seeded, len(seeded) or 1))
         self.engine.set_weights(None)
-        return [(each.token_ids, each.text, each.finish_reason == "length") for _, each in sorted(done.items())]
+        return [
+            (each.token_ids, text_with_tags(self._tokenizer, each), each.finish_reason == "length")
+            for _, each in sorted(done.items())
+        ]
+
+
+def open_reasoning(tokenizer: Tokenizer, prompt: list[int]) -> str:
+    """Returns the `<think>` and the spaces that a prompt ends with, as under DeepSeek-R1's template, or else ""."""
+    opening = _OPEN_REASONING.search(tokenizer.decode(prompt[-_PREFIX_TOKENS:]))
+    return opening[0] if opening else ""
+
+
+def text_with_tags(tokenizer: Tokenizer, completion: Update) -> str:
+    """Returns a completion's text. The engine leaves out special tokens, but rewards must see tags that are such."""
+    ids = completion.token_ids[:-1] if completion.finish_reason == "stop" else completion.token_ids
+    special = {token for token in set(ids) if not tokenizer.decode([token], skip_special_tokens=True)}
+    tags = {token for token in special if tokenizer.decode([token]) in _TAGS}
+    if not tags:
+        return completion.text
+    hidden = {token for token in special - tags if tokenizer.decode([token])}  # a bare space may decode to nothing
+    return tokenizer.decode([token for token in ids if token not in hidden])

@@ -9,6 +9,7 @@ kept/            a file for each step that checkpoint.keep leaves alone
 base/            an adapter's base, if that is a step of a run that could not be told to keep it
 """
 
+import functools
 import logging
 import re
 from typing import Any
@@ -27,8 +28,9 @@ from ..weights import marks
 from ..weights.checkpoints import keep_step, saved_steps
 from ..weights.hub import read_json
 from ..weights.sources import Source, is_ours
-from . import function_marks, source_marks
+from . import function_marks, reward_marks, source_marks
 from .objective import make_objective
+from .rewards import reward_model_names
 from .sharing import PROBE_PREFIX, check_shared
 
 log = logging.getLogger(__name__)
@@ -41,6 +43,8 @@ MAY_CHANGE = re.compile(
     r"|data\.(train|eval)(_split)?|data\.(share_prefixes|stream_bytes|max_row_bytes|shuffle_tokens)"
 )
 _BEFORE_A_RUN = ("plan.json", storage.LOCK_FILE, ".config.json.partial")  # from a plan, or a job killed as it began
+# What a run that was begun by version 0.1 goes on with. Adafactor's state has other shapes under today's defaults.
+_FIRST_ADAFACTOR = {"multiply_by_parameter_scale": True, "min_dim_size_to_factor": 128}
 
 
 class RunFolder:
@@ -68,6 +72,7 @@ class RunFolder:
                 self._counts = dict(self._saved.get("counts", {}))
                 self._check_config()
                 self._check_code()
+                self._check_reward_models()
         elif not all(file.name in _BEFORE_A_RUN or PROBE_PREFIX in file.name for file in storage.children(self.path)):
             raise UserError(f"run_dir: {self.path} holds files that are not a run's. Choose an empty or new folder.")
 
@@ -82,10 +87,12 @@ class RunFolder:
         examples = {f"the examples of {key}": value for key, value in fingerprints.items()}
         code = {f"the code of {key}": value for key, value in self._code.items()}
         steps = {"the latest checkpoint": self.step, "the step of model.source": source.step}
-        hosts.check_same(settings | examples | code | steps)
+        versions = {f"the version of {key}": reward_marks.version(each) for key, each in self.reward_models.items()}
+        hosts.check_same(settings | examples | code | steps | versions)
         if not self.step:
             files = [source_marks.files_of(key, path) for key, path in self._places.items()]
             files += [source.adapter.base.files] if source.adapter and forms.lora else []
+            files += [reward_marks.files_of(each) for each in self.reward_models.values()]
             marks.read_together(file for each in files for file in each.values())
         hosts.on_first(lambda: self._take(source, tokenizer, before | fingerprints, forms))
 
@@ -108,6 +115,29 @@ class RunFolder:
     @property
     def has_trained(self) -> bool:
         return bool(self._saved)
+
+    @functools.cached_property
+    def reward_models(self) -> dict[str, Source]:
+        """The reward models by key. They are opened once, so that those which judge are those which are recorded."""
+        names = reward_model_names(self._config) if make_objective(self._config).rewarded else {}
+        return {key: reward_marks.open_pinned(key, name, self._pins.get(key)) for key, name in names.items()}
+
+    def with_its_arithmetic(self, config: ConfigDict) -> ConfigDict:
+        """Returns the config to compile. A run of version 0.1 keeps its Adafactor, and stays without dropout."""
+        if not self._has_first_arithmetic:
+            return config
+        model, optimizer = {**config.model, "dropout": "off"}, {**config.optimizer}
+        if config.optimizer.name == "adafactor":
+            optimizer["arguments"] = _FIRST_ADAFACTOR | dict(config.optimizer.arguments)
+        return ConfigDict({**config, "model": ConfigDict(model), "optimizer": ConfigDict(optimizer)})
+
+    @property
+    def _has_first_arithmetic(self) -> bool:
+        return bool(self.step) and self._saved.get("first_arithmetic", True)
+
+    @property
+    def _pins(self) -> dict[str, reward_marks.Pin]:
+        return self._saved.get("reward_models", {}) if self.step else {}
 
     def began_adapted(self, source: Source) -> bool:
         """Whether the run's first step started from an adapter, and not from its bare base."""
@@ -143,6 +173,10 @@ class RunFolder:
             "paths": earlier | paths,
             "code": self._code,
             "began_adapted": self.began_adapted(source),
+            "first_arithmetic": self._has_first_arithmetic,
+            "reward_models": {
+                key: reward_marks.make_pin(each, self._pins.get(key)) for key, each in self.reward_models.items()
+            },
         }
         source.describe_in(self.path, plain(self._config) | settings, forms.quantized, forms.lora)
         if not self.step:
@@ -180,6 +214,11 @@ class RunFolder:
                 )
             log.warning("%s is compared by name only, since Python has or had no source for it.", key)
 
+    def _check_reward_models(self) -> None:
+        for key, pin in self._pins.items():
+            if difference := reward_marks.difference(key, self.reward_models[key], pin):
+                raise self._another_run(difference)
+
     def _check_config(self) -> None:
         if "fingerprints" not in self._saved:
             raise UserError(f"run_dir: {self.path} is a converted model. Give it as model.source, with a new run_dir.")
@@ -187,6 +226,9 @@ class RunFolder:
         then = flatten(plain(base.get_config())) | flatten(plain(self._saved))  # newer keys had their defaults
         if then["objective.loss"] == "sigmoid" and now["objective.loss"] == "auto":  # the same, and once the default
             then["objective.loss"] = "auto"
+        if self._pins:  # reward models are then known by their files, whatever they are called
+            for settings in (then, now):
+                settings["objective.rewards"] = reward_marks.without_sources(settings["objective.rewards"])
         fixed = ("sampling.max_tokens", "sampling.temperature") if make_objective(self._config).group else ()
         was = self._saved["paths"]
         places = {key: path for key, path in self._places.items() if key in was}

@@ -15,6 +15,7 @@ from .checkpoint_parts import CheckpointWriter
 from .derived import matrix_of
 from .export import whole_or_nothing
 from .mapping import Index
+from .reward_input import write_reward_input
 from .safetensors_io import read_in_range
 from .sources import Source
 
@@ -51,5 +52,6 @@ def export_orbax(
         for name, each in arrays.items():
             writer.write(each, functools.partial(read, name))
         source.describe_in(folder, {}, formats)
+        write_reward_input(source, folder)
         if tokenizer:
             tokenizer.save(folder / "tokenizer")

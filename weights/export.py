@@ -17,6 +17,7 @@ from .hub import ids_in, write_json
 from .mapping import export_tensors
 from .padding import choose_pad
 from .peft import write_peft
+from .reward_input import write_reward_input
 from .safetensors_io import write_tensors
 from .sources import BASE_FORMATS, Source, formats_as_json
 
@@ -65,6 +66,7 @@ def export_hf(source: Source, tokenizer: Tokenizer | None, output: Path, dtype: 
         if tokenizer:
             tokenizer.save(folder)
         if source.arch.scores:
+            write_reward_input(source, folder)
             config["pad_token_id"] = choose_pad(source, tokenizer, folder)
         else:
             write_json(folder / "generation_config.json", _generation_config(source.generation_config, tokenizer))
@@ -87,6 +89,7 @@ def export_peft(source: Source, tokenizer: Tokenizer | None, output: Path) -> No
         if tokenizer:
             tokenizer.save(folder)
         if source.arch.scores:  # an adapter cannot change its base's config
+            write_reward_input(source, folder)
             pad = choose_pad(source, tokenizer, folder)
             log.warning("For PEFT, load this reward model's base with num_labels=1 and pad_token_id=%s.", pad)
 

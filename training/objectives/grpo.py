@@ -30,11 +30,12 @@ _LARGEST_LOG_RATIO = 20.0  # so that no drift overflows
 
 
 def advantages(rewards: np.ndarray, scale: str) -> np.ndarray:
-    """Of rewards [groups, completions]."""
-    centred = np.where(np.ptp(rewards, axis=1, keepdims=True) > 0, rewards - rewards.mean(1, keepdims=True), 0)
-    if scale == "none":
-        return centred
-    return centred / (rewards.std(1 if scale == "group" else None, ddof=1, keepdims=True) + 1e-4)
+    """Returns the advantages of rewards [groups, completions]. A NaN has none, and is in no mean or deviation."""
+    judged = np.ma.masked_invalid(rewards)
+    centred = (judged - judged.mean(1, keepdims=True)) * (judged.ptp(1, keepdims=True) > 0)
+    if scale != "none":
+        centred = centred / (judged.std(1 if scale == "group" else None, ddof=1, keepdims=True) + 1e-4)
+    return centred.filled(0)
 
 
 def build(config: ConfigDict) -> Objective:

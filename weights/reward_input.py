@@ -1,0 +1,28 @@
+"""Whether a reward model was trained on plain text or through its chat template. A run knows, and its exports say."""
+
+from pathlib import Path
+
+from ..errors import UserError
+from .hub import read_json, write_json
+from .sources import Source
+
+REWARD_INPUT = "reward_input.json"
+
+
+def trained_with_template(source: Source) -> bool | None:
+    """Returns the `data.chat_template` of a reward model's training, or None for a model that another tool wrote."""
+    if source.repository is None or not source.arch.scores:
+        return None
+    if source.ours and (data := read_json(source.repository.folder / "config.json").get("data")):
+        return data["chat_template"]
+    if files := source.repository.fetch([REWARD_INPUT]):
+        if not isinstance(templated := read_json(files[0]).get("chat_template"), bool):
+            raise UserError(f'{source.name}/{REWARD_INPUT} must hold {{"chat_template": true}} or false.')
+        return templated
+    return trained_with_template(source.adapter.base) if source.adapter else None
+
+
+def write_reward_input(source: Source, folder: Path) -> None:
+    """Records in an export what its source was trained on, where that is known."""
+    if (templated := trained_with_template(source)) is not None:
+        write_json(folder / REWARD_INPUT, {"chat_template": templated})
