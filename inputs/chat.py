@@ -24,6 +24,7 @@ MAX_CHARACTERS = 200_000_000  # of a rendering, and of any text or list that a t
 GENERATION_END = "MeshlmEndQzx"  # where a {% generation %} block ends, for a caller who asks
 
 _deadline: contextvars.ContextVar[float] = contextvars.ContextVar("deadline")
+_SAFE_ATTRIBUTES: dict[tuple[type, str], bool] = {}
 
 
 class Refused(UserError):
@@ -74,15 +75,28 @@ def compile_template(source: str, mark_tags: bool = False) -> jinja2.Template:
             loop.iter = _filtered(loop.iter, "within_time")
         for assignment in list(tree.find_all(nodes.Assign)):
             assignment.node = _filtered(assignment.node, "within_size")
-        return environment.from_string(tree.set_environment(environment))
+        template = environment.from_string(tree.set_environment(environment))
     except jinja2.TemplateSyntaxError as error:
         raise UserError(f"the chat template is not valid Jinja: line {error.lineno}: {error.message}") from error
+    template.globals = dict(template.globals)  # each rendering copies them, which is slow for Jinja's ChainMap
+    return template
 
 
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
     """A template can only go on for long in a loop or a macro, and only grow fast by a product or an assignment."""
 
     intercepted_binops = frozenset({"*", "**"})
+
+    def getattr(self, value: Any, name: str) -> Any:
+        if type(value) is dict and name in value and not hasattr(dict, name):  # the usual case, without an exception
+            return value[name]
+        return super().getattr(value, name)
+
+    def is_safe_attribute(self, value: Any, name: str, found: Any) -> bool:
+        """Jinja's answer depends only on the type, and finding it takes a third of a rendering."""
+        if (key := (type(value), name)) not in _SAFE_ATTRIBUTES:
+            _SAFE_ATTRIBUTES[key] = super().is_safe_attribute(value, name, found)
+        return _SAFE_ATTRIBUTES[key]
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         if operator == "**":

@@ -219,10 +219,11 @@ class Packer:
         paths = sorted(path for group in groups.values() for path in group)
         distinct = sum(len(path.inputs) for path in paths) - sum(map(_Path.shared, paths, paths[1:]))
         count = max(1, math.ceil(distinct / (self.rows * self.row_tokens)))
-        while not (microbatches := self._spread(groups, count)):
+        while isinstance(microbatches := self._spread(groups, count), float):
             if count >= len(examples):
                 raise ValueError(f"An example does not fit in {self.rows} row(s) of {self.row_tokens} tokens.")
-            count += 1 + count // 16
+            # Paths that lie apart share less, so `distinct` can be far too low.
+            count = min(max(count + 1 + count // 16, int(count / max(microbatches, 0.5))), len(examples))
         return microbatches
 
     def _path(self, sequence: Sequence, number: int) -> _Path:
@@ -238,13 +239,16 @@ class Packer:
         targets = sequence.tokens.take(trained, mode="clip")
         return _Path(tree, inputs.tobytes(), number, inputs, predictors, targets, documents, own_tree)
 
-    def _spread(self, groups: dict[tuple[int, ...], list[_Path]], count: int) -> list[Microbatch] | None:
-        """Puts each example, largest first, in the emptiest row; None if `count` microbatches are too few."""
+    def _spread(self, groups: dict[tuple[int, ...], list[_Path]], count: int) -> list[Microbatch] | float:
+        """Puts each example, largest first, in the emptiest row.
+
+        If `count` microbatches are too few, it returns the share of the tokens that they held.
+        """
         forests = [[_Forest() for _ in range(self.rows)] for _ in range(count)]
         loads = np.zeros((count, self.rows), int)
         members: list[list[int]] = [[] for _ in range(count)]
         emptiest = [(0, 0, microbatch) for microbatch in range(count)]  # a heap, by the emptiest row and then by all
-        for places, paths in groups.items():
+        for done, (places, paths) in enumerate(groups.items()):
             microbatch = emptiest[0][2]
             load, rows = loads[microbatch], forests[microbatch]
             row = int(load.argmin())
@@ -253,7 +257,8 @@ class Packer:
                 if not rows[row].add(path, self.row_tokens):  # go on in another row, repeating the prompt
                     row = int(load.argmin())
                     if not rows[row].add(path, self.row_tokens):
-                        return None
+                        sizes = [sum(len(path.inputs) for path in group) for group in groups.values()]
+                        return sum(sizes[:done]) / sum(sizes)
                 load[row] = max(rows[row].tokens, 1)
             heapq.heapreplace(emptiest, (int(load.min()), int(load.sum()), microbatch))
         return [Microbatch(self._pieces(rows), places) for rows, places in zip(forests, members, strict=True) if places]
