@@ -10,7 +10,7 @@ demo: .venv/requirements.installed
 test: .venv/requirements-test.installed
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile
 
-test-slow: .venv/cuda-plugin.installed tpu-compiler
+test-slow: .venv/cuda-plugin.installed .venv/transformers4.installed tpu-compiler
 	$(BIN)/python -m pytest -q -rfEs -n 2 --maxschedchunk=1 -m "slow and not exhaustive" --durations=30
 
 test-exhaustive: .venv/cuda-plugin.installed tpu-compiler
@@ -59,6 +59,12 @@ gpu-wheels: | $(BIN)/python
 .venv/cuda-plugin.installed: .venv/requirements-test.installed
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/cuda-plugin \
 		$$($(BIN)/python -c "import jax; print(f'jax-cuda12-plugin=={jax.__version__}')")
+	touch $@
+
+# Exports must load in transformers 4 too. It is kept apart, with the older libraries that it needs.
+.venv/transformers4.installed: .venv/requirements-test.installed
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/transformers4 \
+		transformers==4.57.6 tokenizers==0.22.2 "huggingface_hub>=0.34,<1"
 	touch $@
 
 .venv/%.installed: %.txt requirements.txt | $(BIN)/python

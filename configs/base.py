@@ -29,6 +29,7 @@ def get_config() -> ConfigDict:
     tokenizer.source = ""  # a hub id, a folder or a SentencePiece .model file; empty takes the model's
     tokenizer.train_vocab = 0  # train a SentencePiece tokenizer of this size on data.train, where there is no source
     tokenizer.chat_template = ""  # a Jinja file that replaces the tokenizer's chat template
+    tokenizer.add_tokens = []  # texts that a new run makes single tokens, with rows that train, also under LoRA
 
     data = config.data = ConfigDict(type_safe=False)  # so that it may hold rows and functions
     data.train = ""  # a file, folder, glob, URL, hub data set or tfds:NAME

@@ -184,7 +184,7 @@ def lower_steps(architecture: str = "sm_90") -> dict[str, int]:
     slots = jax.tree.map(lambda one: like(257, *one.shape, dtype=one.dtype), slot_of(Sampling(), [], 0, longest))
     lowered["begin"] = lower(programs.begin, ends, slots.history, like(programs.packed_size(2048, longest)), 2048)
     lowered["layers"] = lower(programs.layers, programs.cache_like, stacks, like(), *lowered["begin"].out_info, True)
-    lowered["draw"] = lower(programs.draw, slots, ends, like(64, 4096, dtype=jnp.bfloat16), like(4, 64))
+    lowered["draw"] = lower(programs.draw, slots, ends, like(64, 4096, dtype=jnp.bfloat16), like(5, 64))
     return {name: len(re.findall(r"custom_call @\w*triton", each.as_text())) for name, each in lowered.items()}
 
 

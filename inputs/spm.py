@@ -19,8 +19,11 @@ _NEVER = -1e4  # a unigram score that loses to any other spelling
 _PROBE = " The  café,\r\n\tnai\u0308ve ﬁ 空 🙂\n\n12 "
 
 
-def read_model(data: bytes, name: str) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
-    """The tokenizer, and its special tokens under transformers' names. `name` is for messages."""
+def read_model(data: bytes, name: str, prefix: str = "") -> tuple[tokenizers.Tokenizer, dict[str, str]]:
+    """The tokenizer, and its special tokens under transformers' names. `name` is for messages.
+
+    `prefix` replaces the model's own rule for a space before a text with transformers': "never", "first" or "always".
+    """
     try:
         proto = _Proto.FromString(data)
         library = sentencepiece.SentencePieceProcessor(model_proto=data) if proto.pieces else None
@@ -41,8 +44,7 @@ def read_model(data: bytes, name: str) -> tuple[tokenizers.Tokenizer, dict[str, 
         backend = tokenizers.Tokenizer(models.Unigram(scores, library.unk_id(), trainer.byte_fallback))
     backend.normalizer = normalizers.Sequence(_normalizers(spec))
     backend.pre_tokenizer = pre_tokenizers.Sequence(_splits(proto, whole))
-    strip = [decoders.Strip(" ", left=1)] if spec.add_dummy_prefix else []
-    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), *strip])
+    backend.decoder = piece_decoder(strips_space=spec.add_dummy_prefix)
     special = [piece.piece for piece in proto.pieces if piece.type in (_Piece.CONTROL, _Piece.UNKNOWN)]
     backend.add_special_tokens([tokenizers.AddedToken(piece, normalized=False, special=True) for piece in special])
 
@@ -50,8 +52,20 @@ def read_model(data: bytes, name: str) -> tuple[tokenizers.Tokenizer, dict[str, 
         if backend.encode(text).ids != library.encode(text):
             logging.getLogger(__name__).warning("%s: the ids of %r differ from SentencePiece's own.", name, text)
             break
+    if prefix and spec.add_dummy_prefix:
+        spec.add_dummy_prefix = False
+        backend.normalizer = normalizers.Sequence(_normalizers(spec))
+        space = pre_tokenizers.Metaspace(prepend_scheme=prefix, split=False)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([space, *_splits(proto, whole)])
+        backend.decoder = piece_decoder(strips_space=prefix != "never")
     ids = {"bos": library.bos_id(), "eos": library.eos_id(), "pad": library.pad_id(), "unk": library.unk_id()}
     return backend, {f"{role}_token": library.id_to_piece(index) for role, index in ids.items() if index >= 0}
+
+
+def piece_decoder(strips_space: bool) -> decoders.Decoder:
+    """Returns the decoder of SentencePiece's pieces. `strips_space` removes the one that was put before the text."""
+    strip = [decoders.Strip(" ", left=1)] if strips_space else []
+    return decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), *strip])
 
 
 def _bpe(proto: Any, unknown: int, ignore_merges: bool) -> models.BPE:

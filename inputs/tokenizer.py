@@ -1,18 +1,23 @@
 """A Hugging Face tokenizer folder or a SentencePiece model, read and written without transformers."""
 
+import contextlib
+import functools
 import hashlib
+import itertools
 import json
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import pre_tokenizers, processors
+from tokenizers import processors
 
 from ..errors import UserError
 from .chat import ChatTemplate, Message, Span, compile_template
 from .frames import FRAMES_FILE, FrameTokenizer
 from .spm import read_model
+from .tokenizer_classes import class_name, follow_class, llama_prefix
 
 _SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model")
 VOCABULARY_FILES = ("tokenizer.json", *_SENTENCEPIECE_FILES)  # a folder needs one, and the first wins
@@ -30,6 +35,18 @@ TOKENIZER_FILES = (
 )
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _NO_TOKEN = (None, "", True, False)  # add_bos_token, for one, is named like a token
+# <|im_start|>, the same with wide bars, <turn|>, <start_of_turn>, </s> and [INST]. Tags such as <think> are text.
+_CONTROL_TOKEN = re.compile(
+    r"<[|\uff5c][\w▁:./-]+[|\uff5c]?>|<\w+\|>|<(?:start|end)_of_\w+>|<(?:/?s|bos|eos|sop)>|\[/?g?[A-Z][A-Z_]{2,}\]"
+)
+_CLEANED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")  # these lose their spaces
+_UNFINISHED = re.compile(r" [ n'vr]*\Z")  # the end of a text that may yet become one of them
+_CLEAN_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+# Settings that a saved tokenizer.json has absorbed, or that describe the folder that was read.
+_NOT_SAVED = (
+    "chat_template", "auto_map", "add_bos_token", "add_eos_token", "add_prefix_space", "extra_special_tokens",
+    "model_specific_special_tokens", "tokenizer_file", "fast_tokenizer_files", "is_local", "local_files_only",
+)  # fmt: skip
 
 
 class Tokenizer:
@@ -48,6 +65,9 @@ class Tokenizer:
         self.bos_id, self.eos_id, self.pad_id = (self._id_of(name) for name in ("bos_token", "eos_token", "pad_token"))
         self.vocab_size: int = max(backend.get_vocab().values()) + 1  # not the count: ids may have gaps
         self.chat_template: str | None = templates.get("default")
+        self.new_tokens: dict[str, int] = {}  # those that `with_tokens` has just given an id
+        is_bpe = isinstance(backend.model, tokenizers.models.BPE)
+        self._cleans_up = bool(config.get("clean_up_tokenization_spaces") and (not is_bpe or config.get(_CLEAN_BPE)))
 
     @classmethod
     def load(cls, folder: Path, chat_template: str = "") -> "Tokenizer":
@@ -58,9 +78,14 @@ class Tokenizer:
             raise UserError(f"{folder} {NO_TOKENIZER} {SET_SOURCE}")
         pieces = next((each.read_bytes() for name in _SENTENCEPIECE_FILES if (each := folder / name).is_file()), None)
         converted = file.name in _SENTENCEPIECE_FILES
-        backend, named = read_model(file.read_bytes(), str(file)) if converted else (_read_backend(file), {})
-
         config, model = _read_json(folder / "tokenizer_config.json"), _read_json(folder / "config.json")
+        their_class = class_name(config, model.get("model_type"))
+        if converted:
+            prefix = llama_prefix(config) if their_class == "LlamaTokenizer" or config.get("legacy") is False else ""
+            backend, named = read_model(file.read_bytes(), str(file), prefix)
+        else:
+            backend, named = _read_backend(file), {}
+
         if "added_tokens_decoder" not in config:  # in newer folders transformers ignores this older file
             config |= _read_json(folder / "special_tokens_map.json")
         if "tokenizer_class" not in config:
@@ -75,7 +100,7 @@ class Tokenizer:
             _add_tokens(backend, config)
             _add_ends(backend, config)
         else:
-            _follow_class(backend, config, model.get("model_type"))
+            follow_class(backend, config, their_class)
             _add_tokens(backend, config)
         frames = FrameTokenizer.load(folder / FRAMES_FILE) if (folder / FRAMES_FILE).is_file() else None
         return cls(backend, config, _read_templates(folder, config, chat_template), pieces, frames)
@@ -97,8 +122,12 @@ class Tokenizer:
             self.frames.save(folder / FRAMES_FILE)
         if self._sentencepiece:
             (folder / "tokenizer.model").write_bytes(self._sentencepiece)
-        stale = ("chat_template", "auto_map", "add_bos_token", "add_eos_token", "add_prefix_space")
-        config = {name: value for name, value in self._config.items() if name not in stale} | self.special_tokens
+        config = {name: value for name, value in self._config.items() if name not in _NOT_SAVED} | self.special_tokens
+        # transformers 4 fails on a list under version 5's name, and cleans up after BPE too.
+        config["additional_special_tokens"] = [_content(token) for token in _unnamed_tokens(self._config)]
+        config["clean_up_tokenization_spaces"] = self._cleans_up
+        if isinstance(named := self._config.get("extra_special_tokens"), dict):
+            config["extra_special_tokens"] = named
         # The generic class takes tokenizer.json as it is, in every version of transformers.
         config["tokenizer_class"] = "PreTrainedTokenizerFast"
         config["model_input_names"] = ["input_ids", "attention_mask"]
@@ -124,24 +153,87 @@ class Tokenizer:
     def with_frames(self, frames: FrameTokenizer) -> "Tokenizer":
         return Tokenizer(self._backend, self._config, self._templates, self._sentencepiece, frames)
 
+    def with_tokens(self, tokens: Sequence[str]) -> "Tokenizer":
+        """Returns a copy in which each of these texts is one token. Those that the chat template writes are special."""
+        backend, known = tokenizers.Tokenizer.from_str(self._backend.to_str()), self.added_tokens()
+        tokens = [token for token in dict.fromkeys(tokens) if token not in known]
+        # Normalising a token may put a space before it, and it would then match only at the start of a word.
+        backend.add_tokens(
+            [tokenizers.AddedToken(token, normalized=False, special=self.template_writes(token)) for token in tokens]
+        )
+        copy = Tokenizer(backend, self._config, self._templates, self._sentencepiece, self.frames)
+        copy.new_tokens = {
+            each: backend.token_to_id(each) for each in tokens if self._backend.token_to_id(each) is None
+        }
+        for token, index in copy.new_tokens.items():
+            if not self.template_writes(token) and (text := backend.decode([index])).strip() != token.strip():
+                raise UserError(
+                    f"tokenizer.add_tokens: this tokenizer would decode {token!r} as {text!r}, since it uses one of"
+                    " those characters to stand for another. Spell the token without it."
+                )
+        return copy
+
+    def extends(self, other: "Tokenizer") -> bool:
+        """Returns whether this is `other`'s vocabulary with more tokens added at its end."""
+        added = {token: index for token, index in self.added_tokens().items() if index >= other.vocab_size}
+        return bool(added) and other._backend.get_vocab() | added == self._backend.get_vocab()
+
+    def added_tokens(self) -> dict[str, int]:
+        """Returns the ids of the tokens, special or not, that are matched whole before a text is split."""
+        return {token.content: index for index, token in self._backend.get_added_tokens_decoder().items()}
+
+    def template_writes(self, token: str) -> bool:
+        """Returns whether a chat template has this text in it. An ordinary word does not count."""
+        return not re.fullmatch(r"[\w\s]+", token) and token in self._template_text
+
+    def missing_control_tokens(self) -> list[str]:
+        """Returns what a chat template writes in the form of a control token, and the vocabulary lacks."""
+        found = dict.fromkeys(_CONTROL_TOKEN.findall(self._template_text))
+        return [token for token in found if self._backend.token_to_id(token) is None]
+
+    @functools.cached_property
+    def _template_text(self) -> str:
+        """The templates without their comments, and short conversations, for tokens that are made from a role."""
+        texts = [re.sub(r"(?s)\{#.*?#\}", "", source) for source in self._templates.values()]
+        for roles in ("user assistant user", "system user", "user assistant tool"):
+            with contextlib.suppress(UserError):  # not every template takes every role
+                messages = [{"role": role, "content": "x"} for role in roles.split()]
+                texts.append(self.render(messages, add_generation_prompt=True))
+        return "\n".join(texts)
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self.encode_batch([text], add_special_tokens)[0]
 
     def encode_batch(self, texts: list[str], add_special_tokens: bool = True) -> list[list[int]]:
-        """Text that begins with BOS does not get a second one."""
-        results = []
-        for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens):
-            ids = encoding.ids
-            doubled = ids[:2] == [self.bos_id] * 2 and encoding.sequence_ids[0] is None
-            results.append(ids[1:] if doubled else ids)
-        return results
+        """With `add_special_tokens`, a text gets the tokenizer's BOS, unless it begins with that.
+
+        No text gets an EOS, whatever the tokenizer's settings: a prompt must not end, and training writes its own.
+        """
+        opening = self._opening if add_special_tokens else []
+        encoded = (each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False))
+        return [ids if ids[: len(opening)] == opening else opening + ids for ids in encoded]
+
+    @functools.cached_property
+    def _opening(self) -> list[int]:
+        """The ids that the post-processor puts before a text, without repeats."""
+        probe = self._backend.encode("a")
+        count = len(list(itertools.takewhile(lambda sequence: sequence is None, probe.sequence_ids)))
+        return list(dict.fromkeys(probe.ids[:count]))
 
     def encode_with_offsets(self, texts: list[str]) -> list[tuple[list[int], list[Span]]]:
         """Ids, with no special tokens added, and the characters that each one covers."""
         return [(each.ids, each.offsets) for each in self._backend.encode_batch(texts, add_special_tokens=False)]
 
-    def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
-        return self._backend.decode([int(index) for index in ids], skip_special_tokens=skip_special_tokens)
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = False, clean_up: bool = True) -> str:
+        text = self._backend.decode([int(index) for index in ids], skip_special_tokens=skip_special_tokens)
+        return self.clean_up(text, final=True)[0] if clean_up else text
+
+    def clean_up(self, text: str, final: bool) -> tuple[str, str]:
+        """Applies `clean_up_tokenization_spaces`. Returns the result, and the end that must wait for more text."""
+        if not self._cleans_up:
+            return text, ""
+        end = match.start() if not final and (match := _UNFINISHED.search(text)) else len(text)
+        return functools.reduce(lambda done, each: done.replace(each, each.strip()), _CLEANED, text[:end]), text[end:]
 
     def template(self, tools: list[Any] | None = None, variables: Mapping[str, Any] | None = None) -> ChatTemplate:
         """The chat template for a conversation with these tools and template variables."""
@@ -204,20 +296,6 @@ def _older_added_tokens(folder: Path, config: Mapping[str, Any]) -> dict[int, di
     return {index: {"content": token, "special": token in special} for token, index in added.items()}
 
 
-def _follow_class(backend: tokenizers.Tokenizer, config: Mapping[str, Any], model_type: str | None) -> None:
-    """For these classes transformers 5 keeps tokenizer.json's vocabulary, but splits text by the class's own rule."""
-    name = (config.get("tokenizer_class") or "").removesuffix("Fast")
-    prefix_space = config.get("add_prefix_space")
-    if name == "GPT2Tokenizer" and model_type in (None, "gpt2", "llama"):
-        # This drops SmolLM2's split at digits, which changes the ids of white space before a number.
-        backend.normalizer = None
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
-    elif name == "LlamaTokenizer" and model_type in (None, "llama") and getattr(backend.model, "byte_fallback", False):
-        scheme = "never" if prefix_space is False else "always" if config.get("legacy") else "first"
-        backend.normalizer = None
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-
-
 def _add_tokens(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:
     """Adds the tokens that the config lists, in the order in which transformers gives out ids."""
     listed = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
@@ -228,8 +306,12 @@ def _add_tokens(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> Non
 
 
 def _special_tokens(config: Mapping[str, Any]) -> list[Any]:
-    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
-    return [*_named_tokens(config).values(), *(extra if isinstance(extra, list) else [])]
+    return [*_named_tokens(config).values(), *_unnamed_tokens(config)]
+
+
+def _unnamed_tokens(config: Mapping[str, Any]) -> list[Any]:
+    lists = (config.get(name) for name in ("extra_special_tokens", "additional_special_tokens"))
+    return next((each for each in lists if each and isinstance(each, list)), [])
 
 
 def _named_tokens(config: Mapping[str, Any]) -> dict[str, Any]:

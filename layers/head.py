@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from .architecture import Architecture
 from .context import Context
 from .dense import matmul
-from .weight import Use, Weight, is_weight
+from .token_rows import TokenRows
+from .weight import Use, Weight, is_weight, materialize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +28,11 @@ class Chunk:
     def start(self) -> jax.Array:
         """The first row. The last chunk overlaps the one before, because padding would copy the weight."""
         return jnp.minimum(self.first, self.entries - self.size)
+
+    @property
+    def ids(self) -> jax.Array:
+        """The token of each of the chunk's logits."""
+        return (self.entries * jnp.arange(self.shards)[:, None] + self.start + jnp.arange(self.size)).ravel()
 
     @property
     def new(self) -> jax.Array | None:
@@ -116,12 +122,13 @@ def over_vocabulary(
     """
     layout, vocabulary = context.layout, min(head.arch.vocab_size for head, _ in heads)
     shards = vocabulary // layout.sharding((vocabulary,), ("vocab",)).shard_shape((vocabulary,))[0]
-    if any(is_weight(head.weight) or head.arch.vocab_size != vocabulary for head, _ in heads):
+    # An adapter's rows are put into each chunk, so that the matrix under them is neither copied nor gathered.
+    wholes = [(head.weight.base if isinstance(head.weight, TokenRows) else head.weight, head.bias) for head, _ in heads]
+    if any(is_weight(weight) or weight.shape[0] != vocabulary for weight, _ in wholes):
         shards = 1  # only whole arrays can be viewed by shard
     entries = vocabulary // shards
     count, size = _chunking(entries, context.head_chunk, layout.platform)
     # A chunk takes its rows from every shard. Without shards the weight's gradient is added in place.
-    wholes = [(head.weight, head.bias) for head, _ in heads]
     wholes = jax.tree.map(lambda each: each.reshape(shards, -1, *each.shape[1:]), wholes) if shards > 1 else wholes
 
     def reduce_chunk(first: jax.Array) -> Any:
@@ -134,10 +141,11 @@ def over_vocabulary(
             part = jax.lax.dynamic_slice_in_dim(array, start, size, int(shards > 1), allow_negative_indices=False)
             return part.reshape(-1, *part.shape[2:]) if shards > 1 else part
 
-        logits = [
-            layout.constrain(head._product(hidden, weight, bias, context), "batch", None, "vocab")
-            for (head, hidden), (weight, bias) in zip(heads, jax.tree.map(rows, wholes, is_leaf=is_weight), strict=True)
-        ]
+        logits = []
+        for (head, hidden), (weight, bias) in zip(heads, jax.tree.map(rows, wholes, is_leaf=is_weight), strict=True):
+            if isinstance(head.weight, TokenRows):
+                weight = head.weight.replace_in(materialize(weight), chunk.ids)
+            logits.append(layout.constrain(head._product(hidden, weight, bias, context), "batch", None, "vocab"))
         return reduce(logits, chunk)
 
     return jax.lax.map(jax.checkpoint(reduce_chunk, prevent_cse=False), size * jnp.arange(count))

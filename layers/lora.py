@@ -14,6 +14,7 @@ from ..sharding import Axes
 from . import noise
 from .dense import matmul
 from .parameters import Params, Spec
+from .token_rows import TokenRows
 from .weight import Use, Weight, axes_of, materialize
 
 
@@ -66,7 +67,7 @@ class Adapted(Weight):
 
 @dataclasses.dataclass(frozen=True)
 class Lora:
-    """What an adapter is, apart from its weights, which are called MODULE.lora_a and MODULE.lora_b."""
+    """What an adapter is, apart from its weights, which are MODULE.lora_a, MODULE.lora_b and MODULE.rows."""
 
     # Modules that a family stores as one matrix, such as q, k and v, are one group and share its first member's A.
     groups: tuple[tuple[str, ...], ...]
@@ -75,6 +76,16 @@ class Lora:
     stabilized: bool = False  # arXiv 2312.03732
     dropout: float = 0.0
     whole: tuple[str, ...] = ()  # weights that the adapter replaces
+    tokens: tuple[tuple[str, tuple[int, ...]], ...] = ()  # embed.weight or head.weight, and the rows that it replaces
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Lora":
+        """Undoes `dataclasses.asdict`, whose tuples JSON has made lists."""
+
+        def frozen(value: Any) -> Any:
+            return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+        return cls(**{name: frozen(value) for name, value in fields.items()})
 
     @property
     def scale(self) -> float:
@@ -92,10 +103,19 @@ class Lora:
             (*stack, out, inputs), (*stack_axes, out_axis, in_axis) = model[name].shape, model[name].axes
             specs[a] = Spec((*stack, self.rank, inputs), (*stack_axes, None, in_axis), std=(3 * inputs) ** -0.5)
             specs[b] = Spec((*stack, out, self.rank), (*stack_axes, out_axis, None), zero_matrix=True)
+        for name, ids in self.tokens:  # these start as the model's own
+            specs[rows_name(name)] = Spec((len(ids), model[name].shape[1]), (None, "embed"), model[name].std)
         return specs
 
     def apply(self, params: Params) -> Params:
-        return params | {
+        adapted = {
             name: Adapted(params[name], params[a], params[b], self.scale, self.dropout, a)
             for name, (a, b) in self.factors.items()
         }
+        rows = {name: TokenRows(params[name], params[rows_name(name)], ids) for name, ids in self.tokens}
+        return params | adapted | rows
+
+
+def rows_name(weight: str) -> str:
+    """Returns the name of an adapter's rows for the embedding's or the head's weight."""
+    return f"{weight.removesuffix('.weight')}.rows"

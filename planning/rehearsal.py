@@ -107,7 +107,7 @@ class Rehearsal:
 
     def check_models(self) -> str:
         """Opens the real sources and the tokenizer, and asks for the weights without downloading them."""
-        self.models, self.tokenizer = open_models(self.config, make_objective(self.config))
+        self.models, self.tokenizer = open_models(self.config, make_objective(self.config), self.layout)
         self.program = build_program(self.config, self.layout, self.models)
         reward_models = open_reward_models(self.config) if self.models.objective.rewarded else []
         self.sources = [self.models.source, self.models.reference, *reward_models]

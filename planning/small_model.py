@@ -71,6 +71,7 @@ def small_fields(source: Source, stages: int = 1, keep_depth: bool = False) -> d
 
 def write_small_model(source: Source, folder: Path, stages: int = 1, keep_depth: bool = False) -> None:
     """Writes a Hugging Face folder with the source's own tokenizer, and random weights of the small sizes."""
+    source = source.resized_from or source  # the small job adds its tokens itself
     config = source.config | small_fields(source, stages, keep_depth)
     family, arch = read_architecture(config, f"the small copy of {source.name}")
     write_json(folder / "config.json", config)

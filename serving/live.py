@@ -16,6 +16,7 @@ from ..layers.forms import Forms
 from ..layers.lora import Adapted
 from ..layers.parameters import Params, specs
 from ..layers.quantized import LeadingQuantized, Quantized
+from ..layers.token_rows import TokenRows
 from ..layers.weight import materialize
 from ..sharding import MESH_AXES, Layout
 from ..weights.sources import Source
@@ -66,6 +67,8 @@ class LiveWeights:
         def one(name: str, weight: Any) -> Any:
             if isinstance(like[name], Quantized) and isinstance(weight, Adapted):
                 return dataclasses.replace(weight, base=one(name, weight.base), dropout=0.0)
+            if isinstance(like[name], Quantized) and isinstance(weight, TokenRows):
+                return dataclasses.replace(weight, base=one(name, weight.base))
             if isinstance(like[name], Quantized):
                 weight = dataclasses.replace(like[name], parts=weight.parts)
             else:
@@ -80,6 +83,8 @@ def _split(weight: Any, like: Any) -> Any:
     """A partition spec for each of the weight's arrays."""
     if isinstance(weight, Adapted):
         return dataclasses.replace(weight, base=_split(weight.base, like), a=jax.P(), b=jax.P())  # type: ignore[arg-type]
+    if isinstance(weight, TokenRows):
+        return dataclasses.replace(weight, base=_split(weight.base, like), values=jax.P())  # type: ignore[arg-type]
     if isinstance(weight, Leading):
         return Leading(like.sharding.spec)
     if isinstance(weight, LeadingQuantized):

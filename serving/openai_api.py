@@ -274,7 +274,7 @@ def _tools(body: Json) -> list[Json]:
 
 def _text(tokenizer: Tokenizer, anchor: list[int], ids: list[int], skip_special_tokens: bool = False) -> str:
     """Decoded after another token, because some tokenizers drop the space that begins a text."""
-    return tokenizer.decode(anchor + ids, skip_special_tokens)[len(tokenizer.decode(anchor)) :]
+    return tokenizer.decode(anchor + ids, skip_special_tokens, clean_up=False)[len(tokenizer.decode(anchor)) :]
 
 
 def _label(tokenizer: Tokenizer, anchor: list[int], token: int) -> tuple[str, list[int] | None]:

@@ -28,6 +28,7 @@ class Output:
             self._settled = []
         self._unsettled: list[int] = []
         self._held = ""  # text that may turn out to begin a stop string
+        self._uncleaned = ""  # and after it, text whose spaces the tokenizer may yet remove
 
     def push(self, token: int, update: Update) -> None:
         """Adds the token, any text that is now certain, and the finish reason if there is one, to `update`."""
@@ -38,7 +39,9 @@ class Output:
         else:
             self._unsettled.append(token)
             update.finish_reason = None if self.left else "length"
-        self._held += self._settle(last=update.finish_reason is not None)
+        last = update.finish_reason is not None
+        text, self._uncleaned = self._tokenizer.clean_up(self._uncleaned + self._settle(last), final=last)
+        self._held += text
 
         found = [(at + len(stop), at) for stop in self._stops if (at := self._held.find(stop)) >= 0]
         if found:
@@ -68,4 +71,4 @@ class Output:
         return text
 
     def _decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=True)
+        return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up=False)

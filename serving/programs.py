@@ -17,6 +17,7 @@ from ..layers.context import Context
 from ..layers.decoder import Block, Decoder, PerToken, run_layers
 from ..layers.head import Head
 from ..layers.parameters import Params, bind
+from ..layers.token_rows import with_tag
 from ..runtime import compiler_options
 from .sampler import Drawn, Slots, sample
 from .scheduler import Limits
@@ -101,7 +102,9 @@ class Programs:
         (tokens, position, rope_length, slot, adapter), starts, lengths, table = self.split(packed, count)
         tokens = jnp.where(tokens < 0, history[slot, position], tokens)
         tag = adapter[None].astype(jnp.uint32)
-        x, beside = self._ends(params).begin(tokens[None], position[None], rope_length[None], self.context, tag)
+        x, beside = self._ends(with_tag(params, tag)).begin(
+            tokens[None], position[None], rope_length[None], self.context, tag
+        )
         arch, options = self.model.arch, self.context.attention
         heads = arch.num_heads // self.context.kv_heads(arch), arch.head_dim, options
         plan = paged.plan(starts, lengths, table, count, self.limits.page_size, options.kernel, heads)
@@ -132,7 +135,8 @@ class Programs:
         return cache, x
 
     def _draw(self, slots: Slots, params: Params, x: jax.Array, rows: jax.Array) -> tuple[Slots, Drawn]:
-        model, (_, slot, position, given) = self._ends(params), rows
+        _, slot, position, given, adapter = rows
+        model = self._ends(with_tag(params, adapter))
         logits = self._logits(model.output_head(), model.norm(x))
         return sample(logits, slots, slot, position, given, self._real_tokens)
 

@@ -63,13 +63,14 @@ class Runner:
         indices = np.array([row[0] for row in rows], np.int32)
         return list(np.asarray(self._programs.code_logits(self._ends, x, indices))) if rows else []
 
-    def _run(self, chunks: list[Chunk]) -> tuple[jax.Array, list[tuple[int, int, int, int]]]:
-        """The last layer's output, and for each position that predicts: its index, slot, position and given token."""
+    def _run(self, chunks: list[Chunk]) -> tuple[jax.Array, list[tuple[int, ...]]]:
+        """The last layer's output, and for each token that predicts: index, slot, position, given token and adapter."""
         programs = self._programs
         count = _bucket(programs.token_buckets, sum(len(chunk.tokens) for chunk in chunks))
         packed = self._empty_step(count)
         per_token, starts, lengths, table = programs.split(packed, count)
-        rows, at = [], 0
+        rows: list[tuple[int, ...]] = []
+        at = 0
         for number, chunk in enumerate(chunks):
             sequence, end = chunk.sequence, at + len(chunk.tokens)
             if chunk.admitted:
@@ -79,8 +80,8 @@ class Runner:
             table[number, : len(sequence.pages)] = sequence.pages
             per_token[:2, at:end] = chunk.tokens, range(chunk.start, lengths[number])
             per_token[2:, at:end] = [sequence.rope_length], [sequence.slot], [sequence.adapter]
-            rows += [(at + p - chunk.start, sequence.slot, p, sequence.tokens[p + 1]) for p in chunk.scores]
-            rows += [(at + p - chunk.start, sequence.slot, p, -1) for p in chunk.samples]
+            given = [(p, sequence.tokens[p + 1]) for p in chunk.scores] + [(p, -1) for p in chunk.samples]
+            rows += [(at + p - chunk.start, sequence.slot, p, token, sequence.adapter) for p, token in given]
             at = end
         return self._forward(packed, count), rows
 
@@ -102,8 +103,8 @@ class Runner:
             self._cache, x = layers(self._cache, stacks, first, x, step, dense)
         return x
 
-    def _draw(self, x: jax.Array, rows: list[tuple[int, int, int, int]], size: int) -> Drawn:
-        padded = np.array(rows + [(0, self._spare, 0, 0)] * (size - len(rows)), np.int32).T
+    def _draw(self, x: jax.Array, rows: list[tuple[int, ...]], size: int) -> Drawn:
+        padded = np.array(rows + [(0, self._spare, 0, 0, 0)] * (size - len(rows)), np.int32).T
         self._slots, drawn = self._programs.draw(self._slots, self._ends, *self._programs.pick(x, padded))
         return drawn
 

@@ -13,9 +13,10 @@ from ..errors import UserError, check_choice
 from ..kernels.quant_formats import Format
 from ..layers import sparse
 from ..layers.dense import Leading
-from ..layers.lora import Adapted
+from ..layers.lora import Adapted, rows_name
 from ..layers.parameters import Params, Spec, abstract
 from ..layers.quantized import LeadingQuantized, Quantized
+from ..layers.token_rows import TokenRows
 from ..layers.weight import is_weight
 from ..sharding import Layout
 from ..weights.selection import choose_formats, prunable, pruned_source
@@ -69,6 +70,8 @@ class ServedWeights:
             if source.adapter.lora.whole and self._adapters:
                 raise UserError(f"{source.name} replaces whole weights, so serve.adapters cannot share its base.")
             self._adapters[0] = source
+        if self.adapters and source.adapter and base.resized_from:
+            raise UserError(f"{source.name} adds tokens, so serve.adapters cannot share its base. Serve it alone.")
         if self._adapters and self._source is not source:
             raise UserError("Prune the base with convert.py before serving adapters beside it.")
 
@@ -87,8 +90,20 @@ class ServedWeights:
             if name in self._sparse:
                 weight = jax.device_put(sparse.Sparse.of(np.asarray(weight), self._sparse[name]), layout.sharding())
             weight = for_decoding(weight, name, self._specs[name], layout)
-            params[name] = self._adapted(name, weight, layout, dtype, layers)
+            params[name] = self._with_rows(name, self._adapted(name, weight, layout, dtype, layers), layout, dtype)
         return params
+
+    def _with_rows(self, name: str, weight: object, layout: Layout, dtype: jnp.dtype) -> object:
+        values = []
+        ids: tuple[int, ...] = ()
+        owners: tuple[int, ...] = ()
+        for number, source in self._adapters.items():
+            assert source.adapter is not None
+            if own := source.token_rows.get(name):
+                spec = source.adapter.lora.specs(self._specs)[rows_name(name)]
+                values += source.load_apart(abstract({rows_name(name): spec}, layout, dtype)).values()
+                ids, owners = ids + own, owners + (number,) * len(own)
+        return TokenRows(weight, jnp.concatenate(values), ids, owners) if ids else weight
 
     def _adapted(self, name: str, weight: object, layout: Layout, dtype: jnp.dtype, layers: range | None) -> object:
         a, b = [], []
@@ -113,6 +128,9 @@ def _open(name: str, path: str, base: Source) -> Source:
         raise UserError(f"{key}: {path} is not an adapter. Give NAME=SOURCE, with a LoRA run or a PEFT folder.")
     if source.adapter.lora.whole:
         raise UserError(f"{key} replaces {source.adapter.lora.whole[0]}, and so cannot share the base. Serve it alone.")
+    if source.arch.vocab_size != base.arch.vocab_size or source.arch.tied != base.arch.tied:
+        change = "adds tokens" if source.arch.tied == base.arch.tied else "unties the head"
+        raise UserError(f"{key} {change}, and so cannot share the base. Serve it alone, with --model={path}.")
     if source.adapter.base_name not in (base.name, base.identity, base.identity.partition("@")[0]):
         log.warning("%s was trained on %s, and is served over %s.", key, source.adapter.base_name, base.identity)
     return source

@@ -200,6 +200,3 @@ def test_adapters_that_compute_something_else_are_refused(settings, llama, tmp_p
     write_adapter(llama, tmp_path / "dora", use_dora=True)
     with pytest.raises(UserError, match="use_dora is not supported"):
         open_source(str(tmp_path / "dora"))
-    write_adapter(llama, tmp_path / "head", target_modules=["lm_head", "q_proj"])
-    with pytest.raises(UserError, match="lm_head"):
-        open_source(str(tmp_path / "head"))

@@ -3,12 +3,15 @@ import random
 
 import pytest
 import tokenizers
+from test_sentencepiece import KINDS, named, write_spm
 from tiny_tokenizer import CHATML, VOCAB_SIZE, write_tokenizer
-from tokenizers import normalizers, pre_tokenizers
+from tokenizers import normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
 from meshlm.errors import UserError
 from meshlm.inputs.tokenizer import Tokenizer
+from meshlm.serving.output import Output
+from meshlm.serving.request import Sampling, Update
 from meshlm.weights.hub import locate
 from meshlm.weights.tokenizer_files import find_tokenizer
 
@@ -44,7 +47,9 @@ def assert_same_as_transformers(ours, folder):
     for _ in range(100):
         text = "".join(rng.choices(pieces, k=rng.randrange(12)))
         assert ours.encode(text) == theirs.encode(text), text
-        assert ours.encode(text, add_special_tokens=False) == theirs.encode(text, add_special_tokens=False), text
+        ids = ours.encode(text, add_special_tokens=False)
+        assert ids == theirs.encode(text, add_special_tokens=False), text
+        assert ours.decode(ids) == theirs.decode(ids), text
     assert (ours.bos_id, ours.eos_id, ours.pad_id) == (theirs.bos_token_id, theirs.eos_token_id, theirs.pad_token_id)
     assert ours.vocab_size == len(theirs)
     for tools in (None, TOOLS) if ours.chat_template else ():
@@ -104,8 +109,65 @@ def test_the_gpt2_class_splits_text_by_its_own_rule(tmp_path):
     check_load_and_save(tmp_path / "in", tmp_path / "out")
 
 
-@pytest.mark.parametrize("legacy", [False, True])
-def test_the_llama_class_splits_text_by_its_own_rule(tmp_path, legacy):
+@pytest.mark.parametrize("add_prefix_space", [False, True])
+@pytest.mark.parametrize(
+    ("name", "model_type"),
+    [
+        ("Qwen2Tokenizer", "qwen3"),
+        ("LlamaTokenizerFast", "qwen2"),
+        ("GPTNeoXTokenizer", "mpt"),
+        ("CodeGenTokenizer", "phi"),
+        ("CohereTokenizerFast", "cohere"),
+        ("GPT2Tokenizer", "mistral"),
+        ("PreTrainedTokenizerFast", "llama"),
+    ],
+)
+def test_each_class_treats_spaces_and_bos_as_in_transformers(tmp_path, name, model_type, add_prefix_space):
+    folder = write_tokenizer(tmp_path / "in", add_bos=True)
+    edit_config(folder, tokenizer_class=name, add_prefix_space=add_prefix_space, add_bos_token=False)
+    edit_config(folder, **dict.fromkeys(("unk_token", "cls_token", "sep_token", "mask_token"), "<|endoftext|>"))
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+    check_load_and_save(folder, tmp_path / "out")
+
+
+def test_a_post_processor_gives_no_second_eos_and_none_to_a_prompt(tmp_path):
+    file = str(write_tokenizer(tmp_path) / "tokenizer.json")
+    backend = tokenizers.Tokenizer.from_file(file)
+    ends = [("<|endoftext|>", 0), ("<|im_end|>", 2)]
+    backend.post_processor = processors.TemplateProcessing(single="<|endoftext|> $A <|im_end|>", special_tokens=ends)
+    backend.save(file)
+    ours, whole = Tokenizer.load(tmp_path), AutoTokenizer.from_pretrained(tmp_path).encode("The sky")
+    assert (whole[0], whole[-1]) == (0, 2)
+    assert ours.encode("The sky<|im_end|>") == ours.encode("<|endoftext|>The sky<|im_end|>") == whole
+    assert (ours.encode("The sky"), ours.encode("")) == (whole[:-1], [0])
+
+
+@pytest.mark.parametrize("model_type", ["unigram", "bpe"])
+def test_spaces_are_cleaned_up_as_in_transformers_also_in_a_stream(tmp_path, model_type):
+    named(write_spm(tmp_path / "my.model", model_type=model_type, **KINDS["identity with bytes"])).save(tmp_path)
+    edit_config(tmp_path, clean_up_tokenization_spaces=True)
+    ours, theirs = Tokenizer.load(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    ids = ours.encode("I do n't , we 've a n ' t  . It 's n", add_special_tokens=False)
+    assert ours.decode(ids) == theirs.decode(ids)
+    assert ("don't," in ours.decode(ids)) == (model_type == "unigram")
+    output, update = Output(ours, [ours.bos_id], Sampling(max_tokens=len(ids)), [], 100), Update(0)
+    for token in ids:
+        output.push(token, update)
+    assert update.text == theirs.decode(ids)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+@pytest.mark.parametrize("settings", [{}, {"legacy": False}, {"legacy": True}, {"add_prefix_space": False}])
+def test_a_folder_with_only_a_sentencepiece_model_follows_its_settings_for_spaces(tmp_path, settings, model_type):
+    write_spm(tmp_path / "tokenizer.model", model_type="bpe", **KINDS["identity with bytes"])
+    config = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, **settings}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    assert_same_as_transformers(Tokenizer.load(tmp_path), tmp_path)
+
+
+@pytest.mark.parametrize("settings", [{"legacy": False}, {"legacy": True}, {"add_prefix_space": False}])
+def test_the_llama_class_splits_text_by_its_own_rule(tmp_path, settings):
     folder = write_tokenizer(tmp_path / "in")
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "T", "▁T"]
     model = tokenizers.models.BPE({token: i for i, token in enumerate(tokens)}, [("▁", "T")], byte_fallback=True)
@@ -113,7 +175,7 @@ def test_the_llama_class_splits_text_by_its_own_rule(tmp_path, legacy):
     backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     backend.add_special_tokens(tokens[:3])
     backend.save(str(folder / "tokenizer.json"))
-    edit_config(folder, tokenizer_class="LlamaTokenizer", legacy=legacy, bos_token="<s>", eos_token="</s>")
+    edit_config(folder, tokenizer_class="LlamaTokenizer", bos_token="<s>", eos_token="</s>", **settings)
     check_load_and_save(folder, tmp_path / "out")
 
 

@@ -48,7 +48,7 @@ def lower_serving_step(devices, memory):
     begin = lower(programs.begin, ends, slots.history, like(programs.packed_size(2048, longest)), 2048)
     layers = lower(programs.layers, programs.cache_like, [stack], like(), *begin.out_info, True)
     rows = programs.row_buckets[-1]
-    draw = lower(programs.draw, slots, ends, like(rows, 4096, dtype=jnp.bfloat16), like(4, rows))
+    draw = lower(programs.draw, slots, ends, like(rows, 4096, dtype=jnp.bfloat16), like(5, rows))
     return (begin, layers, draw), bytes_per_device(programs.cache_like)
 
 

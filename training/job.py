@@ -1,4 +1,4 @@
-"""Gets a job ready. The cheap checks come first, and the weights are not touched."""
+"""Gets a job ready. The cheap checks come first, and no weights are put on a device."""
 
 import dataclasses
 import logging
@@ -26,6 +26,7 @@ from .disk import check_room, checkpoint_needs, download_needs
 from .feed import Feed, make_feeds
 from .memory import check_fit
 from .models import Models, build_program, models_for, open_model
+from .new_tokens import add_tokens, make_room, with_untrained_tokens
 from .objective import Objective, make_objective, warn_of_unused_keys
 from .program import Program
 from .rewards import Rewards, open_reward_models
@@ -84,6 +85,12 @@ def prepare(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> 
     check_room(downloads + checkpoint_needs(config, program, folder.path, steps))
     if not config.eval.only:
         check_fit(program, feeds["data.train"].shapes.fitted[-1].tokens)
+    if config.lora.rank and not folder.step and not config.eval.only:
+        # This is the first use of the weights, so it waits for the checks. The rows change nothing that a feed reads.
+        marked = with_untrained_tokens(config.tokenizer, source, tokenizer)
+        if marked is not source:
+            source, reference = marked, marked if reference is source else reference
+            program = build_program(config, layout, Models(objective, source, reference))
     schedule = make_schedule(config.optimizer, 1 if config.eval.only else steps)
     if program.policy.forms.pruned and steps and max(config.prune.start, config.prune.end) > steps:
         log.warning("The run ends at step %d, before pruning does (prune.start, prune.end).", steps)
@@ -102,7 +109,7 @@ def prepare(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> 
 def _check_same_tokens(key: str, second: Source, tokenizer: Tokenizer) -> None:
     if (theirs := own_tokenizer(second)) is None:
         log.warning("%s: %s has no tokenizer, and is trusted to use the model's.", key, second.name)
-    elif theirs.fingerprint() != tokenizer.fingerprint():
+    elif theirs.with_tokens(list(tokenizer.new_tokens)).fingerprint() != tokenizer.fingerprint():
         raise UserError(f"{key}: {second.name} has another tokenizer than the model.")
 
 
@@ -117,7 +124,7 @@ def _reopen(objective: Objective, folder: RunFolder) -> tuple[Models, Tokenizer]
     return Models(objective, source, reference), tokenizer
 
 
-def open_models(config: ConfigDict, objective: Objective) -> tuple[Models, Tokenizer]:
+def open_models(config: ConfigDict, objective: Objective, layout: Layout) -> tuple[Models, Tokenizer]:
     """Opens the models of a new run without loading their weights, and opens or trains its tokenizer."""
     source = open_model(config)
     if config.tokenizer.train_vocab and not config.tokenizer.source and not config.model.source:
@@ -128,8 +135,11 @@ def open_models(config: ConfigDict, objective: Objective) -> tuple[Models, Token
         source = open_preset(config.model.preset, own | dict(config.model.fields))
     else:
         tokenizer = open_tokenizer(config.tokenizer, source)
-    tokenizer = objective.fit_tokenizer(tokenizer)
-    return models_for(config, objective, source, tokenizer), tokenizer
+    tokenizer = add_tokens(config.tokenizer, source, objective.fit_tokenizer(tokenizer))
+    models = models_for(config, objective, make_room(source, tokenizer, layout), tokenizer)
+    if models.reference and models.reference is not models.source:
+        models = models._replace(reference=make_room(models.reference, tokenizer, layout))
+    return models, tokenizer
 
 
 def _make_layout(config: ConfigDict, devices: Sequence[jax.Device]) -> Layout:
@@ -185,7 +195,7 @@ def _announce(config: ConfigDict, source: Source, program: Program, steps: int |
 def _open_or_explain(config: ConfigDict, objective: Objective, layout: Layout) -> tuple[Models, Tokenizer]:
     """Where a source is out of reach and the preset would not fit anyway, the error says both."""
     try:
-        return open_models(config, objective)
+        return open_models(config, objective, layout)
     except Unreachable as unreachable:
         if config.model.preset:
             preset = open_preset(config.model.preset, config.model.fields)

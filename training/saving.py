@@ -54,9 +54,8 @@ class Saver:
         fixed = load_fixed(job, with_frozen=not (job.folder.step and self._holds_frozen))
         if job.folder.step:
             return self._resume(fixed)
-        new = {
-            name: each for name, each in like.params.items() if name not in job.source.specs and not job.source.adapter
-        }
+        factors = forms.lora.factors.values() if forms.lora and not job.source.adapter else ()
+        new = {name: like.params[name] for pair in factors for name in pair}
         load = job.source.load_apart if forms.lora else job.source.load
         params = load({name: each for name, each in like.params.items() if name not in new}, seed)
         params |= initialize(forms.specs(program.policy.model), new, seed) if new else {}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..kernels.quant_formats import Format
-from ..layers.lora import Lora
+from ..layers.lora import Lora, rows_name
 from ..layers.parameters import Spec
 from ..layers.quantized import dequantize_on_host, quantize_on_host
 from .mapping import Index, Weights, read_stack
@@ -86,10 +86,32 @@ def part_names(format: Format) -> list[str]:
 
 
 def merged(parts: Weights, specs: Mapping[str, Spec], lora: Lora, stored_as: Any) -> Weights:
-    factors = lora.factors
+    factors, tokens = lora.factors, dict(lora.tokens)
 
     def matrix(name: str, at: Index) -> np.ndarray:
         a, b = (matrix_of(parts, each, at) for each in factors[name])
         return matrix_of(parts, name, at) + (lora.scale * b) @ a
 
-    return Derived(parts, {name: specs[name] for name in factors}, matrix, np.dtype(stored_as))
+    with_rows = _WithRows(parts, tokens, specs["embed.weight"].shape[0])
+    return Derived(with_rows, {name: specs[name] for name in factors}, matrix, np.dtype(stored_as))
+
+
+@dataclasses.dataclass(frozen=True)
+class _WithRows:
+    """`parts`, with an adapter's rows put into the embedding and the head."""
+
+    parts: Weights
+    tokens: Mapping[str, tuple[int, ...]]
+    vocab_size: int
+
+    def dtype(self, name: str) -> np.dtype:
+        return self.parts.dtype(name)
+
+    def read(self, name: str, index: Index, dtype: np.dtype) -> np.ndarray:
+        array = self.parts.read(name, index, dtype)
+        if name not in self.tokens:
+            return array
+        wanted, ids = range(self.vocab_size)[index[0] if index else slice(None)], np.array(self.tokens[name])
+        array, here = array.copy(), (wanted.start <= ids) & (ids < wanted.stop)
+        array[ids[here] - wanted.start] = self.parts.read(rows_name(name), (slice(None), *index[1:]), dtype)[here]
+        return array

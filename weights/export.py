@@ -10,10 +10,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+
 from .. import storage
 from ..errors import UserError
 from ..inputs.tokenizer import Tokenizer
-from .hub import ids_in, write_json
+from ..inputs.tokenizer_classes import is_qwen2
+from .hub import ids_in, read_json, write_json
 from .mapping import export_tensors
 from .padding import choose_pad
 from .peft import write_peft
@@ -22,6 +25,12 @@ from .sources import BASE_FORMATS, Source, formats_as_json
 
 log = logging.getLogger(__name__)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_PLAIN_TOKENIZER = """from transformers import PreTrainedTokenizerFast
+
+
+class PlainTokenizer(PreTrainedTokenizerFast):
+    pass
+"""
 
 
 @contextlib.contextmanager
@@ -64,6 +73,8 @@ def export_hf(source: Source, tokenizer: Tokenizer | None, output: Path, dtype: 
         config = _config(source, model_class, sizes.most_common(1)[0][0])
         if tokenizer:
             tokenizer.save(folder)
+            if source.family.model_type == "qwen2":
+                _keep_own_rule(folder)
         if source.arch.scores:
             config["pad_token_id"] = choose_pad(source, tokenizer, folder)
         else:
@@ -77,6 +88,11 @@ def export_peft(source: Source, tokenizer: Tokenizer | None, output: Path) -> No
     if source.arch.vision_codes:
         raise UserError(f"PEFT has no place for the vision embedding and head of {source.name}. Merge with --to=hf.")
     source.family.class_for(source.arch)  # PEFT needs one to adapt
+    base = source.adapter.base.resized_from or source.adapter.base
+    if tokenizer and base.arch.vocab_size < tokenizer.vocab_size < source.arch.vocab_size:
+        # PEFT grows the base to the tokenizer's length, and has no place for rows that only pad the vocabulary.
+        source = source.with_vocabulary(tokenizer.vocab_size)
+    assert source.adapter is not None
     with whole_or_nothing(output) as folder:
         write_peft(folder, source.adapter.lora, source.parts, source.family, source.arch, source.adapter.base.identity)
         if source.formats:
@@ -91,6 +107,18 @@ def export_peft(source: Source, tokenizer: Tokenizer | None, output: Path) -> No
             log.warning("For PEFT, load this reward model's base with num_labels=1 and pad_token_id=%s.", pad)
 
 
+def _keep_own_rule(folder: Path) -> None:
+    """Keeps transformers 5 from splitting text by Qwen2's rule, if the tokenizer in `folder` has another.
+
+    For a qwen2 model it ignores `tokenizer_class`, unless the tokenizer has an `auto_map`. The file that this names is
+    run only under trust_remote_code=True, and changes nothing.
+    """
+    if not is_qwen2(tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))):
+        file, classes = folder / "tokenizer_config.json", [None, "tokenization_plain.PlainTokenizer"]
+        write_json(file, read_json(file) | {"auto_map": {"AutoTokenizer": classes}})
+        (folder / "tokenization_plain.py").write_text(_PLAIN_TOKENIZER)
+
+
 def _generation_config(config: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
     """The model may have been tuned with another tokenizer than it came with, and must stop at that one's EOS too."""
     ends = ids_in(config, "eos_token_id")
@@ -102,7 +130,8 @@ def _generation_config(config: dict[str, Any], tokenizer: Tokenizer | None) -> d
 
 def _config(source: Source, model_class: str, dtype: str) -> dict[str, Any]:
     """The source's config, in a form that transformers 4 and 5 read alike."""
-    config = {name: value for name, value in source.config.items() if name not in ("auto_map", "_name_or_path")}
+    stale = ("auto_map", "_name_or_path", "transformers_weights", "tokenizer_class")
+    config = {name: value for name, value in source.config.items() if name not in stale}
     config |= {"architectures": [model_class], "dtype": dtype, "torch_dtype": dtype}
     config["tie_word_embeddings"] = source.arch.tied
     # Version 4 knows only the older keys, and without them takes its defaults in silence. Version 5 reads both forms.

@@ -4,30 +4,31 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..errors import UserError
+from ..inputs.tokenizer import TOKENIZER_FILES, VOCABULARY_FILES, Tokenizer
 from ..layers.architecture import Architecture
 from ..layers.decoder import Decoder
-from ..layers.lora import Lora
+from ..layers.lora import Lora, rows_name
 from ..layers.parameters import specs
 from .derived import FLOAT32
 from .family import Family, Fields
 from .hub import Repository, write_json
 from .mapping import Index, Link, Weights, links
-from .safetensors_io import LazyTensor, open_file, write_file
+from .peft_ends import ROWS, End, alpha_for, take_ends
+from .safetensors_io import ADAPTER_FILES, LazyTensor, open_file, write_file
 
 CONFIG = "adapter_config.json"
-_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _PREFIX = "base_model.model."
 # Each of these changes what an adapter computes, or the base that it belongs to.
 _UNSUPPORTED = (
-    "use_dora", "lora_bias", "use_qalora", "layer_replication", "trainable_token_indices", "alora_invocation_tokens",
-    "arrow_config", "use_bdlora", "loftq_config",
+    "use_dora", "lora_bias", "use_qalora", "layer_replication", "alora_invocation_tokens", "arrow_config", "use_bdlora",
+    "loftq_config",
 )  # fmt: skip
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
@@ -77,21 +78,20 @@ def default_groups(family: Family, arch: Architecture) -> list[tuple[str, ...]]:
 
 @dataclasses.dataclass(frozen=True)
 class _Held:
-    """`Weights` in memory."""
+    """`Weights` in memory, and large ones that are made when they are first read."""
 
     arrays: Mapping[str, np.ndarray]
+    lazy: Mapping[str, Callable[[], np.ndarray]]
 
     def dtype(self, name: str) -> np.dtype:
         return FLOAT32
 
     def read(self, name: str, index: Index, dtype: np.dtype) -> np.ndarray:
-        return self.arrays[name][index].astype(dtype)
+        return np.array((self.lazy[name]() if name in self.lazy else self.arrays[name])[index], dtype)
 
 
-def read_peft(
-    repository: Repository, config: Fields, family: Family, arch: Architecture
-) -> tuple[Architecture, Lora, Weights]:
-    """Layers with a lower rank, or none, are filled up with zeros, and a scale of their own goes into their B."""
+def open_adapter(repository: Repository, config: Fields) -> dict[str, LazyTensor]:
+    """Returns the adapter's tensors by the base's names, after refusing settings that we would not compute alike."""
     config.choice("peft_type", ["LORA"])
     config.choice("bias", ["none"], "none")
     for name in _UNSUPPORTED:
@@ -99,17 +99,62 @@ def read_peft(
             raise UserError(f"{config.place}: {name} is not supported.")
     if str(config.values.get("init_lora_weights")).lower().startswith(_CHANGES_THE_BASE):
         raise UserError(f"{config.place}: init_lora_weights changes the base. Have PEFT convert it to a plain LoRA.")
-    if not (files := next(filter(None, (repository.fetch([name]) for name in _FILES)), None)):
-        raise UserError(f"{repository.name} has no {_FILES[0]}.")
-    tensors = {name.removeprefix(_PREFIX): each for name, each in open_file(files[0]).items()}
+    if not (files := next(filter(None, (repository.fetch([name]) for name in ADAPTER_FILES)), None)):
+        raise UserError(f"{repository.name} has no {ADAPTER_FILES[0]}.")
+    return {name.removeprefix(_PREFIX): each for name, each in open_file(files[0]).items()}
 
-    # PEFT gives a tied head that it trains a copy of its own.
-    ends = {link.names[0]: tensors.get(link.tensor) for link in links(family, arch.body)}
-    head, embed = ends["head.weight"], ends["embed.weight"]
-    if arch.tied and head and embed and np.array_equal(head.read(), embed.read()):
-        tensors = {name: each for name, each in tensors.items() if each is not head}
-    elif head or embed:
-        arch = dataclasses.replace(arch, tied=False)
+
+def vocab_size(
+    repository: Repository, config: Fields, tensors: Mapping[str, LazyTensor], family: Family, base: Architecture
+) -> int:
+    """Returns the number of tokens in the adapter's model. PEFT grows the base to hold the adapter's tokenizer."""
+    ends = [end for end in take_ends(dict(tensors), config, *_end_modules(family, base).values(), tied=False) if end]
+    if shown := next(filter(None, (end.vocab_size for end in ends)), None):
+        return shown
+    files = repository.fetch([name for name in TOKENIZER_FILES if "*" not in name])
+    tokens = Tokenizer.load(repository.folder).vocab_size if any(each.name in VOCABULARY_FILES for each in files) else 0
+    return max(base.vocab_size, tokens, *(index + 1 for end in ends for index in end.ids))
+
+
+def _end_modules(family: Family, arch: Architecture) -> dict[str, str]:
+    """Returns transformers' modules for our embed.weight and head.weight, in that order."""
+    tensors = {link.names[0]: link.tensor for link in links(family, arch.body)}
+    return {name: tensors[name].removesuffix(".weight") for name in ("embed.weight", "head.weight")}
+
+
+def _read_ends(
+    ends: Mapping[str, End], arch: Architecture, base: Callable[[str], np.ndarray], place: str
+) -> tuple[dict[str, Callable[[], np.ndarray]], dict[str, End]]:
+    """Returns readers of the weights that the adapter replaces whole, and the ends in which it replaces only rows."""
+    whole: dict[str, Callable[[], np.ndarray]] = {}
+    for name, end in ends.items():
+        if not end.fits(arch.vocab_size, arch.hidden_size) or (end.bias and not arch.head_bias):
+            raise UserError(
+                f"{place}: its tensors for {name} do not fit {arch.vocab_size} tokens of width {arch.hidden_size}."
+                " Check base_model_name_or_path."
+            )
+        if end.replaces_all:
+            whole[name] = functools.cache(functools.partial(end.matrix, functools.partial(base, name)))
+        if end.bias:
+            whole["head.bias"] = end.bias.read
+    return whole, {name: end for name, end in ends.items() if end.rows and name not in whole}
+
+
+def read_peft(
+    config: Fields, tensors: dict[str, LazyTensor], family: Family, arch: Architecture, base: Callable[[], Weights]
+) -> tuple[Architecture, Lora, Weights]:
+    """Layers with a lower rank, or none, are filled up with zeros, and a scale of their own goes into their B.
+
+    Factors on the embedding or the head are merged into it. `base` gives the base's weights, if that needs them.
+    """
+    place, base_is_tied = config.place.removesuffix(f"/{CONFIG}"), arch.tied
+    embed, head = take_ends(tensors, config, *_end_modules(family, arch).values(), tied=arch.tied)
+    ends = {"embed.weight": embed}
+    if head and not arch.scores:
+        arch, ends = dataclasses.replace(arch, tied=False), ends | {"head.weight": head}
+    lazy, with_rows = _read_ends(
+        ends, arch, lambda name: base().read("embed.weight" if base_is_tied else name, (), FLOAT32), place
+    )
 
     named = " ".join(config.get("target_parameters", []))
     found = [
@@ -119,11 +164,9 @@ def read_peft(
     ]
     whole = [link for link in links(family, arch) if link.tensor in tensors]
     if unknown := sorted(tensors.keys() - {link.tensor for link in whole}):
-        raise UserError(
-            f"{files[0]}: {unknown[0]} is neither a weight of the base nor a factor for its blocks' layers."
-        )
+        raise UserError(f"{place}: {unknown[0]} is neither a weight of the base nor a factor for its blocks' layers.")
     if not found:
-        raise UserError(f"{files[0]} has no LoRA factors.")
+        raise UserError(f"{place} has no LoRA factors.")
 
     def rank_of(slot: _Slot, a: np.ndarray) -> int:
         return len(a) // math.prod(slot.link.shapes[0][:-2])
@@ -133,31 +176,30 @@ def read_peft(
         rank=max(rank_of(slot, a) for slot, a, _ in found),
         alpha=config.get("lora_alpha", 8),
         stabilized=bool(config.get("use_rslora", False)),
-        whole=tuple(dict.fromkeys(name for link in whole for name in link.names)),
+        whole=tuple(dict.fromkeys([*lazy, *(name for link in whole for name in link.names)])),
+        tokens=tuple((name, end.ids) for name, end in with_rows.items()),
     )
     ours = specs(Decoder(arch))
-    every = lora.specs(ours) | {name: ours[name] for name in lora.whole}
+    every = lora.specs(ours) | {name: ours[name] for name in lora.whole if name not in lazy}
     arrays = {name: np.zeros(spec.shape, np.float32) for name, spec in every.items()}
     for slot, a, b in found:
         rank, (*experts, _, inputs) = rank_of(slot, a), slot.link.shapes[0]
         count, out = math.prod(experts), sum(shape[-2] for shape in slot.link.shapes)
         if (a.shape, b.shape) != ((count * rank, inputs), (out, count * rank)):
-            raise UserError(f"{files[0]}: the factors of {slot.module}, {b.shape} × {a.shape}, do not fit the base.")
+            raise UserError(f"{place}: the factors of {slot.module}, {b.shape} × {a.shape}, do not fit the base.")
         name = f"{slot.module.removesuffix('.base_layer')}.{slot.parameter}".rstrip(".")
-        own = (
-            alpha for key, alpha in config.get("alpha_pattern", {}).items() if re.fullmatch(rf"(.*\.)?({key})", name)
-        )
-        scale = dataclasses.replace(lora, rank=rank, alpha=next(own, lora.alpha)).scale / lora.scale
+        scale = dataclasses.replace(lora, rank=rank, alpha=alpha_for(config, name)).scale / lora.scale
         arrays[f"{slot.group[0]}.lora_a"][slot.link.at][..., :rank, :] = a.reshape(*experts, rank, inputs)
         b, link = np.moveaxis(b.reshape(out, rank, count), -1, 0).astype(np.float32), slot.b_link(rank)
         for each in link.names:
             arrays[each][link.at][..., :rank] = scale * link.split(b, each)
-    for link in (link for link in links(family, arch) if link.names[0] in lora.whole):
+    for link in (link for link in links(family, arch) if link.names[0] in arrays):
         if link.tensor not in tensors or tensors[link.tensor].shape != link.shape:
-            raise UserError(f"{files[0]} must have {link.tensor} as {list(link.shape)}, as it replaces others like it.")
+            raise UserError(f"{place} must have {link.tensor} as {list(link.shape)}, as it replaces others like it.")
         for name in link.names:
             arrays[name][link.at] = link.split(tensors[link.tensor].read(), name)
-    return arch, lora, _Held(arrays)
+    arrays |= {rows_name(name): end.rows.read() for name, end in with_rows.items() if end.rows}
+    return arch, lora, _Held(arrays, lazy)
 
 
 def write_peft(folder: Path, lora: Lora, weights: Weights, family: Family, arch: Architecture, base: str) -> None:
@@ -182,6 +224,8 @@ def write_peft(folder: Path, lora: Lora, weights: Weights, family: Family, arch:
         a, b = weights.read(f"{slot.group[0]}.lora_a", at, FLOAT32), slot.b_link(lora.rank).join(weights, FLOAT32)
         arrays[f"{slot.module}.lora_A.weight"] = a.reshape(-1, a.shape[-1])
         arrays[f"{slot.module}.lora_B.weight"] = np.moveaxis(b.reshape(-1, out, lora.rank), 0, -1).reshape(out, -1)
+    modules = _end_modules(family, arch)
+    arrays |= {f"{modules[name]}.{ROWS}": weights.read(rows_name(name), (), FLOAT32) for name, _ in lora.tokens}
     tensors = {name: LazyTensor(array.shape, FLOAT32, array.view) for name, array in arrays.items()}
     whole = []
     for link in links(family, dataclasses.replace(arch, tied=False)):
@@ -191,7 +235,7 @@ def write_peft(folder: Path, lora: Lora, weights: Weights, family: Family, arch:
         if link.names[0] in lora.whole:
             tensors[link.tensor] = LazyTensor(link.shape, FLOAT32, functools.partial(link.join, weights, FLOAT32))
             whole.append(link.tensor.rpartition(".")[0])
-    write_file(folder / _FILES[0], {_PREFIX + name: tensor for name, tensor in tensors.items()})
+    write_file(folder / ADAPTER_FILES[0], {_PREFIX + name: tensor for name, tensor in tensors.items()})
 
     name, _, revision = base.rpartition("@") if re.search("@[0-9a-f]{40}$", base) else (base, "", None)
     config: dict[str, Any] = {
@@ -207,6 +251,8 @@ def write_peft(folder: Path, lora: Lora, weights: Weights, family: Family, arch:
         "target_modules": sorted({_within_layer(slot.module) for slot in slots if not slot.parameter}),
         "modules_to_save": sorted(set(whole)) or None,
     }
+    if lora.tokens:
+        config["trainable_token_indices"] = {modules[name]: list(ids) for name, ids in lora.tokens}
     if parameters:
         config["target_parameters"] = [f"mlp.experts.{each}" for each in sorted(parameters, reverse=True)]
     write_json(folder / CONFIG, config)

@@ -17,8 +17,9 @@ from .hub import Repository, read_json, write_json
 from .torch_io import read_torch_file
 
 INDEX = "model.safetensors.index.json"
-_MODEL_FILES = ("model.safetensors", "pytorch_model.bin")  # either may be in shards, with an index
-_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+# In the order in which transformers looks for them, which decides where an earlier save has left files behind.
+MODEL_FILES = ("model.safetensors", INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _DTYPES = {"F32": np.dtype("float32"), "F16": np.dtype("float16"), "BF16": np.dtype(ml_dtypes.bfloat16)}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
@@ -47,7 +48,7 @@ def open_tensors(repository: Repository, ignored: Callable[[str], object]) -> di
 
 def fetch_weights(repository: Repository) -> list[Path]:
     """Returns a model's weight files, after downloading any that are not here yet."""
-    names = list(_find_weights(repository, _MODEL_FILES))
+    names = list(_find_weights(repository, MODEL_FILES))
     if len(files := repository.fetch(names)) < len(names):
         lost = min(set(names) - {file.name for file in files})
         raise repository.missing(f"{repository.name} lists {lost}, but the download did not find it. Try again.")
@@ -62,14 +63,32 @@ def pending_download_bytes(repository: Repository) -> int:
     """
     if not (repository.remote or repository.bucket):
         return 0
-    adapter_files = _ADAPTER_FILES if repository.fetch(["adapter_config.json"]) else ()
-    return sum(_find_weights(repository, (*_MODEL_FILES, *adapter_files)).values())
+    adapter_files = ADAPTER_FILES if repository.fetch(["adapter_config.json"]) else ()
+    return sum(_find_weights(repository, (*MODEL_FILES, *adapter_files)).values())
+
+
+def has_weights(repository: Repository, candidates: Sequence[str]) -> bool:
+    return bool(repository.download_sizes(_or_named_file(repository, candidates)))
+
+
+def _or_named_file(repository: Repository, candidates: Sequence[str]) -> Sequence[str]:
+    """Returns the candidates, with the file that config.json names as `transformers_weights` in place of a model's."""
+    config = repository.folder / "config.json"
+    name = read_json(config).get("transformers_weights") if config.is_file() and INDEX in candidates else None
+    if name is None:
+        return candidates
+    if Path(str(name)).name != name or not name.endswith((".safetensors", ".safetensors.index.json")):
+        raise UserError(f"{config}: transformers_weights is {name!r}; it must be a safetensors file in that folder.")
+    return [name, *(each for each in candidates if each not in MODEL_FILES)]
 
 
 def _find_weights(repository: Repository, candidates: Sequence[str]) -> dict[str, int]:
     """Returns the files of the first candidate that exists, whole or in shards, and the bytes to download for each."""
-    for single in candidates:
-        if index := repository.fetch([f"{single}.index.json"]):
+    for name in _or_named_file(repository, candidates):
+        if not name.endswith(".index.json"):
+            if sizes := repository.download_sizes([name]):
+                return sizes
+        elif index := repository.fetch([name]):
             names = _shard_names(index[0])
             sizes = repository.download_sizes(names)
             if missing := set(names) - sizes.keys():
@@ -78,8 +97,6 @@ def _find_weights(repository: Repository, candidates: Sequence[str]) -> dict[str
                     " complete copy of the model."
                 )
             return {name: sizes[name] for name in names}
-        if sizes := repository.download_sizes([single]):
-            return sizes
     raise repository.missing(
         f"{repository.name} has no weights: no model.safetensors, pytorch_model.bin or index of shards. Name a model"
         " that has one of these."

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ from ..configs import base
 from ..errors import UserError, check_choice
 from ..kernels.quant_formats import Format
 from ..layers.forms import Forms
-from ..layers.lora import Lora
+from ..layers.lora import Lora, rows_name
 from ..layers.rounded import LARGEST
 from ..layers.sparse import prune
 from .derived import Derived, matrix_of
@@ -120,7 +120,7 @@ def choose_lora(config: ConfigDict, source: Source) -> Lora | None:
         if key := next((key for key, same in agrees.items() if not same and config[key] != defaults[key]), None):
             raise UserError(f"lora.{key} differs from the adapter {source.name}'s. Leave it at its default to go on.")
         whole = [name for name in lora.whole if name in source.specs] + sorted(_added_heads(source) - set(lora.whole))
-        return dataclasses.replace(lora, dropout=config.dropout, whole=tuple(whole))
+        return dataclasses.replace(lora, dropout=config.dropout, whole=tuple(whole), tokens=_tokens(source, whole))
     return _new_lora(config, source)
 
 
@@ -132,7 +132,19 @@ def _new_lora(config: ConfigDict, source: Source) -> Lora:
     groups = [group for group in groups if f"{group[0]}.weight" not in whole]
     if not groups:
         raise UserError("lora.train covers every layer of lora.targets. For full training, set lora.rank=0.")
-    return Lora(tuple(groups), config.rank, config.alpha, config.stabilized, config.dropout, tuple(sorted(whole)))
+    return Lora(
+        groups=tuple(groups),
+        rank=config.rank,
+        alpha=config.alpha,
+        stabilized=config.stabilized,
+        dropout=config.dropout,
+        whole=tuple(sorted(whole)),
+        tokens=_tokens(source, whole),
+    )
+
+
+def _tokens(source: Source, whole: Container[str]) -> tuple[tuple[str, tuple[int, ...]], ...]:
+    return tuple((name, ids) for name, ids in source.token_rows.items() if name not in whole)
 
 
 def choose_forms(config: ConfigDict, source: Source) -> Forms:
@@ -141,6 +153,8 @@ def choose_forms(config: ConfigDict, source: Source) -> Forms:
     frozen, frozen_layers = choose_frozen(config.train.freeze, source)
     if lora and config.train.freeze:
         raise UserError("Under an adapter all is frozen but lora.targets and lora.train. Leave train.freeze empty.")
+    if source.tokens_to_train and (stuck := frozen & source.token_rows.keys()):
+        raise UserError(f"train.freeze holds {min(stuck)}, so the new tokens could not be learned. Leave it out there.")
     frozen = frozenset(source.specs.keys() - set(lora.whole)) if lora else frozen
     if quant.weights != "none" and not lora:
         raise UserError(
@@ -176,10 +190,11 @@ def choose_forms(config: ConfigDict, source: Source) -> Forms:
 
 
 def with_factors(names: list[str], lora: Lora | None) -> list[str]:
-    """The names, and those of the factors that adapt them."""
-    return list(
-        dict.fromkeys([*names, *(each for name in names for each in (lora.factors.get(name, ()) if lora else ()))])
-    )
+    """The names, and those of the factors and rows that adapt them."""
+    own: dict[str, tuple[str, ...]] = {}
+    if lora:
+        own = {**lora.factors, **{name: (rows_name(name),) for name, _ in lora.tokens}}
+    return list(dict.fromkeys([*names, *(each for name in names for each in own.get(name, ()))]))
 
 
 def choose_frozen(patterns: str, source: Source) -> tuple[frozenset[str], dict[str, np.ndarray]]:

@@ -19,7 +19,7 @@ from ..errors import UserError, check_choice, suggest
 from ..kernels.quant_formats import Format
 from ..layers.architecture import Architecture
 from ..layers.decoder import Decoder
-from ..layers.lora import Lora
+from ..layers.lora import Lora, rows_name
 from ..layers.parameters import Params, Spec, initialize, specs
 from ..layers.quantized import Quantized, load_quantized
 from . import derived, marks, peft
@@ -28,7 +28,8 @@ from .checkpoints import COMMITTED, keep_step, ranked_steps, read_record, saved_
 from .family import Family, Fields, read_architecture
 from .hub import Repository, locate, read_json, write_json
 from .mapping import MappedWeights, Weights, links
-from .safetensors_io import LazyTensor, open_tensors
+from .safetensors_io import ADAPTER_FILES, MODEL_FILES, LazyTensor, has_weights, open_tensors
+from .vocabulary import TOKEN_MATRICES, TOKEN_WEIGHTS, Resized, read_rows
 
 FORMAT = 1  # of run folders and converted folders
 BASE_FORMATS = "base_formats.json"  # in a PEFT folder of ours: how its base was quantized in training
@@ -61,6 +62,8 @@ class Source:
     edits: tuple[Callable[[Weights], Weights], ...] = ()
     step: int | None = None  # of a run: the one that was named, or its latest when it was opened
     without_heads: "Source | None" = None  # what is stored, where `with_fields` has added heads
+    resized_from: "Source | None" = None  # what is stored, where `with_vocabulary` has changed the number of tokens
+    tokens_to_train: tuple[int, ...] = ()  # new or never learned, so an adapter on this model must train their rows
 
     @functools.cached_property
     def specs(self) -> dict[str, Spec]:
@@ -91,6 +94,8 @@ class Source:
         if self.adapter:
             stored_as = jnp.bfloat16 if self.formats else np.float32  # the base has far fewer than 16 bits
             weights = derived.merged(self.parts, self.specs, self.adapter.lora, stored_as)
+        elif self.resized_from:
+            weights = Resized(self.resized_from.weights, self.resized_from.arch.vocab_size, self.arch.vocab_size)
         else:
             weights = derived.dequantized(self._stored, self.specs, self.formats) if self.formats else self._stored
         return functools.reduce(lambda weights, edit: edit(weights), self.edits, weights)
@@ -105,6 +110,25 @@ class Source:
         parts = derived.Overlaid(self.adapter.weights or self._stored, own, base.weights, tied)
         formats = {name: format for name, format in self.formats.items() if base.formats.get(name) != format}
         return derived.rounded(parts, self.specs, formats) if formats else parts
+
+    @property
+    def token_rows(self) -> dict[str, tuple[int, ...]]:
+        """The rows of the embedding and the head that an adapter trains: its own so far, and `tokens_to_train`."""
+        own = dict(self.adapter.lora.tokens) if self.adapter else {}
+        rows = {name: (*own.get(name, ()), *self.tokens_to_train) for name in TOKEN_MATRICES if name in self.specs}
+        return {name: tuple(dict.fromkeys(ids)) for name, ids in rows.items() if ids}
+
+    def with_vocabulary(self, size: int) -> "Source":
+        """Returns this model with `size` rows in its embedding and head. New ones are the mean of the stored ones."""
+        assert not self.without_heads and not self.edits, "the vocabulary is changed first"
+        stored = self.resized_from or self
+        if size in (self.arch.vocab_size, stored.arch.vocab_size):
+            return self if size == self.arch.vocab_size else stored
+        if adapter := stored.adapter:
+            own = Resized(adapter.weights or stored._stored, stored.arch.vocab_size, size)
+            adapter = dataclasses.replace(adapter, base=adapter.base.with_vocabulary(size), weights=own)
+        config, arch = stored.config | {"vocab_size": size}, dataclasses.replace(stored.arch, vocab_size=size)
+        return dataclasses.replace(stored, config=config, arch=arch, adapter=adapter, resized_from=stored)
 
     def edited(self, edit: Callable[[Weights], Weights]) -> "Source":
         return dataclasses.replace(self, edits=(*self.edits, edit))
@@ -124,12 +148,15 @@ class Source:
         if self.repository is None:
             params = initialize(self.specs, like, seed)
             return {name: each[layers.start : layers.stop] for name, each in params.items()} if layers else params
+        if rows := self._load_rows(like):
+            return rows | self.load({name: each for name, each in like.items() if name not in rows}, seed, layers)
         if self.without_heads:
             return self._with_new_heads(self.without_heads.load, like, seed, layers)
         self._verify_together(like)
         params = {}
         for name, each in like.items():
-            stored = None if self.adapter or self.edits else self.formats.get(name)
+            changed = self.adapter or self.edits or (self.resized_from and name in TOKEN_WEIGHTS)
+            stored = None if changed else self.formats.get(name)
             if (
                 isinstance(each, Quantized)
                 and stored
@@ -145,6 +172,8 @@ class Source:
         """As `load`, but an adapter is not merged, and `like` may name its factors."""
         if self.adapter is None:
             return self.load(like, seed, layers)
+        if rows := self._load_rows(like):
+            return rows | self.load_apart({name: each for name, each in like.items() if name not in rows}, seed, layers)
         if self.without_heads:
             return self._with_new_heads(self.without_heads.load_apart, like, seed, layers)
         self._verify_together(like)
@@ -168,6 +197,8 @@ class Source:
             settings = settings | {"formats": formats_as_json(formats)}
         if lora:
             base = self.adapter.base if self.adapter else self
+            base = base.resized_from or base
+            settings = settings | {"base_vocab_size": base.arch.vocab_size}
             base = base._kept_for(folder)
             mark = marks.mark(base.files)
             settings = settings | {"adapter": dataclasses.asdict(lora), "base": base.identity, "base_mark": mark}
@@ -201,6 +232,15 @@ class Source:
             raise UserError(f"{folder} has just deleted its step {self.step}. Run the command again.")
         return self
 
+    def _load_rows(self, like: Params) -> Params:
+        """Loads those of `token_rows` that `like` names."""
+        params = {}
+        for weight, ids in self.token_rows.items():
+            if (name := rows_name(weight)) in like:
+                rows = read_rows((self.without_heads or self).weights, weight, ids).astype(like[name].dtype)
+                params[name] = jax.make_array_from_callback(rows.shape, like[name].sharding, rows.__getitem__)
+        return params
+
     def _verify_together(self, like: Params) -> None:
         """Lets the hosts divide the reading of an older checkpoint, where they all load it."""
         if all(each.sharding.is_fully_addressable for each in jax.tree.leaves(like)):
@@ -219,6 +259,8 @@ class Source:
     def _stored(self) -> Weights:
         if self.repository is None:
             raise UserError(f"The preset {self.name} has no weights. Give a model with --model or model.source.")
+        if self.resized_from:
+            return self.resized_from._stored
         if not self.ours:
             return MappedWeights(self._tensors(self.repository), self.family, self.arch, self.name)
         return CheckpointWeights(self.repository.folder, self._saved_step)
@@ -265,8 +307,8 @@ def _load(weights: Weights, name: str, like: Any, layers: range | None) -> Any:
     return jax.make_array_from_callback(like.shape, like.sharding, lambda at: read(at, like.dtype)).block_until_ready()
 
 
-def open_source(source: str, key: str = "model.source", base: Source | None = None) -> Source:
-    """`base` stands in for the one that an adapter names."""
+def open_source(source: str, key: str = "model.source", base: Source | None = None, as_base: bool = False) -> Source:
+    """`base` stands in for the one that an adapter names. `as_base` ignores an adapter beside a whole model's files."""
     if not source:
         raise UserError(f"{key} is not set. Give a hub id or a folder with --model.")
     run, step = split_step(source, key)
@@ -274,8 +316,13 @@ def open_source(source: str, key: str = "model.source", base: Source | None = No
         return dataclasses.replace(open_source(run, key, base), name=source, step=step)
     repository = locate(source, key)
     ours = is_ours(repository.folder)
-    if not (repository.folder / "config.json").exists() and repository.fetch([peft.CONFIG]):
-        return _open_peft(repository, base)
+    if not ours and repository.fetch([peft.CONFIG]):
+        has_model = (repository.folder / "config.json").exists() and has_weights(repository, MODEL_FILES)
+        if not has_model or (not as_base and has_weights(repository, ADAPTER_FILES)):
+            if has_model and not repository.remote:  # transformers then takes the folder's model for the base
+                log.info("%s holds a model and an adapter, which is applied to it, as in transformers.", source)
+                base = base or open_source(source, key, as_base=True)
+            return _open_peft(repository, base)
     folder = repository.folder / "model" if ours else repository.folder
     config = read_json(folder / "config.json")
     family, arch = read_architecture(config, f"{source}/config.json")
@@ -289,7 +336,7 @@ def open_source(source: str, key: str = "model.source", base: Source | None = No
     formats = {name: Format(**fields) for name, fields in record.get("formats", {}).items()}
     adapter = None
     if fields := record.get("adapter"):
-        lora = Lora(**fields | {"groups": tuple(map(tuple, fields["groups"])), "whole": tuple(fields["whole"])})
+        lora = Lora.from_json(fields)
         place = f'"base" in {source}/config.json'
         opened = base or _open_base(record["base"], place)
         stands_in = base is not None and base.identity != record["base"]
@@ -298,6 +345,8 @@ def open_source(source: str, key: str = "model.source", base: Source | None = No
                 f"{source} is an adapter for {opened.name}, whose files have changed."
                 f" Restore them, or set {place} to a copy."
             )
+        if opened.arch.vocab_size == record.get("base_vocab_size"):
+            opened = opened.with_vocabulary(arch.vocab_size)
         if opened.arch.body != arch.body:
             raise UserError(f"{key}: {source} is an adapter for {record['base']}, and does not fit {opened.name}.")
         adapter = Adapter(lora, opened, record["base"])
@@ -330,8 +379,10 @@ def _open_peft(repository: Repository, base: Source | None) -> Source:
         f"@{revision}" if (revision := config.get("revision", "")) else ""
     )
     base = base or _open_base(name, f"base_model_name_or_path in {config.place}")
+    tensors = peft.open_adapter(repository, config)
+    base = base.with_vocabulary(peft.vocab_size(repository, config, tensors, base.family, base.arch))
     headed = base.with_fields(base.family.reward_fields) if config.get("task_type", "") == "SEQ_CLS" else base
-    arch, lora, weights = peft.read_peft(repository, config, base.family, headed.arch)
+    arch, lora, weights = peft.read_peft(config, tensors, base.family, headed.arch, lambda: base.weights)
     if arch.scores and not base.arch.scores and "score.weight" not in lora.whole:
         raise UserError(f"{repository.name} is a reward adapter, but neither it nor its base has score.weight.")
     recorded = read_json(files[0]) if (files := repository.fetch([BASE_FORMATS])) else {}
@@ -343,6 +394,7 @@ def _open_peft(repository: Repository, base: Source | None) -> Source:
         arch=arch,
         repository=repository,
         ours=False,
+        resized_from=None,
         adapter=Adapter(lora, base, name, weights),
         formats={name: format for name, format in formats.items() if name in headed.specs.keys() - set(lora.whole)},
     )
@@ -350,7 +402,7 @@ def _open_peft(repository: Repository, base: Source | None) -> Source:
 
 def _open_base(name: str, place: str) -> Source:
     try:
-        base = open_source(name, place)
+        base = open_source(name, place, as_base=True)
     except RecursionError:
         raise UserError(f"{place} leads back to the adapter itself.") from None
     if base.adapter:

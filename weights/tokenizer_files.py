@@ -37,9 +37,12 @@ def optional_tokenizer(config: ConfigDict, source: Source) -> Tokenizer | None:
     """The tokenizer that the config's `tokenizer` section asks for; None if it names none and the model has none."""
     if not config.source:
         return own_tokenizer(source, config.chat_template)
-    own = own_tokenizer(source) if source.arch.vision_codes else None
+    named = named_tokenizer(config)
+    own = own_tokenizer(source) if source.ours or source.arch.vision_codes else None
+    if own and source.ours and own.extends(named):  # the run began with that tokenizer, and added tokens to it
+        return own.with_template(config.chat_template)
     # To a model that has learned video, another frame tokenizer's codes would mean nothing.
-    return named_tokenizer(config).with_frames(own.frames) if own and own.frames else named_tokenizer(config)
+    return named.with_frames(own.frames) if own and own.frames else named
 
 
 def own_tokenizer(source: Source, chat_template: str = "") -> Tokenizer | None:
