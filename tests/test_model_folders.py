@@ -168,7 +168,8 @@ for folder in map(pathlib.Path, given["folders"]):
     ids = tokenizer.encode(given["text"])
     found = [ids, tokenizer.decode(ids), tokenizer.apply_chat_template(given["chat"])]
     (folder / "found.json").write_text(json.dumps(found))
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    attention = "sdpa" if "falcon" in folder.name else "eager"  # this version's eager Falcon adds ALiBi twice
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation=attention)
     with torch.no_grad():
         numpy.save(folder / "logits.npy", model(torch.tensor(given["tokens"]), use_cache=False).logits.numpy())
 """
@@ -192,6 +193,8 @@ def test_exports_give_the_same_ids_and_logits_in_transformers_4(tmp_path):
     assert tokenizers[0].vocab_size == VOCAB_SIZE + 1
     for number, case in enumerate(CASES):
         base, tokenizer = write_case(tmp_path / "base" / case, case), tokenizers[number % 2]
+        if case == "qwen2-moe":  # version 4 cannot give this family windows in some layers only, and no model has any
+            base = write_model(base, "qwen2_moe", **CASES[case][1] | {"use_sliding_window": False})
         export_hf(open_source(str(base)), tokenizer, tmp_path / case, "auto", 10**9)
         ids, chat = tokenizer.encode(TEXT), tokenizer.encode(tokenizer.render(CHAT), add_special_tokens=False)
         wanted[tmp_path / case] = [ids, tokenizer.decode(ids), chat], their_logits(base, tokens)
@@ -203,6 +206,9 @@ def test_exports_give_the_same_ids_and_logits_in_transformers_4(tmp_path):
         command, input=json.dumps(given), env=environment, cwd=tmp_path, capture_output=True, text=True
     )
     assert not result.returncode, result.stderr
-    for folder, (texts, logits) in wanted.items():
-        assert json.loads((folder / "found.json").read_text()) == texts, folder.name
-        np.testing.assert_allclose(np.load(folder / "logits.npy"), logits, atol=1e-4, err_msg=folder.name)
+    found = {folder: json.loads((folder / "found.json").read_text()) for folder in wanted}
+    assert found == {folder: texts for folder, (texts, _) in wanted.items()}
+    errors = {
+        folder.name: np.abs(np.load(folder / "logits.npy") - logits).max() for folder, (_, logits) in wanted.items()
+    }
+    assert not {case: error for case, error in errors.items() if not error < 1e-4}

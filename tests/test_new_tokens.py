@@ -162,7 +162,7 @@ def test_adapters_with_rows_of_their_own_share_a_batch_and_one_with_new_tokens_i
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("tied", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_rows_take_the_steps_that_peft_gives_them(settings, tmp_path, tied):
     base, ids = write_untrained(tmp_path / "base", tie_word_embeddings=tied), [1, 9, 40, 2, 1, 77, 383, 2]
     write_adapter(base, tmp_path / "start", task_type="CAUSAL_LM")
@@ -187,7 +187,9 @@ def test_rows_take_the_steps_that_peft_gives_them(settings, tmp_path, tied):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["full", "lora", "qlora"])
+@pytest.mark.parametrize(
+    "kind", ["lora", *(pytest.param(each, marks=pytest.mark.exhaustive) for each in ("full", "qlora"))]
+)
 def test_new_tokens_are_trained_resumed_served_and_exported(adding, llama, tmp_path, kind):
     adding |= {"checkpoint.last": True, "tokenizer.source": str(llama)} | (LORA if kind != "full" else {})
     adding |= {"quant.weights": "nf4", "quant.block": 8, "quant.skip": "norm"} if kind == "qlora" else {}

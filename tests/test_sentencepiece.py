@@ -71,7 +71,7 @@ def test_a_folder_adds_its_special_tokens_and_template(tmp_path, name):
     library = sentencepiece.SentencePieceProcessor(str(write_spm(tmp_path / name, model_type="bpe")))
     template = "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.content }}{{ eos_token }}{% endfor %}"
     config = dict(tokenizer_class="LlamaTokenizer", add_bos_token=False, eos_token="<|end|>", chat_template=template)
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config | {"legacy": True}))
     (tmp_path / "added_tokens.json").write_text(json.dumps({"<|end|>": 501, "<|turn|>": 500}))
     ours, chat = named(tmp_path), [{"role": "user", "content": "The river"}]
     assert ours.encode("The river") == library.encode("The river")

@@ -7,7 +7,12 @@ import logging
 import math
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+
 from ..errors import UserError, suggest
+from ..layers.lora import Lora, rows_name
 from ..layers.parameters import Params, initialize
 from ..weights.checkpoints import Checkpoints, read_record
 from .job import Job
@@ -54,11 +59,9 @@ class Saver:
         fixed = load_fixed(job, with_frozen=not (job.folder.step and self._holds_frozen))
         if job.folder.step:
             return self._resume(fixed)
-        factors = forms.lora.factors.values() if forms.lora and not job.source.adapter else ()
-        new = {name: like.params[name] for pair in factors for name in pair}
+        params = self._new_adapter(forms.lora, fixed.frozen) if forms.lora and not job.source.adapter else {}
         load = job.source.load_apart if forms.lora else job.source.load
-        params = load({name: each for name, each in like.params.items() if name not in new}, seed)
-        params |= initialize(forms.specs(program.policy.model), new, seed) if new else {}
+        params |= load({name: each for name, each in like.params.items() if name not in params}, seed)
         if self._will_save():  # the reference is written during the first steps, so that no save waits for it
             self._begin_reference(fixed)
         return Progress(job.config.train.start_step, self._state(params), fixed)
@@ -102,6 +105,18 @@ class Saver:
     def wait(self) -> None:
         if self.latest is not None:
             self._checkpoints.wait()
+
+    def _new_adapter(self, lora: Lora, frozen: Params) -> Params:
+        """Returns factors and rows that change nothing yet. The rows are the base's as it is held, perhaps rounded."""
+        program = self._job.program
+        like = program.state_like.params
+        factors = {name: like[name] for pair in lora.factors.values() for name in pair}
+        params = initialize(program.policy.forms.specs(program.policy.model), factors, self._job.config.seed)
+        for weight, ids in lora.tokens:
+            rows = like[rows_name(weight)]
+            look_up = jax.jit(lambda table, ids: table[ids].astype(jnp.float32), out_shardings=rows.sharding)
+            params[rows_name(weight)] = look_up(frozen[weight], np.array(ids))
+        return params
 
     def _will_save(self) -> bool:
         every, steps = self._config.every, self._job.steps or math.inf

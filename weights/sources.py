@@ -148,8 +148,6 @@ class Source:
         if self.repository is None:
             params = initialize(self.specs, like, seed)
             return {name: each[layers.start : layers.stop] for name, each in params.items()} if layers else params
-        if rows := self._load_rows(like):
-            return rows | self.load({name: each for name, each in like.items() if name not in rows}, seed, layers)
         if self.without_heads:
             return self._with_new_heads(self.without_heads.load, like, seed, layers)
         self._verify_together(like)

@@ -20,6 +20,7 @@ TENSORS: Table = {
     "transformer.norm_f": "norm",
     "lm_head": "head",
 }
+_ATTENTION_FIELDS = ("attn_pdrop", "clip_qkv", "kv_n_heads")
 
 
 def architecture(config: Fields) -> Architecture:
@@ -47,9 +48,14 @@ def architecture(config: Fields) -> Architecture:
 
 
 def export_fields(config: Mapping[str, Any], arch: Architecture) -> dict[str, Any]:
-    """transformers 4 reads the base in attn_config, and 5 at the top."""
+    """transformers 4 reads RoPE's base in attn_config, and refuses the general fields that 5 adds to both sections."""
     base = {"rope_theta": arch.ropes[0].base}
-    return {**base, "attn_config": {**config.get("attn_config", {}), **base}}
+    attention, ffn = config.get("attn_config", {}), config.get("ffn_config", {})
+    return {
+        **base,
+        "attn_config": {name: attention[name] for name in _ATTENTION_FIELDS if name in attention} | base,
+        "ffn_config": {name: value for name, value in ffn.items() if name.startswith(("ffn_", "moe_"))},
+    }
 
 
 FAMILY = Family("dbrx", "DbrxForCausalLM", architecture, TENSORS, export_fields=export_fields, classifier="")
