@@ -94,7 +94,7 @@ class ServedWeights:
         return params
 
     def _with_rows(self, name: str, weight: object, layout: Layout, dtype: jnp.dtype) -> object:
-        values = []
+        values: list[jax.Array] = []
         ids: tuple[int, ...] = ()
         owners: tuple[int, ...] = ()
         for number, source in self._adapters.items():

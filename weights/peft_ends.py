@@ -55,6 +55,7 @@ class End:
         return matrix
 
     def fits(self, vocab_size: int, width: int) -> bool:
+        shapes: list[tuple[LazyTensor | None, tuple[int, ...]]]
         shapes = [(self.weight, (vocab_size, width)), (self.bias, (vocab_size,)), (self.rows, (len(self.ids), width))]
         if self.factors:
             rank, (out, inputs) = self.factors[0].shape[0], (width, vocab_size)[:: 1 if self.transposed else -1]
@@ -64,7 +65,7 @@ class End:
 
 
 def take_ends(
-    tensors: MutableMapping[str, LazyTensor], config: Fields, embed_module: str, head_module: str, tied: bool
+    tensors: MutableMapping[str, LazyTensor], config: Fields, embed_module: str, head_module: str, *, tied: bool
 ) -> tuple[End, End | None]:
     """Takes the two modules' tensors out of `tensors`. The head is None if it still shares the embedding's matrix."""
     embed, under_embed = _take(tensors, config, embed_module, is_embedding=True)

@@ -235,7 +235,7 @@ class Source:
         params = {}
         for weight, ids in self.token_rows.items():
             if (name := rows_name(weight)) in like:
-                rows = read_rows((self.without_heads or self).weights, weight, ids).astype(like[name].dtype)
+                rows: Any = read_rows((self.without_heads or self).weights, weight, ids).astype(like[name].dtype)
                 params[name] = jax.make_array_from_callback(rows.shape, like[name].sharding, rows.__getitem__)
         return params
 
