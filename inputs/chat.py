@@ -28,7 +28,7 @@ _SAFE_ATTRIBUTES: dict[tuple[type, str], bool] = {}
 
 
 class Refused(UserError):
-    """The template raised an error on this conversation."""
+    """The template is not valid, or raised an error on this conversation."""
 
 
 class ChatTemplate:
@@ -77,7 +77,7 @@ def compile_template(source: str, mark_tags: bool = False) -> jinja2.Template:
             assignment.node = _filtered(assignment.node, "within_size")
         template = environment.from_string(tree.set_environment(environment))
     except jinja2.TemplateSyntaxError as error:
-        raise UserError(f"the chat template is not valid Jinja: line {error.lineno}: {error.message}") from error
+        raise Refused(f"the chat template is not valid Jinja: line {error.lineno}: {error.message}") from error
     template.globals = dict(template.globals)  # each rendering copies them, which is slow for Jinja's ChainMap
     return template
 

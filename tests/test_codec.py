@@ -224,6 +224,13 @@ def test_the_end_of_a_turn_is_known(under, name, ends):
     assert [tokenizer.decode([index]) for index in stop_ids(tokenizer)] == [EOS, *ends]
 
 
+def test_a_broken_template_stops_only_what_needs_it(under):
+    tokenizer = under("{% if %}")
+    assert stop_ids(tokenizer) == [tokenizer.eos_id]
+    with pytest.raises(BadRequest, match="not valid Jinja"):
+        encode_chat(tokenizer, [say("user", "Q")])
+
+
 def test_a_template_without_an_end_of_turn_gets_eos_and_a_rows_own_is_not_doubled(under):
     messages = [say("user", "Q"), say("assistant", "A"), say("user", "R"), say("assistant", f"B{EOS}\n")]
     source = (

@@ -82,3 +82,13 @@ def test_each_epoch_uses_every_example_once_in_a_new_order():
     assert sorted(first) == sorted(second) == list(range(10)) and first != second
     assert epochs(0) == [first, second] != epochs(1)
     assert epochs(None) == [list(range(10))] * 2
+
+
+def test_many_short_rows_are_spread_in_a_few_tries(monkeypatch):
+    """Their common beginnings are mostly lost when they are spread, so the first guess at the microbatches is low."""
+    rng, tries, spread = np.random.default_rng(0), [], Packer._spread
+    monkeypatch.setattr(Packer, "_spread", lambda *arguments: tries.append(arguments[-1]) or spread(*arguments))
+    examples = [(sequence(rng.integers(3, size=9), 7),) for _ in range(2000)]
+    microbatches = Packer(1, 32).pack(examples)
+    assert sorted(place for each in microbatches for place in each.examples) == list(range(2000))
+    assert len(tries) <= 6 and tries[-1] > 3 * tries[0]
