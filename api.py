@@ -247,7 +247,7 @@ class Trainer:
     def evaluate(self) -> Line:
         """The objective's figures on the held-out data, with the weights as they are now."""
         if "data.eval" not in self.job.feeds:
-            raise UserError("There is no held-out data. Give eval_data.")
+            raise UserError("There is no held-out data. Give eval_data, or set data.eval_share.")
         return self._open().evaluate()
 
     def save(self) -> None:

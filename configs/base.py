@@ -34,8 +34,10 @@ def get_config() -> ConfigDict:
     data.train = ""  # a file, folder, glob, URL, hub data set or tfds:NAME
     data.mixture = []  # in place of data.train: dicts of source, weight, limit, split, columns, filter and map
     data.eval = ""  # the same, for held-out rows; empty for none
-    data.train_split = "train"  # the split of data.train, where it is a hub, TFDS or saved data set
-    data.eval_split = "test"  # the split of data.eval, where it is a hub, TFDS or saved data set
+    data.eval_share = 0.0  # in place of data.eval: the share of the training rows that is held out, such as 0.05
+    data.train_split = "train"  # the split of data.train, or a slice such as train[:90%]
+    data.eval_split = "test"  # the split of data.eval, or a slice such as train[90%:]
+    data.encoding = ""  # the code page of text files that are not Unicode, such as cp1251; empty takes Windows-1252
     data.columns = {}  # our column name -> the data's, such as {"prompt": "question"}
     data.format = ""  # a function from a row to a row in one of our forms
     data.tokenize = ""  # a function from a row and the tokenizer to a row of token ids
@@ -45,7 +47,7 @@ def get_config() -> ConfigDict:
     data.separator = ""  # what divides a text file into documents, such as \n\n; empty reads it as one
     data.stream_bytes = 32_000_000  # a source with more than this is streamed, and not loaded; 0 streams all
     data.shuffle_tokens = 1_000_000  # the window within which a stream's examples are shuffled
-    data.max_row_bytes = 16_000_000  # a larger row is refused
+    data.max_row_bytes = 16_000_000  # a larger row, or line of a batch job's input, is refused
     data.keep = "start"  # the part of a longer sequence that is kept: start or end
     data.chat_template = True  # put plain-string prompts through the chat template, where there is one
     data.train_on = "assistant"  # the tokens that SFT trains: assistant or all

@@ -6,7 +6,17 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from ..errors import UserError
-from .records import Cursor, Record, make_record
+from .records import (
+    MAX_NESTING,
+    Cursor,
+    Record,
+    check_expansion,
+    check_width,
+    make_record,
+    merge_columns,
+    too_deep,
+    written_number,
+)
 
 _ROWS = 64  # turned into Python values at a time
 
@@ -17,6 +27,8 @@ def _arrow_errors(name: str, kind: str) -> Iterator[None]:
 
     try:
         yield
+    except MemoryError as error:
+        raise UserError(f"{name}: a batch of its rows does not fit in memory. Remove the largest.") from error
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{name}: not a valid {kind} file: {error}") from error
 
@@ -34,14 +46,17 @@ def read_parquet(name: str, stream: BinaryIO, block: int | None, cursor: Cursor)
 
     with _arrow_errors(name, "Parquet"):
         file = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)  # else a group is read whole
+        check_width(name, len(file.schema_arrow))
         done, end = cursor or 0, 0
         for group in range(file.num_row_groups):
             start, end = end, end + file.metadata.row_group(group).num_rows
             if block not in (None, group) or end <= done:
                 continue
+            for column in map(file.metadata.row_group(group).column, range(file.metadata.num_columns)):
+                check_expansion(name, stored=column.total_compressed_size, unpacked=column.total_uncompressed_size)
             for batch in file.iter_batches(_ROWS, [group], use_threads=False):
                 skip = min(max(done - start, 0), len(batch))
-                for number, row in enumerate(batch.slice(skip).to_pylist(), start + skip + 1):
+                for number, row in enumerate(_rows(batch.slice(skip)), start + skip + 1):
                     yield Record(f"{name}, row {number}", row, number)
                 start += len(batch)
 
@@ -51,10 +66,34 @@ def read_arrow(name: str, stream: BinaryIO, cursor: Cursor) -> Iterator[Record]:
     with _arrow_errors(name, "Arrow"):
         first, before, skip = cursor or (0, 0, 0)
         for place, batch in _arrow_batches(stream, first):
+            check_width(name, batch.num_columns)
             for start in range(skip, len(batch), _ROWS):
-                for number, row in enumerate(batch.slice(start, _ROWS).to_pylist(), start + 1):
+                for number, row in enumerate(_rows(batch.slice(start, _ROWS)), start + 1):
                     yield Record(f"{name}, row {before + number}", row, [place, before, number])
             before, skip = before + len(batch), 0
+
+
+def _rows(batch: Any) -> Iterator[dict[str, Any]]:
+    names, columns = batch.schema.names, [each.to_pylist(maps_as_pydicts="lossy") for each in batch.columns]
+    for cells in zip(*columns, strict=True):
+        yield without_padding(merge_columns(list(zip(names, cells, strict=True))))
+
+
+def without_padding(row: dict[str, Any]) -> dict[str, Any]:
+    """Returns a row from Arrow without the null fields of its structs.
+
+    All structs of a column have the same fields, so each tool call gains the other calls' arguments, as null.
+    """
+    return {name: _without_nulls(value, MAX_NESTING) for name, value in row.items()}
+
+
+def _without_nulls(value: Any, levels: int) -> Any:
+    """Goes no deeper than `levels`, since a row with more is refused anyway."""
+    if levels and isinstance(value, dict):
+        return {name: _without_nulls(each, levels - 1) for name, each in value.items() if each is not None}
+    if levels and isinstance(value, list) and value and not isinstance(value[0], int | float | str):
+        return [_without_nulls(each, levels - 1) for each in value]
+    return value
 
 
 def _arrow_batches(stream: BinaryIO, first: int) -> Iterator[tuple[int, Any]]:
@@ -101,8 +140,12 @@ def read_array_record(name: str, local: str, block: tuple[int, int] | None, curs
 
 
 def _parse_record(where: str, data: bytes) -> Any:
-    with contextlib.suppress(ValueError):
-        return json.loads(data)
+    try:
+        return json.loads(data, parse_float=written_number)
+    except RecursionError:
+        raise too_deep(where) from None
+    except ValueError:
+        pass  # then it may be a tf.Example
     from google.protobuf.message import DecodeError
     from tensorflow_datasets.proto import tf_example_pb2
 

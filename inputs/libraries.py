@@ -9,48 +9,74 @@ from typing import Any
 
 from .. import storage
 from ..errors import UserError, suggest
-from .binary_formats import plain_values
-from .records import Cursor, Record, Shard, make_record, size_of
+from .binary_formats import plain_values, without_padding
+from .records import (
+    Cursor,
+    Record,
+    Shard,
+    check_nesting,
+    check_width,
+    make_record,
+    merge_columns,
+    size_of,
+    within_limits,
+)
+from .revisions import HubName
 
 
 @dataclasses.dataclass(frozen=True)
-class _Indexed:
+class Indexed:
     """A shard whose rows are read by number. A block is a range of them, and a cursor the number of the last read."""
 
     name: str
     rows: Any
+    from_arrow: bool = False
+    span: range | None = None  # the rows of a slice
 
     def size(self) -> int:
         return 0
 
     def stated_rows(self) -> int:
-        return len(self.rows)
+        return len(self._indices)
 
     def mark(self) -> bytes:
         texts = [each for row in self._sample() for each in row.values() if isinstance(each, str | list)]
-        return repr((len(self.rows), texts)).encode()
+        return repr((len(self._indices), texts)).encode()
 
     def blocks(self, size: int) -> list[Any]:
-        sample, count = self._sample(), len(self.rows)
+        sample, indices = self._sample(), self._indices
         step = max(1, size * len(sample) // max(size_of(sample), 1))
-        return [(start, min(start + step, count)) for start in range(0, count, step)]
+        return [(start, min(start + step, indices.stop)) for start in indices[::step]]
 
     def read(self, block: Any = None, cursor: Cursor = None) -> Iterator[Record]:
-        first, stop = block or (0, len(self.rows))
+        first, stop = block or (self._indices.start, self._indices.stop)
         for index in range(cursor or first, stop):
-            yield make_record(f"{self.name}, row {index + 1}", plain_values(self.rows[index]), index + 1)
+            record = self._record(index)
+            yield dataclasses.replace(record, values=without_padding(record.values)) if self.from_arrow else record
+
+    @property
+    def _indices(self) -> range:
+        return self.span or range(len(self.rows))
+
+    def _record(self, index: int) -> Record:
+        where, row = f"{self.name}, row {index + 1}", self.rows[index]
+        check_nesting(row, where)
+        record = make_record(where, plain_values(row), index + 1)
+        check_width(where, len(record.values))
+        return record
 
     def _sample(self) -> list[Any]:
-        return [plain_values(self.rows[index]) for index in range(0, len(self.rows), len(self.rows) // 16 + 1)]
+        return [self._record(index).values for index in self._indices[:: len(self._indices) // 16 + 1]]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Streamed:
+class Streamed:
     """One shard of a hub data set. It cannot seek, so a cursor is the number of rows to pass over."""
 
     name: str
     whole: Any
     index: int
+    from_hub: bool = False
 
     def size(self) -> int:
         split = (self.whole.info.splits or {}).get(str(self.whole.split))
@@ -68,10 +94,15 @@ class _Streamed:
         return [None]
 
     def read(self, block: Any = None, cursor: Cursor = None) -> Iterator[Record]:
+        return within_limits(self._read(cursor))
+
+    def _read(self, cursor: Cursor) -> Iterator[Record]:
+        # An iterable data set that a generator feeds has no features, and its nulls are the user's own.
+        clean = without_padding if self.from_hub or self.whole.features else dict
         try:
             rows = self.whole.shard(self.whole.num_shards, self.index)
             for number, row in enumerate(rows.skip(cursor) if cursor else rows, (cursor or 0) + 1):
-                yield Record(f"{self.name}, row {number}", row, number)
+                yield Record(f"{self.name}, row {number}", clean(row), number)
         except Exception as error:  # datasets passes on the errors of the hub client, the network and Arrow
             raise UserError(f"{self.name}: cannot be read: {error}") from error
 
@@ -80,8 +111,14 @@ class InMemory:
     """Rows for `data.train`, `data.eval` or a mixture: dicts or texts, a pandas table or a `datasets` object."""
 
     def __init__(self, rows: Any):
-        if hasattr(rows, "iloc"):
-            rows = rows.to_dict("records") if hasattr(rows, "columns") else rows.tolist()
+        self._from_arrow = hasattr(rows, "column_names") or isinstance(rows, Mapping)
+        if hasattr(rows, "iloc") and hasattr(rows, "columns"):
+            names, cells = list(rows.columns), rows.set_axis(range(rows.shape[1]), axis=1).to_dict("split")["data"]
+            rows = [merge_columns(list(zip(names, each, strict=True))) for each in cells]
+            # pandas gives Arrow's lists, as of a Parquet file, as arrays.
+            self._from_arrow = any(getattr(cell, "ndim", 0) for each in cells for cell in each)
+        elif hasattr(rows, "iloc"):
+            rows = rows.tolist()
         if isinstance(rows, str | bytes) or not hasattr(rows, "__iter__"):
             raise UserError(f"Rows in memory must be a list or a data set, not {type(rows).__name__}.")
         if not isinstance(rows, Mapping) and not hasattr(rows, "column_names"):
@@ -104,23 +141,27 @@ class InMemory:
                 raise UserError(f"{key} is a dict of {found}, with no data set for the split {split!r}. Give its rows.")
             rows = rows[split]
         if hasattr(rows, "__len__"):
-            return [_Indexed(name, rows)]
-        return [_Streamed(f"{name}, shard {index + 1}", rows, index) for index in range(rows.num_shards)]
+            return [Indexed(name, rows, self._from_arrow)]
+        return [Streamed(f"{name}, shard {index + 1}", rows, index) for index in range(rows.num_shards)]
 
 
-def open_hub(source: str, split: str, key: str) -> list[Shard]:
+def open_hub(name: HubName, split: str, key: str) -> list[Shard]:
     import datasets  # slow to import, and local files do not need it
 
-    name, _, config = source.partition(":")
+    source = name.repository + (f":{name.config}" if name.config else "")
+    pinned = {"revision": name.revision} if name.revision else {}
     # Only a downloaded set can be sliced, as in train[:1%], or found in the cache.
     streaming = bool(re.fullmatch(r"[\w.]+", split)) and not datasets.config.HF_HUB_OFFLINE
     try:
-        rows = datasets.load_dataset(name, config or None, split=split, streaming=streaming)
+        rows = datasets.load_dataset(name.repository, name.config, split=split, streaming=streaming, **pinned)
     except Exception as error:
         raise UserError(f"{key}: {source} is no local path, and loading it from the hub failed: {error}") from error
     if not isinstance(rows, datasets.IterableDataset):
-        return [_Indexed(f"{source} ({split})", rows)]
-    return [_Streamed(f"{source} ({split}), shard {index + 1}", rows, index) for index in range(rows.num_shards)]
+        return [Indexed(f"{source} ({split})", rows, from_arrow=True)]
+    return [
+        Streamed(f"{source} ({split}), shard {index + 1}", rows, index, from_hub=True)
+        for index in range(rows.num_shards)
+    ]
 
 
 def open_saved(folder: Path, split: str, key: str) -> list[Shard]:
@@ -135,7 +176,7 @@ def open_saved(folder: Path, split: str, key: str) -> list[Shard]:
         if split not in rows:
             raise UserError(f"{key}: {folder} has no split {split!r}, only {', '.join(rows)}.{suggest(split, rows)}")
         rows = rows[split]
-    return [_Indexed(str(folder), rows)]
+    return [Indexed(str(folder), rows, from_arrow=True)]
 
 
 def open_tfds(name: str, split: str, key: str) -> list[Shard]:
@@ -147,7 +188,7 @@ def open_tfds(name: str, split: str, key: str) -> list[Shard]:
         rows = tfds.builder_from_directory(str(folder)).as_data_source(split)
     except Exception as error:  # TFDS raises all kinds, also for an unknown split or a TFRecord data set
         raise UserError(f"{key}: cannot read the split {split!r} of {folder}: {error}") from error
-    return [_Indexed(f"tfds:{name} ({split})", rows)]
+    return [Indexed(f"tfds:{name} ({split})", rows)]
 
 
 def _find_prepared(name: str, key: str) -> Path:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import logging
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -13,12 +14,18 @@ from ml_collections import ConfigDict
 
 from ..errors import UserError, suggest
 from .ahead import check_stop
+from .code_pages import check_code_page
+from .held_out import content_of, is_held_out
 from .libraries import InMemory
-from .records import Cursor, ReadOptions, Record, Shard, size_of, too_large
+from .records import Cursor, ReadOptions, Record, Shard, check_nesting, size_of, too_large
 from .rows import check_columns
 from .shards import is_empty, open_shards
+from .spool import Spool
 
+log = logging.getLogger(__name__)
 _MIXED_SHARDS = 8  # their blocks are shuffled together; listing those of all shards would open every file
+_MOST_SPOOLED_BYTES = 8 * 2**30  # of those shards together, as stored; their copy takes about as much
+_MOST_LOADED_ROWS = 1_000_000  # however short they are, unless data.stream_bytes is raised
 _MARKED_SHARDS = 16
 _MOST_COUNTED_SHARDS = 256  # each must be opened for its metadata
 _FIELDS = {
@@ -36,6 +43,7 @@ _FIELDS = {
 class Shuffle:
     seed: tuple[int, ...]
     block_bytes: int
+    spools: bool = True  # shards without small blocks of their own are copied into such blocks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,13 +57,14 @@ class Source:
     filter: Callable[[dict[str, Any]], Any] | None = None
     map: Callable[[dict[str, Any]], Any] | None = None
     options: ReadOptions = dataclasses.field(default_factory=ReadOptions)
+    commit: str = ""  # that a hub data set is pinned to
+    eval_share: float = 0.0  # of its rows, that are held out
+    held_out: bool = False  # it gives those rows, and not the others
 
     @functools.cached_property
     def shards(self) -> list[Shard]:
-        if isinstance(self.source, InMemory):
-            return self.source.shards(self.split, self.key)
-        options = dataclasses.replace(self.options, pieces=not (self.filter or self.map))
-        return open_shards(self.source, self.split, self.key, options)
+        options = dataclasses.replace(self.options, pieces=not (self.filter or self.map), names=self._names)
+        return open_shards(self.source, self.split, self.key, options, self.commit)
 
     def records(self, cursor: Cursor = None, shuffle: Shuffle | None = None) -> Iterator[tuple[Cursor, Record]]:
         """One pass. Each record comes with the cursor from which it is the first."""
@@ -65,7 +74,8 @@ class Source:
             for read in shard.read(block, inside):
                 check_stop()
                 if record := self._process(read):
-                    yield [*place, inside, rows], record
+                    if not self.eval_share or self._is_held_out(record, shard) == self.held_out:
+                        yield [*place, inside, rows], record
                     rows += record.piece is None or record.piece.ends
                     if self.limit and rows == self.limit:
                         return
@@ -79,13 +89,16 @@ class Source:
             if (stored := stored + shard.size()) > most_bytes:
                 return None
         for _, record in self.records():
-            if (size := size + size_of(record.values)) > most_bytes:
+            size += size_of(record.values)
+            if size > most_bytes or len(records) >= max(_MOST_LOADED_ROWS, most_bytes / 32):
                 return None
             records.append(record)
         return records
 
     def stated_rows(self) -> int | None:
         """Returns the number of rows if the source's metadata has it, for a progress bar."""
+        if self.eval_share:
+            return None
         counts = [shard.stated_rows() for shard in self.shards[:_MOST_COUNTED_SHARDS]]
         if None in counts or len(counts) < len(self.shards) or self.filter:
             return self.limit or None
@@ -103,10 +116,38 @@ class Source:
             members = shards[group * _MIXED_SHARDS :][:_MIXED_SHARDS]
             blocks: list[tuple[Shard, Any]] = [(shard, None) for shard in members]
             if shuffle:
+                members = self._spooled(members, shuffle.block_bytes) if shuffle.spools else members
                 blocks = [(shard, block) for shard in members for block in shard.blocks(shuffle.block_bytes)]
                 blocks = permuted(blocks, (*shuffle.seed, group + 1))
             for index in range(skip if group == first else 0, len(blocks)):
                 yield [group, index], *blocks[index]
+
+    def _spooled(self, shards: list[Shard], block_bytes: int) -> list[Shard]:
+        """Returns the shards, with a copy in place of each whose own blocks are too large to mix well."""
+        coarse = {(id(shard), block_bytes): shard for shard in shards if _is_coarse(shard, block_bytes)}
+        if sum(shard.size() for shard in coarse.values()) > _MOST_SPOOLED_BYTES:
+            _warn_of_coarse_shuffle(self.key)
+            return shards
+        # The copies serve the next epoch too, if it has the same shards. The others are given up first, for their room.
+        spools = {key: spool for key, spool in list(self._spools.items()) if key in coarse}
+        self._spools.clear()
+        spools |= {key: Spool(shard, block_bytes) for key, shard in coarse.items() if key not in spools}
+        self._spools.update(spools)
+        return [spools.get((id(shard), block_bytes), shard) for shard in shards]
+
+    @functools.cached_property
+    def _spools(self) -> dict[tuple[int, int], Spool]:
+        return {}
+
+    @functools.cached_property
+    def _names(self) -> tuple[str, ...]:
+        """The columns that `columns` names, or whose nested fields it names."""
+        names = {name.strip().lower() for name in self.columns.values()}
+        return tuple(sorted(names | {name.partition(".")[0] for name in names}))
+
+    def _is_held_out(self, record: Record, shard: Shard) -> bool:
+        # A text file is one row, and its pieces depend on the order of reading.
+        return is_held_out(shard.mark() if record.piece else content_of(record.values, self._names), self.eval_share)
 
     def _process(self, record: Record) -> Record | None:
         if is_empty(record):
@@ -119,7 +160,8 @@ class Source:
             return record
         if not isinstance(values := self._call("map", record), Mapping):
             raise UserError(f"{record.where}: {self.key}'s map or format must return a dict, not {str(values)[:60]}.")
-        return dataclasses.replace(record, values=dict(values))
+        check_nesting(values := dict(values), record.where)
+        return dataclasses.replace(record, values=values)
 
     def _call(self, name: str, record: Record) -> Any:
         try:
@@ -128,21 +170,55 @@ class Source:
             raise UserError(f"{record.where}: {self.key}'s {name} raised {type(error).__name__}: {error}") from error
 
 
+def _is_coarse(shard: Shard, block_bytes: int) -> bool:
+    """A shard of unknown size may have no end, and is never copied."""
+    blocks = shard.blocks(block_bytes) if shard.size() else []
+    return blocks == [None] or 0 < 2 * block_bytes * len(blocks) < shard.size()
+
+
+@functools.cache
+def _warn_of_coarse_shuffle(key: str) -> None:
+    log.warning(
+        "%s: its files are too large to be copied for shuffling, so each is mixed only within windows. If they are"
+        " sorted, save them as plain JSON Lines or as smaller files.",
+        key,
+    )
+
+
 def permuted(items: list[Any], seed: tuple[int, ...]) -> list[Any]:
     # NumPy keeps this generator's numbers the same in every version, which a resumed run relies on.
     return [items[index] for index in np.random.RandomState(seed).permutation(len(items))]
 
 
+def has_eval(data: ConfigDict) -> bool:
+    """Returns whether there are held-out rows, from `data.eval` or by `data.eval_share`."""
+    return bool(data.eval or data.eval_share)
+
+
 def find_sources(data: ConfigDict, part: str = "train") -> list[Source]:
-    """The sources of `data.train` or `data.mixture`, or that of `data.eval`."""
+    """Returns the sources of `part`: "train" for `data.train` or `data.mixture`, and "eval" for the held-out rows."""
+    if not isinstance(data.eval_share, int | float) or not 0 <= data.eval_share < 1:
+        raise UserError(f"data.eval_share is {data.eval_share!r}; it must be from 0 to below 1, such as 0.05.")
+    if data.eval_share and data.eval:
+        raise UserError("data.eval and data.eval_share are both set. Clear one, as with --config.data.eval=''.")
+    if data.eval_share and part == "eval":
+        return [dataclasses.replace(each, key=f"{each.key} (held out)", held_out=True) for each in find_sources(data)]
+    if data.encoding:
+        check_code_page(data.encoding)
     for name in ("max_row_bytes", "shuffle_tokens"):
         if data[name] < 1:
             raise UserError(f"data.{name} is {data[name]}; it must be above 0.")
     separator = data.separator.replace("\\n", "\n").replace("\\t", "\t")  # as a shell passes them
-    key, options = f"data.{part}", ReadOptions(data.max_row_bytes, separator)
+    key = f"data.{part}"
     check_columns(data.columns)
     plain = Source(
-        data[part], key, data[f"{part}_split"], columns=dict(data.columns), map=data.format or None, options=options
+        source=data[part],
+        key=key,
+        split=data[f"{part}_split"],
+        columns=dict(data.columns),
+        map=data.format or None,
+        options=ReadOptions(data.max_row_bytes, separator, encoding=data.encoding),
+        eval_share=data.eval_share,
     )
     if part == "train" and data.mixture:
         if data.train:

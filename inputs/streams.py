@@ -72,10 +72,11 @@ class Stream:
     seed: tuple[int, ...] | None
     window_tokens: int
     size: int | None = None  # the number of examples in one epoch, where they have been counted
+    spools: bool = True  # see `Shuffle`
 
     def shuffle(self, epoch: int) -> Shuffle | None:
         """Returns the order of the blocks in that epoch. At about four bytes a token, a window draws on 16 of them."""
-        return Shuffle((*self.seed, epoch), math.ceil(self.window_tokens / 4)) if self.seed else None
+        return Shuffle((*self.seed, epoch), math.ceil(self.window_tokens / 4), self.spools) if self.seed else None
 
     def head(self) -> Corpus:
         corpus = Corpus()
@@ -135,6 +136,7 @@ class Mixture:
     """Takes turns by weight, with no chance in it, so every stretch of examples has the shares to within one or two."""
 
     members: list[Loaded | Stream]
+    uses_all: bool = False  # a source that has made its passes drops out, and the others go on to their own ends
 
     def fingerprint(self) -> str:
         total = sum(member.source.weight for member in self.members)
@@ -143,9 +145,12 @@ class Mixture:
 
     def with_sizes(self, count: Callable[[Stream], int]) -> "Mixture":
         """Returns this mixture with the size of each stream, as `count` gives it."""
-        return Mixture(
-            [dataclasses.replace(each, size=count(each)) if isinstance(each, Stream) else each for each in self.members]
-        )
+        return self.with_streams(lambda stream: dataclasses.replace(stream, size=count(stream)))
+
+    def with_streams(self, change: Callable[[Stream], Stream]) -> "Mixture":
+        """Returns this mixture with `change` applied to each member that is streamed."""
+        members = [change(each) if isinstance(each, Stream) else each for each in self.members]
+        return dataclasses.replace(self, members=members)
 
     def length(self, epochs: float) -> int | None:
         """Returns how many examples come until a source has made `epochs` passes, or None if a size is unknown."""
@@ -153,6 +158,8 @@ class Mixture:
         if len(sizes) < len(self.members):
             return None
         counts = [math.ceil(epochs * size) for size in sizes]
+        if self.uses_all:
+            return sum(counts)
         last = min(self._turn(index, count - 1) for index, count in enumerate(counts))
         return sum(
             bisect.bisect(range(count), last, key=lambda drawn, index=index: self._turn(index, drawn))  # type: ignore[misc]
@@ -167,22 +174,29 @@ class Mixture:
         drawn = list(position["drawn"]) if position else [0 for _ in indices]
         places: list[Any] = list(position["sources"]) if position else [None for _ in indices]
         length = self.length(epochs) if epochs < math.inf else None
+        # A run that began before files were spooled has no such entry, and must keep its order.
+        spools = position.get("spools", False) if position else True
+        members = self.with_streams(lambda stream: dataclasses.replace(stream, spools=spools)).members
+
+        def finished(index: int) -> bool:
+            return bool(places[index]) and places[index]["epoch"] >= epochs
 
         def ended() -> bool:
             if length is not None:
                 return sum(drawn) >= length
-            return any(place and place["epoch"] >= epochs for place in places)
+            return (all if self.uses_all else any)(map(finished, indices))
 
         with contextlib.ExitStack() as cleanup:
-            runs = [cleanup.enter_context(contextlib.closing(self.members[i].examples(places[i]))) for i in indices]
+            runs = [cleanup.enter_context(contextlib.closing(members[i].examples(places[i]))) for i in indices]
             while not ended():
                 batch: list[Example] = []
                 while len(batch) < size and not ended():
-                    _, index = min(self._turn(index, drawn[index]) for index in indices)
+                    waiting = (index for index in indices if not (self.uses_all and finished(index)))
+                    _, index = min(self._turn(index, drawn[index]) for index in waiting)
                     example, places[index] = next(runs[index])
                     drawn[index] += 1
                     batch.append(example)
-                yield batch, {"drawn": list(drawn), "sources": list(places)}, ended()
+                yield batch, {"drawn": list(drawn), "sources": list(places), "spools": spools}, ended()
 
     def _turn(self, index: int, drawn: int) -> tuple[float, int]:
         return (drawn + 0.5) / self.members[index].source.weight, index

@@ -126,7 +126,8 @@ def _cache_file(stream: Stream) -> Path | None:
         return None
     parts = [stream.fingerprint(), stream.tokenizer.fingerprint(), stream.tokenizer.chat_template]
     code = [file.read_text("utf-8") for file in sorted(Path(__file__).parent.rglob("*.py"))]  # it decides what is kept
-    key = json.dumps([*parts, repr(options), repr(source.options), code])
+    rows = [source.split, source.commit, source.eval_share, source.held_out]
+    key = json.dumps([*parts, repr(options), repr(source.options), rows, code])
     return storage.cache_folder() / "counts" / hashlib.sha256(key.encode()).hexdigest()[:32]
 
 

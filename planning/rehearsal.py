@@ -139,7 +139,8 @@ class Rehearsal:
             return surveys[key].examples
 
         try:
-            feeds, self.steps = make_feeds(self.config, self.tokenizer, self.program, count=read_all)
+            pin = self.run_folder.pin if self.run_folder else None
+            feeds, self.steps = make_feeds(self.config, self.tokenizer, self.program, count=read_all, pin=pin)
             for member in (member for feed in feeds.values() for member in feed.mixture.members):
                 read_all(member)
         except KeyboardInterrupt:

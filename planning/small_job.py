@@ -15,6 +15,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from meshlm.configs.loading import load_config
+from meshlm.inputs.sources import has_eval
 from meshlm.planning.small_model import small_fields, write_small_model
 from meshlm.training.models import Models
 from meshlm.training.program import Program
@@ -55,7 +56,7 @@ class SmallJob:
             else entry
             for entry in config.objective.rewards
         ]
-        if not config.data.eval:  # training rows stand in, so that evaluation is rehearsed too
+        if not has_eval(config.data):  # training rows stand in, so that evaluation is rehearsed too
             config.data.eval, config.data.eval_split = config.data.train, config.data.train_split
         return config
 

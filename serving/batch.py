@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import fcntl
+import functools
 import hashlib
 import itertools
 import json
@@ -97,9 +98,10 @@ class BatchJob:
             raise UserError(f"--output: {output} is the input. Give another file.")
         if output.suffix == ".gz":
             raise UserError("--output is written as plain JSON Lines. Give a name without .gz.")
-        self._input, self._output, self._seed, self._settings = input, output, config.seed, _settings(config)
+        self._rows = functools.partial(read_rows, input, config.data.max_row_bytes, config.data.encoding)
+        self._output, self._seed, self._settings = output, config.seed, _settings(config)
         self._ahead, self._templated = 2 * (config.serve.max_sequences or 256), config.data.chat_template
-        self.total, self.done, self._errors, self._first_error = sum(1 for _ in read_rows(input)), 0, 0, ""
+        self.total, self.done, self._errors, self._first_error = sum(1 for _ in self._rows()), 0, 0, ""
         if not self.total:
             raise UserError(f'--input: {input} has no requests. Each is a line such as {{"prompt": "Hello"}}.')
 
@@ -123,7 +125,7 @@ class BatchJob:
         self._file.close()
 
     def run(self, backend: Backend) -> None:
-        rows = itertools.islice(enumerate(read_rows(self._input)), self.done, None)
+        rows = itertools.islice(enumerate(self._rows()), self.done, None)
         held, running = collections.deque[_Line](), dict[int, Update]()
         with tqdm(total=self.total, initial=self.done, unit="request", mininterval=1) as bar:
 
@@ -152,7 +154,7 @@ class BatchJob:
 
     def score(self, model: RewardModel, tokenizer: Tokenizer) -> None:
         """In place of `run`, for a reward model."""
-        rows = itertools.islice(read_rows(self._input), self.done, None)
+        rows = itertools.islice(self._rows(), self.done, None)
         with tqdm(total=self.total, initial=self.done, unit="request", mininterval=1) as bar:
             while lines := [_Line(row) for row in itertools.islice(rows, _SCORED_AT_ONCE)]:
                 sequences = []
@@ -214,7 +216,7 @@ class BatchJob:
     def _resume(self) -> None:
         """Counts the whole lines of the output, and drops the rest from one that was left unfinished."""
         self._file.seek(0)
-        rows = read_rows(self._input)
+        rows = self._rows()
         for stored in self._file:
             row = next(rows, None)
             # After a power cut, blocks that had not reached the disk read as NUL bytes. So does the start of an MP4.

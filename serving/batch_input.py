@@ -1,16 +1,16 @@
 """The input of a batch job: its rows, and what each asks for."""
 
 import codecs
-import gzip
-import io
 import json
-import zlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import UserError, suggest
-from ..inputs.records import ReadOptions
+from ..inputs.code_pages import check_code_page, find_code_page
+from ..inputs.opening import open_bytes
+from ..inputs.records import ReadOptions, check_nesting, too_large
 from ..inputs.text import Text
 from ..inputs.text_formats import read_json
 from ..inputs.tokenizer import Tokenizer
@@ -35,27 +35,36 @@ class Row(NamedTuple):
     problem: str = ""  # why it could not be read
 
 
-def read_rows(file: Path) -> Iterator[Row]:
-    """JSON Lines is read as it is needed. JSON whose values span lines is read whole, and must be valid as a whole."""
-    try:
-        with file.open("rb") as raw:
-            data: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-            if (start := data.peek(4)[:4]) in (b"PK\x03\x04", b"PAR1"):
-                raise UserError(f"--input: {file} is an archive, a workbook or Parquet. Save it as JSON Lines.")
-            text = io.TextIOWrapper(data, json.detect_encoding(start), errors="meshlm.mark")
-            stripped = (line.strip().lstrip("\ufeff") for line in text)  # joined files have a BOM at each joint
-            lines = ((number, line) for number, line in enumerate(stripped, 1) if line)
-            for index, (number, line) in enumerate(lines):
-                rows = _parse(f"line {number}", line)
-                if index == 0 and rows and rows[0].problem and (line == "{" or line[:2] in ("[", "[{")):
-                    data.seek(0)
-                    whole = data.read()
-                    records = read_json(Text(str(file), io.BytesIO(whole)), ReadOptions(max_row_bytes=len(whole)), None)
-                    yield from (_row(each.where.removeprefix(f"{file}, "), each.values) for each in records)
-                    return
-                yield from rows
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise UserError(f"--input: {file} cannot be unpacked: {error}") from error
+def read_rows(file: Path, max_row_bytes: int = ReadOptions.max_row_bytes, encoding: str = "") -> Iterator[Row]:
+    """Yields the requests. A bad line of JSON Lines spoils only itself; other JSON must be valid as a whole."""
+    if encoding:
+        check_code_page(encoding)
+
+    def code_page() -> str:
+        with open_bytes(str(file)) as stream:
+            return find_code_page(stream, encoding)
+
+    with open_bytes(str(file)) as stream:
+        text = Text(str(file), stream, code_page, errors="meshlm.mark")
+        if _is_json_lines(text, max_row_bytes):
+            while text.next_visible():
+                where, line = f"line {text.line}", text.take_through("\n", max_row_bytes).removesuffix("\n")
+                if len(line) > max_row_bytes:
+                    raise too_large(f"{file}, {where}", max_row_bytes)
+                yield from _parse(where, line.rstrip())
+            return
+        for record in read_json(text, ReadOptions(max_row_bytes), None, as_written=False):
+            yield _row(record.where.removeprefix(f"{file}, "), record.values)
+
+
+def _is_json_lines(text: Text, max_row_bytes: int) -> bool:
+    """Returns False if the first line opens an array or an object that it does not close within the limit."""
+    if text.next_visible() not in ("[", "{"):
+        return True
+    line = text.peek_through("\n", max_row_bytes).rstrip()
+    if line != "{" and not re.match(r"\[\s*(\{|$)", line):
+        return True
+    return len(line) <= max_row_bytes and not any(row.problem for row in _parse("", line)[:1])
 
 
 def _parse(where: str, line: str) -> list[Row]:
@@ -71,13 +80,17 @@ def _parse(where: str, line: str) -> list[Row]:
 
 
 def _row(where: str, value: Any) -> Row:
+    try:
+        check_nesting(value, "the request")
+    except UserError as error:
+        return Row(where, {}, str(error))
     if not isinstance(value, dict):
         return Row(where, {}, f'expected an object such as {{"prompt": "Hello"}}, found {json.dumps(value)[:60]}.')
     try:
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except UnicodeEncodeError:
         return Row(where, {}, "the text is not valid Unicode. Save the file as UTF-8.")
-    except (RecursionError, ValueError):
+    except ValueError:
         return Row(where, {}, "the JSON has NaN or an infinite number, or is nested too deeply.")
     return Row(where, {name: each for name, each in value.items() if each is not None})
 

@@ -115,10 +115,11 @@ def test_n_gives_choices_and_logprobs_take_both_forms(answer):
     "line, message",
     [
         (b'{"prompt": "a', "not valid JSON"),
-        (b'{"prompt": "caf\xe9"}', "UTF-8"),
+        (b'{"prompt": "\xc3\xa0 caf\xe9"}', "UTF-8"),
         (b'{"prompt": "\\ud800"}', "Unicode"),
         (b'{"prompt": "a", "id": NaN}', "NaN"),
         (b'{"prompt": ' + b"[" * 100_000, "nested"),
+        (b'{"prompt": "a", "id": ' + b"[" * 500 + b"]" * 500 + b"}", "nested more than 100"),
         (b"[1, 2]", "expected an object"),
         (b"{}", "either prompt or messages"),
         (b'{"prompt": ""}', "prompt"),

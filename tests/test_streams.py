@@ -4,6 +4,7 @@ import collections
 import contextlib
 import csv
 import gzip
+import hashlib
 import io
 import itertools
 import json
@@ -12,6 +13,7 @@ import random
 import threading
 import types
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import datasets
 import jax
@@ -29,13 +31,19 @@ from tiny_tokenizer import write_tokenizer
 from meshlm.configs.loading import load_config
 from meshlm.errors import UserError
 from meshlm.inputs import text, text_formats
+from meshlm.inputs.libraries import InMemory
+from meshlm.inputs.revisions import parse_hub_name, resolve_commit
 from meshlm.inputs.sampling import sample_texts
+from meshlm.inputs.sources import Source, find_sources
 from meshlm.inputs.streams import Stream
 from meshlm.inputs.survey import count_examples, survey
 from meshlm.inputs.tokenizer import Tokenizer
 from meshlm.training.feed import open_mixture
 from meshlm.training.job import prepare
 from meshlm.training.objective import Objective
+from meshlm.training.run_folder import RunFolder
+from meshlm.weights.sources import open_source
+from meshlm.weights.tokenizer_files import own_tokenizer
 
 RNG = random.Random(0)
 WORDS = ["the", "sky", "is", "blue", "and", "é空", '"to",', "ma\nna", " po", "1"]
@@ -92,11 +100,13 @@ def folder(tmp_path_factory):
         "a.jsonl": JSONL.encode(),
         "windows.jsonl": JSONL.replace("\n", "\r\n").encode("utf-8-sig"),
         "utf16.jsonl": JSONL.encode("utf-16"),
-        "a.jsonl.gz": gzip.compress(JSONL.encode()),
+        "a.jsonl.gz": gzip.compress(JSONL.encode(), mtime=0),
         "a.jsonl.zst": zstandard.compress(JSONL.encode()),
         "array.json": json.dumps(ROWS, indent=0).encode(),
         "wrapped.json": json.dumps({"data": ROWS, "version": 1}).encode(),
         "a.csv": ("sep=;\n" + table.getvalue()).encode(),
+        "a.csv.gz": gzip.compress(table.getvalue().encode("utf-8-sig"), mtime=0),
+        "a.txt.gz": gzip.compress(PROSE.encode(), mtime=0),
         "a.txt": PROSE.replace("\n", "\r\n").encode(),
     }
     for name, data in contents.items():
@@ -135,12 +145,12 @@ def mix(tmp_path, folder, monkeypatch):
     monkeypatch.chdir(folder)
     default = Tokenizer.load(write_tokenizer(tmp_path, add_bos=True))
 
-    def mix(source="", joined=False, paired=False, tokenizer=default, **data):
+    def mix(source="", joined=False, paired=False, tokenizer=default, part="train", **data):
         data = {"train": str(source), "max_length": 32, "shuffle": False} | data
         config = load_config(overrides={f"data.{key}": value for key, value in data.items()})
         objective = Objective(None, sequences=1 + paired, joins_documents=joined)
         program = types.SimpleNamespace(objective=objective, precomputes=False, policy=None, reference=None)
-        return open_mixture(config, "train", tokenizer, program)
+        return open_mixture(config, part, tokenizer, program)
 
     mix.tokenizer = default
     return mix
@@ -181,6 +191,152 @@ def test_a_stream_gives_the_loaded_examples_and_resumes_exactly(mix, url, source
     assert isinstance(shuffled.members[0], Stream) and expected != both[:90] != both[90:]
     assert sorted(both[:90]) == sorted(both[90:]) == sorted(expected)
     check_resumes(mix(source, joined=True, shuffle=True, **STREAMED))
+
+
+def digest(value):
+    return hashlib.sha256(value if isinstance(value, bytes) else repr(value).encode()).hexdigest()[:12]
+
+
+# Recorded with the release's code, for `mix(source, joined=True, shuffle=…, **STREAMED).batches(7, 2)`: the position
+# after a step, and a digest of all the steps that followed it.
+RELEASE = [json.loads(line) for line in (Path(__file__).parent / "release_streams.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.parametrize("saved", RELEASE, ids=lambda saved: f"{saved['source']}-{saved['shuffle']}")
+def test_a_position_that_the_release_saved_goes_on_in_its_order(mix, saved):
+    mixture = mix(saved["source"], joined=True, shuffle=saved["shuffle"], **STREAMED)
+    # Another version of a library may write other bytes for the same rows.
+    if not saved["bytes"] or digest(Path(saved["source"]).read_bytes()) == saved["bytes"]:
+        assert mixture.fingerprint() == saved["fingerprint"]
+    with contextlib.closing(mixture.batches(7, 2, saved["position"])) as batches:
+        first, position, _ = next(batches)
+    rest = [batch for batch, _, _ in mixture.batches(7, 2, json.loads(json.dumps(position)))]
+    assert digest([plain(batch) for batch in (first, *rest)]) == saved["rest"]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl.gz", "a.json", "a.parquet"])
+def test_a_file_that_is_sorted_by_topic_is_mixed_from_the_first_step(mix, tmp_path, name):
+    rows = [{"text": f"{topic} {number}"} for topic in ("the", "sky", "is", "blue") for number in range(500)]
+    lines = "".join(json.dumps(row) + "\n" for row in rows)
+    (tmp_path / "a.csv").write_text("text\n" + "".join(row["text"] + "\n" for row in rows))
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    with contextlib.closing(mix(tmp_path / name, shuffle=True, **STREAMED).batches(200, 1)) as batches:
+        topics = {mix.tokenizer.decode(each.tokens, True).split()[0] for (each,) in next(batches)[0]}
+    assert len(topics) == 4
+
+
+def test_a_packed_text_file_is_shuffled_without_losing_a_token(mix):
+    mixture = mix("a.txt.gz", joined=True, shuffle=True, **STREAMED)
+    found = [token for ((tokens, _),) in every(mixture) for token in tokens]
+    ids = mix.tokenizer.encode(PROSE + "<|im_end|>")
+    assert found != ids and sorted(found) == sorted(ids)
+    check_resumes(mixture)
+
+
+def test_a_slice_is_streamed_and_resumed(mix):
+    mixture = mix("shards", train_split="train[5:80]", shuffle=True, **STREAMED)
+    assert sorted(every(mixture)) == sorted(every(mix("a.jsonl"))[5:80])
+    check_resumes(mixture)
+    check_resumes(mix("a.csv", train_split="train[5:80]", **STREAMED))
+
+
+@pytest.mark.parametrize("streamed", [{}, STREAMED])
+def test_a_share_is_held_out_with_all_copies_of_its_rows(mix, tmp_path, streamed):
+    copies = [row | {"id": number} for number, row in enumerate(ROWS * 2)]
+    (tmp_path / "copies.json").write_text(json.dumps(copies))
+    options = {"eval_share": 0.25, "max_length": 256, "shuffle": True} | streamed
+    held, trained = (every(mix(tmp_path / "copies.json", part=part, **options)) for part in ("eval", "train"))
+    assert sorted(held + trained) == sorted(every(mix("a.jsonl", max_length=256)) * 2)
+    assert held and not [each for each in held if each in trained]
+    assert held == every(mix("a.csv", part="eval", eval_share=0.25, max_length=256)) * 2
+
+
+@pytest.mark.parametrize("streamed", [{}, STREAMED])
+def test_every_row_that_a_mixture_holds_out_is_evaluated_once(mix, streamed):
+    def held_out(*entries):
+        return every(mix(mixture=list(entries), part="eval", eval_share=0.25, **streamed))
+
+    large, small = {"source": "a.jsonl"}, {"source": "a.parquet", "limit": 20, "weight": 9}
+    lacking = {"source": "a.csv", "filter": lambda row: False}
+    assert sorted(held_out(large, small, lacking)) == sorted(held_out(large) + held_out(small))
+    assert held_out(small) == held_out(large)[: len(held_out(small))] != held_out(large)
+
+
+def test_the_share_is_that_of_the_rows():
+    source = Source(InMemory([f"row {number}" for number in range(5000)]), eval_share=0.1, held_out=True)
+    assert len(source.load()) == pytest.approx(500, abs=3 * math.sqrt(5000 * 0.1 * 0.9))
+
+
+def test_a_share_counts_as_held_out_data_in_a_job(settings):
+    settings |= {"data.eval_share": 0.4, "checkpoint.best": "eval_loss"}
+    feeds = prepare(load_config(overrides=settings), jax.devices()[:1]).feeds
+    assert len(feeds["data.train"].examples) + len(feeds["data.eval"].examples) == 14 > len(feeds["data.eval"].examples)
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Tells which commit a data set's revision is at."""
+
+    def do_GET(self):
+        commit = self.server.revisions.get(self.path.partition("?")[0].partition("/revision/")[2] or "main")
+        body = json.dumps({"id": "organisation/name", "sha": commit}).encode()
+        self.send_response(200 if commit else 404)
+        self.send_header("Content-Length", len(body))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+def claim(settings, source, **data):
+    """Returns the rows that a run reads from the source, and leaves the run's folder as a first step would."""
+    config = load_config(overrides=settings | {"data.train": source} | {f"data.{key}": data[key] for key in data})
+    folder, model = RunFolder(config), open_source(config.model.source)
+    rows = [record.values for _, record in folder.pin(find_sources(config.data)[0]).records()]
+    folder.claim(model, own_tokenizer(model), {"data.train": "the same"})
+    folder.release()
+    (folder.path / "metrics.jsonl").write_text('{"step": 1}\n')
+    return rows
+
+
+def test_a_run_keeps_the_commit_that_its_hub_data_set_had(settings, tmp_path, monkeypatch):
+    def load_dataset(name, config, split, streaming, revision):
+        return datasets.Dataset.from_list([{"text": f"{name} {config} {revision}"}])
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        hub.revisions = {"main": "aaa", "v1": "ccc"}
+        assert claim(settings, "organisation/name") == [{"text": "organisation/name None aaa"}]
+        hub.revisions["main"] = "bbb"
+        assert claim(settings, "organisation/name") == [{"text": "organisation/name None aaa"}]
+        other = settings | {"run_dir": str(tmp_path / "other")}
+        assert claim(other, "organisation/name:en") == [{"text": "organisation/name en bbb"}]
+        for source in ("organisation/name:en@v1", "organisation/name@v1:en"):
+            assert claim(other, source) == [{"text": "organisation/name en ccc"}]
+        with pytest.raises(UserError, match=r"data\.train: .*did not give its revision v2"):
+            claim(other, "organisation/name@v2")
+        hub.shutdown()
+
+    monkeypatch.setattr("meshlm.hosts.is_first", lambda: False)  # which must not ask, as the hub is gone
+    monkeypatch.setattr("meshlm.hosts.gather", lambda own: [["ddd", ""], own])
+    assert resolve_commit(parse_hub_name("organisation/name"), "data.train") == "ddd"
+
+
+def test_a_run_of_the_release_goes_on_reading_its_whole_folder(settings, tmp_path):
+    (folder := tmp_path / "set").mkdir()
+    for name in ("test", "train"):
+        (folder / f"{name}.csv").write_text(f"text\n{name}\n")
+    assert claim(settings, str(folder)) == claim(settings, str(folder)) == [{"text": "train"}]
+    saved = json.loads((file := tmp_path / "run" / "config.json").read_text())
+    file.write_text(json.dumps({key: saved[key] for key in saved.keys() - {"unsplit", "commits"}}))
+    for _ in range(2):
+        assert claim(settings, str(folder), train_split="train[:1]") == [{"text": "test"}, {"text": "train"}]
 
 
 @pytest.mark.parametrize("joined", [False, True])
@@ -300,6 +456,11 @@ def test_a_mixture_keeps_its_weights_limits_columns_and_functions(mix, stream_by
         ({"mixture": [{"source": "a.csv"}], "train": "a.csv"}, "both set"),
         ({"mixture": [{"source": "a.csv", "map": lambda row: row["x"]}]}, r"a\.csv, line 3: .*map raised KeyError"),
         ({"mixture": [{"source": "a.csv", "filter": lambda row: False}], **STREAMED}, "no rows that pass its filter"),
+        ({"train": "a.csv", "eval_share": 5}, "eval_share is 5"),
+        ({"train": "a.csv", "eval_share": 0.1, "eval": "a.jsonl"}, "both set"),
+        ({"train": "a.csv", "eval_share": 1e-6, "part": "eval"}, "holds out none of the rows of a.csv"),
+        ({"train": "a.csv", "encoding": "cp9999"}, "data.encoding is 'cp9999'"),
+        ({"train": "a.txt", "train_split": "train[:50%]"}, "Set data.separator"),
         ({"train": "tfds:absent"}, "tfds build absent"),
         ({"train": "tfds:toy", "train_split": "dev"}, "the split 'dev'"),
         ({"train": "a.jsonl", "keep": "middle"}, r"data\.keep"),

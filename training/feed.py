@@ -17,7 +17,7 @@ from ..inputs.ahead import ahead
 from ..inputs.encoding import EncodeOptions, describe, make_corpus
 from ..inputs.examples import Edit, Example, completed, edited
 from ..inputs.order import Order
-from ..inputs.sources import find_sources
+from ..inputs.sources import Source, find_sources, has_eval
 from ..inputs.streams import Loaded, Mixture, Stream, hash_examples
 from ..inputs.survey import count_examples
 from ..inputs.tokenizer import Tokenizer
@@ -122,11 +122,9 @@ class Feed:
 
     def _sample(self) -> Generator[list[Example], None, None]:
         # In the files' order, a stream has no window to fill first.
-        members = [
-            dataclasses.replace(each, seed=None) if isinstance(each, Stream) else each for each in self.mixture.members
-        ]
+        unshuffled = self.mixture.with_streams(lambda stream: dataclasses.replace(stream, seed=None))
         stop, tokens = min(self.length or SAMPLED_STEPS, SAMPLED_STEPS), 0
-        with contextlib.closing(self._choose(Mixture(members), 0, stop, None)) as steps:
+        with contextlib.closing(self._choose(unshuffled, 0, stop, None)) as steps:
             for chosen in steps:
                 yield chosen.examples
                 tokens += sum(_lengths(chosen.examples))
@@ -198,31 +196,38 @@ def make_feeds(
     tokenizer: Tokenizer,
     program: Program,
     count: Callable[[Stream], int] = count_examples,
+    pin: Callable[[Source], Source] | None = None,
 ) -> tuple[dict[str, Feed], int | None]:
     """Returns the feeds by config key, and the number of steps.
 
     `count` gives a stream's examples in one epoch. It is called only where the schedule or a part of an epoch depends
-    on that. Otherwise the number of steps is None, and the run ends with its data.
+    on that. Otherwise the number of steps is None, and the run ends with its data. `pin` returns a source as the
+    run first saw it.
     """
     train, feeds = config.train, {}
     if not config.eval.only:
         if config.data.edit and program.precomputes:
             raise UserError("data.edit changes the examples, which objective.precompute_reference scores only once.")
-        mixture = open_mixture(config, "train", tokenizer, program)
+        mixture = open_mixture(config, "train", tokenizer, program, pin)
         if not train.steps and (train.epochs % 1 or needs_last_step(config.optimizer)):
             mixture = mixture.with_sizes(count)
         extent = _Extent(train.batch_size, math.inf if train.steps else train.epochs, train.steps)
         feeds["data.train"] = Feed("data.train", mixture, extent, program, train.shapes, config.seed, config.data.edit)
-    if config.data.eval:
+    if has_eval(config.data):
         extent = _Extent(config.eval.batch_size or train.batch_size, 1, config.eval.steps)
-        feeds["data.eval"] = Feed("data.eval", open_mixture(config, "eval", tokenizer, program), extent, program, 1)
+        mixture = open_mixture(config, "eval", tokenizer, program, pin)
+        feeds["data.eval"] = Feed("data.eval", mixture, extent, program, 1)
     return feeds, None if config.eval.only else feeds["data.train"].length
 
 
-def open_mixture(config: ConfigDict, part: str, tokenizer: Tokenizer, program: Program) -> Mixture:
+def open_mixture(
+    config: ConfigDict, part: str, tokenizer: Tokenizer, program: Program, pin: Callable[[Source], Source] | None = None
+) -> Mixture:
     """Loads the small sources of `part`, "train" or "eval", looks into the large ones, and logs what it finds."""
     data, objective = config.data, program.objective
-    sources = find_sources(data, part)
+    sources = [pin(source) if pin else source for source in find_sources(data, part)]
+    if data.eval_share:
+        sources = _with_rows_after_split(sources)
     answer_tokens = program.completion_tokens if objective.group else 0
     encoder = objective.encoder(tokenizer, program.policy.model.arch, part == "train") if objective.encoder else None
     members: list[Loaded | Stream] = []
@@ -250,7 +255,21 @@ def open_mixture(config: ConfigDict, part: str, tokenizer: Tokenizer, program: P
         _check_ids(source.key, corpus.examples, program)
         summary = describe(corpus, tokenizer)
         log.info("%s: %s", name, summary if part == "train" else summary.partition("\n")[0])
-    return Mixture(members)
+    return Mixture(members, uses_all=part == "eval")
+
+
+def _with_rows_after_split(sources: list[Source]) -> list[Source]:
+    """Refuses a data.eval_share that leaves nothing on one side. A mixture's small source may have nothing held out."""
+    empty = [source for source in sources if next(source.records(), None) is None]
+    if sources[0].held_out and len(empty) < len(sources):
+        return [source for source in sources if source not in empty]
+    for source in empty:
+        if next(dataclasses.replace(source, eval_share=0).records(), None):  # else the source itself is empty
+            raise UserError(
+                f"data.eval_share={source.eval_share} holds out {'none' if source.held_out else 'all'} of the rows of"
+                f" {source.source}. Change the share, or give data.eval. Without data.separator, a text file is a row."
+            )
+    return sources
 
 
 def _check_ids(key: str, examples: Sequence[Example], program: Program) -> None:

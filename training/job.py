@@ -13,6 +13,7 @@ from .. import runtime
 from ..configs.loading import plain
 from ..errors import UserError, check_choice
 from ..inputs.sampling import sample_texts
+from ..inputs.sources import has_eval
 from ..inputs.tokenizer import Tokenizer
 from ..inputs.tokenizer_training import train_tokenizer
 from ..layers.forms import describe_formats
@@ -45,7 +46,7 @@ class Job:
     reference: Source | None
     tokenizer: Tokenizer
     program: Program
-    feeds: dict[str, Feed]  # by config key: data.train, and data.eval where it is set
+    feeds: dict[str, Feed]  # by config key: data.train, and data.eval where there are held-out rows
     steps: int | None  # None where a stream's end decides
     schedule: Callable[[int], float]
     deadline: float | None  # by time.monotonic
@@ -59,8 +60,8 @@ def deadline_from_now(config: ConfigDict) -> float | None:
 
 def prepare(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> Job:
     deadline = deadline_from_now(config)
-    if not config.data.eval and (config.eval.only or "eval_" in config.checkpoint.best):
-        raise UserError(f"{'eval.only' if config.eval.only else 'checkpoint.best'} needs data.eval.")
+    if not has_eval(config.data) and (config.eval.only or "eval_" in config.checkpoint.best):
+        raise UserError(f"{'eval.only' if config.eval.only else 'checkpoint.best'} needs data.eval or data.eval_share.")
     folder, layout = RunFolder(config), _make_layout(config, devices or runtime.devices())
     if config.eval.only and folder.has_trained and not folder.step:
         raise UserError(f"eval.only: the run {folder.path} has no checkpoint. For its source, use a new run_dir.")
@@ -80,7 +81,7 @@ def prepare(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> 
         _check_same_tokens(f"objective.{objective.reference_key}", reference, tokenizer)
     # Access is checked before the data, whose examples may take minutes to count.
     downloads = download_needs([source, reference, *(open_reward_models(config) if objective.rewarded else [])])
-    feeds, steps = make_feeds(config, tokenizer, program, count=folder.count_examples)
+    feeds, steps = make_feeds(config, tokenizer, program, count=folder.count_examples, pin=folder.pin)
     check_room(downloads + checkpoint_needs(config, program, folder.path, steps))
     if not config.eval.only:
         check_fit(program, feeds["data.train"].shapes.fitted[-1].tokens)

@@ -1,6 +1,6 @@
 """A run's folder: whose it is, and what it needs to be resumed.
 
-config.json      the config, the format's version, and the data's fingerprints and counts
+config.json      the config, the format's version, and the data's fingerprints, counts and hub commits
 metrics.jsonl    tensorboard/    completions.jsonl (samples of the rollouts)
 checkpoints/     model/ (the architecture)    tokenizer/
 reference/       the reference or teacher, or its log-probabilities
@@ -9,6 +9,7 @@ kept/            a file for each step that checkpoint.keep leaves alone
 base/            an adapter's base, if that is a step of a run that could not be told to keep it
 """
 
+import dataclasses
 import logging
 import re
 from typing import Any
@@ -19,6 +20,9 @@ from .. import hosts, storage
 from ..configs import base
 from ..configs.loading import flatten, plain
 from ..errors import UserError
+from ..inputs import sources as data_sources
+from ..inputs.revisions import resolve_commit
+from ..inputs.shards import hub_name
 from ..inputs.streams import Stream
 from ..inputs.survey import count_examples
 from ..inputs.tokenizer import Tokenizer
@@ -38,7 +42,7 @@ MAY_CHANGE = re.compile(
     r"run_dir|platform|(mesh|log|wandb|checkpoint|eval|serve|sampling)\..*|optimizer\.offload|quant\.kv_cache|prune\.format"
     r"|train\.(steps|epochs|microbatch_tokens|shapes|pipeline_rows|max_skipped|time_limit|emulate)"
     r"|model\.(dtype|attention|matmul|tiles|block_q|block_k|remat|offload|head_chunk|mlp_chunk)"
-    r"|data\.(train|eval)(_split)?|data\.(share_prefixes|stream_bytes|max_row_bytes|shuffle_tokens)"
+    r"|data\.(train|eval)(_split)?|data\.(share_prefixes|stream_bytes|encoding|max_row_bytes|shuffle_tokens)"
 )
 _BEFORE_A_RUN = ("plan.json", storage.LOCK_FILE, ".config.json.partial")  # from a plan, or a job killed as it began
 
@@ -51,6 +55,8 @@ class RunFolder:
         self.path, self._config = storage.path(config.run_dir, "run_dir"), config
         self._saved: dict[str, Any] = {}
         self._counts: dict[str, int] = {}  # the examples in an epoch of each stream that was counted, by config key
+        self._commits: dict[str, str] = {}  # of the hub's data sets, by org/name@revision
+        self._unsplit: list[str] = []  # the keys whose data the run began on before files had splits and slices
         self._lock: storage.FileLock | storage.Lease | None = None
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"run_dir: {self.path} is a file; it must be a folder.")
@@ -66,6 +72,8 @@ class RunFolder:
             ):  # else there is nothing to lose
                 self._saved = read_json(self.path / "config.json")
                 self._counts = dict(self._saved.get("counts", {}))
+                self._commits = dict(self._saved.get("commits", {}))
+                self._unsplit = self._saved.get("unsplit", list(self._saved.get("fingerprints", {})))
                 self._check_config()
                 self._check_code()
         elif not all(file.name in _BEFORE_A_RUN or PROBE_PREFIX in file.name for file in storage.children(self.path)):
@@ -94,6 +102,18 @@ class RunFolder:
         if (key := stream.source.key) not in self._counts:
             self._counts[key] = count_examples(stream)
         return self._counts[key]
+
+    def pin(self, source: data_sources.Source) -> data_sources.Source:
+        """Returns the source as the run first saw it: a hub data set at that commit. Every host must call it."""
+        if ("data.eval" if source.key == "data.eval" else "data.train") in self._unsplit:
+            # Nor is such a run pinned now: `datasets` may state other sizes for a commit, and so another fingerprint.
+            return dataclasses.replace(source, options=dataclasses.replace(source.options, splits=False))
+        if not isinstance(source.source, str) or not (name := hub_name(source.source)):
+            return source
+        key = f"{name.repository}@{name.revision or 'main'}"
+        if key not in self._commits and (commit := resolve_commit(name, source.key)):
+            self._commits[key] = commit
+        return dataclasses.replace(source, commit=self._commits.get(key, ""))
 
     def check_data(self, fingerprints: dict[str, str]) -> dict[str, str]:
         """Refuses other data than the run had, and returns the fingerprints that it knew."""
@@ -140,6 +160,8 @@ class RunFolder:
         settings = {
             "fingerprints": fingerprints,
             "counts": self._counts,
+            "commits": self._commits,
+            "unsplit": self._unsplit,
             "paths": earlier | paths,
             "code": self._code,
             "began_adapted": self.began_adapted(source),
