@@ -24,7 +24,9 @@ from .spool import Spool
 
 log = logging.getLogger(__name__)
 _MIXED_SHARDS = 8  # their blocks are shuffled together; listing those of all shards would open every file
-_MOST_SPOOLED_BYTES = 8 * 2**30  # of those shards together, as stored; their copy takes about as much
+# The stored bytes of those shards that are copied for shuffling. Training waits for the copy, which happens once if the
+# source has no more shards, and else again and again.
+_MOST_SPOOLED_ONCE, _MOST_SPOOLED_IN_TURN = 8 * 2**30, 2**30
 _MOST_LOADED_ROWS = 1_000_000  # however short they are, unless data.stream_bytes is raised
 _MARKED_SHARDS = 16
 _MOST_COUNTED_SHARDS = 256  # each must be opened for its metadata
@@ -125,7 +127,8 @@ class Source:
     def _spooled(self, shards: list[Shard], block_bytes: int) -> list[Shard]:
         """Returns the shards, with a copy in place of each whose own blocks are too large to mix well."""
         coarse = {(id(shard), block_bytes): shard for shard in shards if _is_coarse(shard, block_bytes)}
-        if sum(shard.size() for shard in coarse.values()) > _MOST_SPOOLED_BYTES:
+        most = _MOST_SPOOLED_ONCE if len(self.shards) <= _MIXED_SHARDS else _MOST_SPOOLED_IN_TURN
+        if sum(shard.size() for shard in coarse.values()) > most:
             _warn_of_coarse_shuffle(self.key)
             return shards
         # The copies serve the next epoch too, if it has the same shards. The others are given up first, for their room.
