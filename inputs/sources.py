@@ -86,7 +86,7 @@ class Source:
 
     def load(self, most_bytes: float = math.inf) -> list[Record] | None:
         """All records, or None if they are too large. The size of a packed file tells too little, so it is read."""
-        stored, size, records = 0, 0, []
+        stored, size, records = 0, 0, list[Record]()
         for shard in [] if self.limit else self.shards:
             if (stored := stored + shard.size()) > most_bytes:
                 return None

@@ -116,6 +116,7 @@ def _read_cells(text: Text, dialect: _Dialect, limit: int) -> Iterator[tuple[str
     """Yields each row that is not empty, with its file and first line."""
     csv.field_size_limit(max(csv.field_size_limit(), limit))
     taken: list[str] = []  # the lines of the present row
+    room = limit  # the characters that it may still have
 
     def lines() -> Iterator[str]:
         nonlocal room
