@@ -413,7 +413,7 @@ def test_epochs_of_a_stream_work_with_any_schedule(settings, schedule, epochs, s
 
 def test_a_resumed_run_takes_its_count_from_its_folder(settings, tmp_path, monkeypatch):
     settings |= {"data.stream_bytes": 0, "train.steps": 0, "optimizer.schedule": "cosine", "checkpoint.last": True}
-    assert column(run(settings), "step") == [1, 2, 3, 4]
+    assert column(run(settings), "step").tolist() == [1, 2, 3, 4]
     monkeypatch.setattr("meshlm.training.run_folder.count_examples", None)
     assert prepare(load_config(overrides=settings | {"train.epochs": 2.0}), jax.devices()[:1]).steps == 7
 
