@@ -75,7 +75,8 @@ def compile_template(source: str, mark_tags: bool = False) -> jinja2.Template:
             loop.iter = _filtered(loop.iter, "within_time")
         for assignment in list(tree.find_all(nodes.Assign)):
             assignment.node = _filtered(assignment.node, "within_size")
-        template = environment.from_string(tree.set_environment(environment))
+        tree.set_environment(environment)
+        template = environment.from_string(tree)
     except jinja2.TemplateSyntaxError as error:
         raise Refused(f"the chat template is not valid Jinja: line {error.lineno}: {error.message}") from error
     template.globals = dict(template.globals)  # each rendering copies them, which is slow for Jinja's ChainMap
@@ -87,15 +88,15 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
 
     intercepted_binops = frozenset({"*", "**"})
 
-    def getattr(self, value: Any, name: str) -> Any:
-        if type(value) is dict and name in value and not hasattr(dict, name):  # the usual case, without an exception
-            return value[name]
-        return super().getattr(value, name)
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute in obj and not hasattr(dict, attribute):  # spares an exception
+            return obj[attribute]
+        return super().getattr(obj, attribute)
 
-    def is_safe_attribute(self, value: Any, name: str, found: Any) -> bool:
-        """Jinja's answer depends only on the type, and finding it takes a third of a rendering."""
-        if (key := (type(value), name)) not in _SAFE_ATTRIBUTES:
-            _SAFE_ATTRIBUTES[key] = super().is_safe_attribute(value, name, found)
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Jinja's answer depends only on the type, and finding it takes a quarter of a rendering."""
+        if (key := (type(obj), attr)) not in _SAFE_ATTRIBUTES:
+            _SAFE_ATTRIBUTES[key] = super().is_safe_attribute(obj, attr, value)
         return _SAFE_ATTRIBUTES[key]
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:

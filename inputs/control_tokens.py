@@ -107,7 +107,8 @@ class ControlTokens:
                 for content, (_, token) in self._added.items()
             ]
         )
-        return backend, {backend.token_to_id(names[content]): index for content, (index, _) in self._added.items()}
+        new_ids = {token.content: index for index, token in backend.get_added_tokens_decoder().items()}
+        return backend, {new_ids[names[content]]: index for content, (index, _) in self._added.items()}
 
     def _new_name(self, content: str) -> str:
         return f"<{_SECRET}c{self._ids[content]}>"

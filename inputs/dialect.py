@@ -8,10 +8,11 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ..errors import UserError
 from .chat import GENERATION_END, ChatTemplate, Message, Refused, common_length
-from .messages import JoinedParts
+from .messages import JoinedParts, read_structure
 
 # Letters only, so that `tojson` and `trim` leave them alone.
 _A, _B, _C, _D = (f"MeshlmProbe{letter}qz" for letter in "ABCD")
@@ -77,7 +78,7 @@ class Endings(NamedTuple):
 def learn_dialect(template: ChatTemplate) -> Dialect:
     dialect = Dialect()
 
-    def render(*messages: Message, **changes: bool) -> str:
+    def render(*messages: Message, **changes: Any) -> str:
         return _render(template, dataclasses.replace(dialect, **changes), messages)
 
     if _A not in render(_QUESTION | {"content": _A}) and _A in render(
@@ -130,7 +131,7 @@ def learn_endings(template: ChatTemplate, dialect: Dialect, find_tokens: FindTok
     inner = within(calls | {"reasoning_content": _C})
     at_the_end = [token for token in find_tokens(last + after(_A, calls)) if token not in inner]
     opening_next = find_tokens(followed[common_length(last, followed) :])[:1]
-    call_end = text_end if text_end in at_the_end else (at_the_end or opening_next or [text_end])[-1]
+    call_end = text_end if text_end in at_the_end else next(reversed(at_the_end or opening_next), text_end)
 
     tagged = (
         _render(template, dialect, (_QUESTION, _ANSWER), mark_tags=True) if "endgeneration" in template.source else ""
@@ -170,8 +171,8 @@ def _render(template: ChatTemplate, dialect: Dialect, messages: Collection[Messa
 
 def _as_object(text: str) -> object:
     try:
-        return json.loads(text) if text.lstrip().startswith(("{", "[")) else text
-    except (ValueError, RecursionError):
+        return (read_structure(text, "a result", object) or text) if text.lstrip().startswith(("{", "[")) else text
+    except UserError:
         return text
 
 

@@ -48,6 +48,7 @@ class EncodeOptions:
     scored: bool = False  # a reward model reads each sequence whole, as one path and uncut
     ignored: tuple[str, ...] = ()  # columns that are left out, whatever they hold
     template_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # a row's own win
+    keeps_rows: bool = False  # blank answers, equal pairs and long scored pairs stay, for a run that began so
     date: str = dataclasses.field(default="", repr=False)  # that a template takes for today; no count depends on it
 
     def __post_init__(self) -> None:
@@ -119,7 +120,9 @@ def encode(
     if options.joined:
         return join(rows, options.max_length, counts, skip)
     bos = tokenizer.bos_id if tokenizer.encode("")[:1] == [tokenizer.bos_id] else None
-    return fit(rows, options.max_length, None if options.scored else options.keep, bos, counts, skip)
+    return fit(
+        rows, options.max_length, None if options.scored and not options.keeps_rows else options.keep, bos, counts, skip
+    )
 
 
 def describe(corpus: Corpus, tokenizer: Tokenizer) -> str:
@@ -236,8 +239,8 @@ def _read(record: Record, tokenizer: Tokenizer, options: EncodeOptions) -> _Read
         if example := parse_ids(record.values, options.paired, train_all and not options.joined, columns):
             return _Read(example)
         row = parse_row(record.values, options.paired, templated, columns, options.ignored)
-        if row.reason_to_drop:
-            return _Read((), row.left_out, row.reason_to_drop)
+        if not options.keeps_rows and (reason := row.reason_to_drop):
+            return _Read((), row.left_out, reason)
         if isinstance(row.prompt, str):
             return _Read(_write_plain(row.prompt, row.answers, _eos(tokenizer), train_all), row.left_out)
         return _Read(_write_chat(row, codec_for(tokenizer), options, train_all), row.left_out)
@@ -287,7 +290,8 @@ def _with_closing_messages(
 def _conversation(row: Row, answer: list[Any], options: EncodeOptions) -> Conversation:
     assert isinstance(row.prompt, list)
     variables = {**options.template_kwargs, **(row.template_kwargs or {})}
-    return Conversation(row.prompt + answer, row.tools, variables, options.date)
+    messages = [{"weight": 1} | each for each in row.prompt + answer] if options.keeps_rows else row.prompt + answer
+    return Conversation(messages, row.tools, variables, options.date)
 
 
 def _eos(tokenizer: Tokenizer) -> str:

@@ -15,7 +15,7 @@ from typing import Any
 
 from ..errors import UserError, suggest
 from .chat import Message
-from .records import WrittenNumber
+from .records import WrittenNumber, check_nesting, too_deep
 
 MAX_MESSAGES = 100_000
 _ROLES = {
@@ -63,9 +63,9 @@ def read_transcript(text: str) -> list[Message] | None:
 
 
 def is_trained(message: Message) -> bool:
-    """Returns whether this is a turn of the assistant's that has a weight and says something."""
+    """Returns whether this is a turn of the assistant's that says something, unless its weight decides."""
     says = message["content"].strip() or "reasoning_content" in message or "tool_calls" in message
-    return message["role"] == "assistant" and "weight" not in message and bool(says)
+    return message["role"] == "assistant" and bool(message.get("weight", says))
 
 
 def read_text(value: Any, name: str) -> str:
@@ -82,9 +82,10 @@ def read_structure(value: Any, name: str, kind: type) -> Any:
         try:
             value = json.loads(text := value) if value.strip() else None
         except RecursionError:
-            raise UserError(f"{name} is nested too deeply.") from None
+            raise too_deep(name) from None
         except ValueError as error:
             raise UserError(f"{name} is not valid JSON ({error}): {text[:60]}") from error
+        check_nesting(value, name)
     if value and not isinstance(value, kind):
         raise UserError(f"{name} must be {'a list' if kind is list else 'an object'}, not {str(value)[:60]!r}.")
     return value or None
@@ -119,7 +120,7 @@ def _read_message(value: Any, name: str) -> Message:
     if (calls or thoughts) and role != "assistant":
         raise UserError(f"{name} has {'tool calls' if calls else 'reasoning'}, which only the assistant's turns may.")
 
-    message = {"role": role, "content": content}
+    message: Message = {"role": role, "content": content}
     if thoughts:
         message["reasoning_content"] = "\n".join(thoughts)
     if calls:  # Llama 3.1 takes the bare presence of the field for a call

@@ -8,6 +8,7 @@ import json
 import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -44,14 +45,15 @@ class Survey(Counts):
         return (
             f"{self.rows:,} rows, {self.cut:,} cut, {dropped:,} dropped{f' ({self.reasons()})' if dropped else ''};"
             f" {self.examples:,} examples with {self.tokens:,} tokens, {self.trained_tokens:,} of them trained"
-        )
+        ) + (f". {self.columns_left_out()}" if self.left_out else "")
 
 
 def survey(member: Loaded | Stream) -> Survey:
     """Reads and tokenizes every row, so a bad one raises here. Every host must call it, and each tokenizes a share."""
     if isinstance(member, Loaded):
-        found = Survey(rows=member.corpus.rows, cut=member.corpus.cut, dropped=member.corpus.dropped)
-        for example in member.corpus.examples:
+        corpus = member.corpus
+        found = Survey(rows=corpus.rows, cut=corpus.cut, dropped=corpus.dropped, left_out=corpus.left_out)
+        for example in corpus.examples:
             found.count(example)
         return found
     # In the files' own order, an error can give the number of its row.
@@ -111,12 +113,13 @@ def _read(stream: Stream, shuffle: Shuffle | None) -> tuple[Survey, bool]:
 
 
 def _add_up(shares: list[Survey]) -> Survey:
-    sums = {
+    sums: dict[str, Any] = {
         name: sum(getattr(share, name) for share in shares)
         for name in ("rows", "cut", "examples", "tokens", "trained_tokens")
     }
-    dropped = sum((collections.Counter(share.dropped) for share in shares), collections.Counter[str]())
-    return Survey(**sums, dropped=dropped, largest_id=max(share.largest_id for share in shares))
+    for name in ("dropped", "left_out"):
+        sums[name] = sum((collections.Counter(getattr(share, name)) for share in shares), collections.Counter[str]())
+    return Survey(**sums, largest_id=max(share.largest_id for share in shares))
 
 
 def _cache_file(stream: Stream) -> Path | None:
@@ -126,7 +129,8 @@ def _cache_file(stream: Stream) -> Path | None:
         return None
     parts = [stream.fingerprint(), stream.tokenizer.fingerprint(), stream.tokenizer.chat_template]
     code = [file.read_text("utf-8") for file in sorted(Path(__file__).parent.rglob("*.py"))]  # it decides what is kept
-    key = json.dumps([*parts, repr(options), repr(source.options), code])
+    rows = [source.split, source.commit, source.eval_share, source.held_out]
+    key = json.dumps([*parts, repr(options), repr(source.options), rows, code])
     return storage.cache_folder() / "counts" / hashlib.sha256(key.encode()).hexdigest()[:32]
 
 

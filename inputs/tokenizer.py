@@ -166,9 +166,8 @@ class Tokenizer:
             [tokenizers.AddedToken(token, normalized=False, special=self.template_writes(token)) for token in tokens]
         )
         copy = Tokenizer(backend, self._config, self._templates, self._sentencepiece, self.frames)
-        copy.new_tokens = {
-            each: backend.token_to_id(each) for each in tokens if self._backend.token_to_id(each) is None
-        }
+        ids = copy.added_tokens()
+        copy.new_tokens = {each: ids[each] for each in tokens if self._backend.token_to_id(each) is None}
         for token, index in copy.new_tokens.items():
             if not self.template_writes(token) and (text := backend.decode([index])).strip() != token.strip():
                 raise UserError(

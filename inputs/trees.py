@@ -78,8 +78,8 @@ def grow_tree(
 
 def branches(sequence: Sequence) -> Iterator[tuple[int, int]]:
     """Yields the start and stop of each stretch in which every token follows the one before it."""
-    forks = [] if sequence.positions is None else np.flatnonzero(np.diff(sequence.positions) != 1) + 1
-    return itertools.pairwise([0, *map(int, forks), len(sequence.tokens)])
+    forks = [] if sequence.positions is None else (np.flatnonzero(np.diff(sequence.positions) != 1) + 1).tolist()
+    return itertools.pairwise([0, *forks, len(sequence.tokens)])
 
 
 def cut_tree(tree: Sequence, length: int, keep: str) -> tuple[list[Sequence], bool]:

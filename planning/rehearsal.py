@@ -22,6 +22,7 @@ from .. import storage
 from ..errors import UserError
 from ..inputs.survey import Survey, survey
 from ..training import disk, memory
+from ..training.data_record import DataRecord
 from ..training.disk import DiskNeed, format_bytes
 from ..training.feed import check_largest_id, make_feeds
 from ..training.job import check_held_out_data, deadline_from_now, open_models
@@ -140,8 +141,8 @@ class Rehearsal:
             return surveys[key].examples
 
         try:
-            date = self.run_folder.date if self.run_folder else ""
-            feeds, self.steps = make_feeds(self.config, self.tokenizer, self.program, count=read_all, date=date)
+            record = self.run_folder.data if self.run_folder else DataRecord()
+            feeds, self.steps = make_feeds(self.config, self.tokenizer, self.program, record, count=read_all)
             for member in (member for feed in feeds.values() for member in feed.mixture.members):
                 read_all(member)
         except KeyboardInterrupt:

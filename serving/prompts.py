@@ -7,6 +7,7 @@ from ..inputs.chat import Message
 from ..inputs.codec import Conversation, codec_for
 from ..inputs.control_tokens import check_unicode
 from ..inputs.messages import read_messages
+from ..inputs.records import check_nesting
 from ..inputs.tokenizer import Tokenizer
 from ..inputs.turns import LostTools
 from .request import BadRequest
@@ -40,6 +41,7 @@ def encode_chat(
         raise BadRequest("chat_template_kwargs", f"cannot set {min(special)}.")
     add_generation_prompt = bool(template_kwargs.pop("add_generation_prompt", True))
     try:
+        check_nesting([messages, tools, template_kwargs], "the request")
         codec = codec_for(tokenizer)
         conversation = Conversation(read_messages(messages, "messages"), tools, template_kwargs)
         text = codec.prompt(conversation, add_generation_prompt, served=True)

@@ -16,6 +16,7 @@ from transformers import AutoTokenizer
 
 from meshlm.errors import UserError
 from meshlm.inputs.encoding import EncodeOptions, describe
+from meshlm.inputs.streams import hash_examples
 from meshlm.inputs.tokenizer import Tokenizer
 from meshlm.weights.hub import locate
 from meshlm.weights.tokenizer_files import find_tokenizer
@@ -198,6 +199,9 @@ def test_rows_that_teach_nothing_and_columns_that_are_left_out_are_shown(load):
         "4 read, 1 kept, 0 cut, 3 dropped (1 because the two answers are equal; 1 because an answer is blank; 1 because"
         " it is longer than data.max_length=40). Columns left out: id"
     ) in shown
+    for scored in (False, True):  # a run that version 0.1 began resumes with the examples that it had then
+        corpus, _ = load(rows, paired=True, max_length=40, scored=scored, keeps_rows=True)
+        assert hash_examples(corpus.examples) == "9fa55d7b5cbb7d5d"
 
 
 @pytest.mark.parametrize("add_bos", [False, True])

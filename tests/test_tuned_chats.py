@@ -14,8 +14,8 @@ from tiny import column, run, their_model, write_model
 import meshlm
 from meshlm.configs.loading import load_config
 from meshlm.errors import UserError
+from meshlm.training.data_record import DataRecord
 from meshlm.training.job import prepare
-from meshlm.training.run_folder import RunFolder
 
 
 def write_rows(file, rows):
@@ -90,7 +90,7 @@ def test_a_run_under_a_template_that_writes_the_date_resumes_on_a_later_day(sett
         job.folder.check_data(fingerprints(job))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(RunFolder, "date", "2001-09-09")
+        patch.setattr(DataRecord, "date", "2001-09-09")
         job = prepare(config, jax.devices()[:1])
         job.folder.claim(job.source, job.tokenizer, fingerprints(job))
         job.folder.release()

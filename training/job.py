@@ -13,6 +13,7 @@ from .. import hosts, runtime
 from ..configs.loading import plain
 from ..errors import UserError, check_choice
 from ..inputs.sampling import sample_texts
+from ..inputs.sources import has_eval
 from ..inputs.tokenizer import Tokenizer
 from ..inputs.tokenizer_training import train_tokenizer
 from ..layers.forms import describe_formats
@@ -46,7 +47,7 @@ class Job:
     reference: Source | None
     tokenizer: Tokenizer
     program: Program
-    feeds: dict[str, Feed]  # by config key: data.train, and data.eval where it is set
+    feeds: dict[str, Feed]  # by config key: data.train, and data.eval where there are held-out rows
     steps: int | None  # None where a stream's end decides
     schedule: Callable[[int], float]
     deadline: float | None  # by time.monotonic
@@ -59,8 +60,8 @@ def deadline_from_now(config: ConfigDict) -> float | None:
 
 
 def check_held_out_data(config: ConfigDict) -> None:
-    if not config.data.eval and (config.eval.only or "eval_" in config.checkpoint.best):
-        raise UserError(f"{'eval.only' if config.eval.only else 'checkpoint.best'} needs data.eval.")
+    if not has_eval(config.data) and (config.eval.only or "eval_" in config.checkpoint.best):
+        raise UserError(f"{'eval.only' if config.eval.only else 'checkpoint.best'} needs data.eval or data.eval_share.")
 
 
 def prepare(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> Job:
@@ -88,7 +89,7 @@ def prepare(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> 
     downloads = download_needs(sources)
     # Each host asks the hub for itself, and one that gets no answer takes the commit in its cache.
     hosts.check_same({f"the commit of {each.name}": each.folder.name for each in repositories(sources) if each.remote})
-    feeds, steps = make_feeds(config, tokenizer, program, count=folder.count_examples, date=folder.date)
+    feeds, steps = make_feeds(config, tokenizer, program, folder.data)
     check_room(downloads + checkpoint_needs(config, program, folder.path, steps))
     if not config.eval.only:
         check_fit(program, feeds["data.train"].shapes.fitted[-1].tokens)

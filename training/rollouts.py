@@ -95,7 +95,9 @@ class Rollouts:
         written = self._generate([(repeated[at].tokens[:-1].tolist(), seeds[at]) for at in own], params)
         results = dict(each for part in hosts.gather(list(zip(own, written, strict=True))) for each in part)
         completions = [
-            Completion(prompt.origin, *results[at], open_reasoning(self._tokenizer, prompt.tokens[:-1].tolist()))
+            Completion(prompt.origin, *results[at])._replace(
+                prefix=open_reasoning(self._tokenizer, prompt.tokens[:-1].tolist())
+            )
             for at, prompt in enumerate(repeated)
             if prompt.origin
         ]

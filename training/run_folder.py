@@ -1,6 +1,6 @@
 """A run's folder: whose it is, and what it needs to be resumed.
 
-config.json      the config, the format's version, and the data's fingerprints and counts
+config.json      the config, the format's version, and the data's fingerprints, counts and hub commits
 metrics.jsonl    tensorboard/    completions.jsonl (samples of the rollouts)
 checkpoints/     model/ (the architecture)    tokenizer/
 reference/       the reference or teacher, or its log-probabilities
@@ -9,7 +9,6 @@ kept/            a file for each step that checkpoint.keep leaves alone
 base/            an adapter's base, if that is a step of a run that could not be told to keep it
 """
 
-import datetime
 import functools
 import logging
 import re
@@ -21,8 +20,6 @@ from .. import hosts, storage
 from ..configs import base
 from ..configs.loading import flatten, plain
 from ..errors import UserError
-from ..inputs.streams import Stream
-from ..inputs.survey import count_examples
 from ..inputs.tokenizer import Tokenizer
 from ..layers.forms import Forms
 from ..weights import marks
@@ -30,6 +27,7 @@ from ..weights.checkpoints import keep_step, saved_steps
 from ..weights.hub import read_json
 from ..weights.sources import Source, is_ours
 from . import function_marks, reward_marks, source_marks
+from .data_record import DataRecord
 from .objective import make_objective
 from .rewards import reward_model_names
 from .sharing import PROBE_PREFIX, check_shared
@@ -41,7 +39,8 @@ MAY_CHANGE = re.compile(
     r"run_dir|platform|(mesh|log|wandb|checkpoint|eval|serve|sampling)\..*|optimizer\.offload|quant\.kv_cache|prune\.format"
     r"|train\.(steps|epochs|microbatch_tokens|shapes|pipeline_rows|max_skipped|time_limit|emulate)"
     r"|model\.(dtype|attention|matmul|tiles|block_q|block_k|remat|offload|head_chunk|mlp_chunk)"
-    r"|data\.(train|eval)(_split)?|data\.(share_prefixes|stream_bytes|max_row_bytes|shuffle_tokens|ignore_columns)"
+    r"|data\.(train|eval)(_split)?"
+    r"|data\.(share_prefixes|stream_bytes|encoding|max_row_bytes|shuffle_tokens|ignore_columns)"
 )
 _BEFORE_A_RUN = ("plan.json", storage.LOCK_FILE, ".config.json.partial")  # from a plan, or a job killed as it began
 # What a run that was begun by version 0.1 goes on with. Adafactor's state has other shapes under today's defaults.
@@ -55,7 +54,6 @@ class RunFolder:
             raise UserError("run_dir is empty; it must be the path of a folder, or gs://BUCKET/PATH.")
         self.path, self._config = storage.path(config.run_dir, "run_dir"), config
         self._saved: dict[str, Any] = {}
-        self._counts: dict[str, int] = {}  # the examples in an epoch of each stream that was counted, by config key
         self._lock: storage.FileLock | storage.Lease | None = None
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"run_dir: {self.path} is a file; it must be a folder.")
@@ -70,12 +68,12 @@ class RunFolder:
                 metrics.exists() and b'"step"' in metrics.read_bytes()
             ):  # else there is nothing to lose
                 self._saved = read_json(self.path / "config.json")
-                self._counts = dict(self._saved.get("counts", {}))
                 self._check_config()
                 self._check_code()
                 self._check_reward_models()
         elif not all(file.name in _BEFORE_A_RUN or PROBE_PREFIX in file.name for file in storage.children(self.path)):
             raise UserError(f"run_dir: {self.path} holds files that are not a run's. Choose an empty or new folder.")
+        self.data = DataRecord(self._saved, self.path)
 
     def claim(
         self, source: Source, tokenizer: Tokenizer, fingerprints: dict[str, str], forms: Forms | None = None
@@ -88,7 +86,7 @@ class RunFolder:
         examples = {f"the examples of {key}": value for key, value in fingerprints.items()}
         steps = {"the latest checkpoint": self.step, "the step of model.source": source.step}
         versions = {f"the version of {key}": reward_marks.version(each) for key, each in self.reward_models.items()}
-        hosts.check_same(settings | examples | steps | versions | {"the date": self.date})
+        hosts.check_same(settings | examples | steps | versions | {"the date": self.data.date})
         if not self.step:
             files = [source_marks.files_of(key, path) for key, path in self._places.items()]
             files += [source.adapter.base.files] if source.adapter and forms.lora else []
@@ -96,30 +94,21 @@ class RunFolder:
             marks.read_together(file for each in files for file in each.values())
         hosts.on_first(lambda: self._take(source, tokenizer, before | fingerprints, forms))
 
-    def count_examples(self, stream: Stream) -> int:
-        """Returns the examples in one epoch of a stream, which a run counts once. `check_data` refuses other data."""
-        if (key := stream.source.key) not in self._counts:
-            self._counts[key] = count_examples(stream)
-        return self._counts[key]
-
     def check_data(self, fingerprints: dict[str, str]) -> dict[str, str]:
         """Refuses other data than the run had, and returns the fingerprints that it knew."""
         before = self._saved.get("fingerprints", fingerprints)
         for key, fingerprint in fingerprints.items():
             if before.get(key, fingerprint) != fingerprint:
-                raise self._another_run(f"{key} gives other examples than it had")
+                error = self._another_run(f"{key} gives other examples than it had")
+                if not self.data.is_first_version(key):
+                    raise error
+                raise UserError(
+                    f"{error} If the data is as it was, this version reads it differently (see CHANGELOG.md): go on"
+                    f" from the run's weights, with --model={self.path} and a new run_dir."
+                )
             if key not in before and self._config.objective.precompute_reference:
                 raise self._another_run(f"{key} was not there when the reference scored the data")
         return before
-
-    @functools.cached_property
-    def date(self) -> str:
-        """The day on which the run began, which its chat template takes for today. All hosts must ask for it."""
-        # An older run does not record it, but wrote its tokenizer on that day.
-        written = self.path / "tokenizer" / "tokenizer_config.json"
-        began = storage.modified(written) if self._saved and "date" not in self._saved and written.exists() else None
-        day = datetime.date.today() if began is None else datetime.date.fromtimestamp(began)
-        return hosts.gather(self._saved.get("date", day.isoformat()))[0]
 
     @property
     def has_trained(self) -> bool:
@@ -178,8 +167,7 @@ class RunFolder:
         paths = {key: source_marks.make_entry(key, path, earlier.get(key)) for key, path in self._places.items()}
         settings = {
             "fingerprints": fingerprints,
-            "counts": self._counts,
-            "date": self.date,
+            **self.data.as_json(),
             "paths": earlier | paths,
             "code": self._code,
             "began_adapted": self.began_adapted(source),

@@ -7,6 +7,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, MutableMapping
+from typing import Any
 
 import numpy as np
 
@@ -109,7 +110,7 @@ def _take(
     listed = config.values.get("trainable_token_indices") or {}
     if not isinstance(listed, dict):
         listed = {module: listed} if is_embedding else {}
-    ids = next((each for name, each in listed.items() if module.endswith(name)), [])
+    ids: Any = next((each for name, each in listed.items() if module.endswith(name)), [])
     if not isinstance(ids, list) or not all(type(index) is int for index in ids):
         raise UserError(f"{config.place}: trainable_token_indices must give lists of token ids, not {ids!r}.")
     rows = tensors.pop(f"{module}.{ROWS}", None)

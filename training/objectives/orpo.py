@@ -24,7 +24,7 @@ def build(config: ConfigDict) -> Objective:
     beta, train_prompt = config.objective.beta, config.objective.train_prompt
 
     def prepare(examples: list[Example]) -> tuple[list[Example], Mapping[str, Any]]:
-        starts = [np.argmax([*chosen.trained, True]) for chosen, _ in examples]
+        starts = [int(np.argmax([*chosen.trained, True])) for chosen, _ in examples]
         if train_prompt:
             examples = [
                 (_with_trained_prompt(chosen, start), rejected)
