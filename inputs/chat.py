@@ -31,6 +31,10 @@ class Refused(UserError):
     """The template is not valid, or raised an error on this conversation."""
 
 
+class JsonText(str):
+    """Text that is JSON already, and that `tojson` writes as it is."""
+
+
 class ChatTemplate:
     """A Jinja template with the variables that it sees beside the messages: special tokens, tools and options."""
 
@@ -170,6 +174,8 @@ def _tojson(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    if isinstance(value, JsonText):
+        return str(value)
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

@@ -26,6 +26,7 @@ _ODD = re.compile(
     | [{_ACCENTED}]{{3}}(?<!ääö)(?<!ééé) | ^[{_ACCENTED}]{{2}}$ | [¡-¿]{{3}}   # another script
     | [a-z][À-ÖØ-Þ] | [ÂÃ](?![A-Za-z]) | â€                                    # a part of a UTF-8 character
     | õ(?!e) | ì[a-z] | [øæ].{{,9}}[áíì] | [áíì].{{,9}}[øæ]                    # Hungarian and Czech in cp1250
+    | [a-z]ñ$                                                                  # and Polish
     """,
     re.VERBOSE,
 )

@@ -102,8 +102,8 @@ class Codec:
 
     def _prepare(self, conversation: Conversation) -> tuple[TurnWriter, list[Message]]:
         tools = self.tokens.escape(conversation.tools)
-        variables = on_date(conversation.date) | self.tokens.escape(dict(conversation.variables))
-        template = self._tokenizer.template(tools, variables)
+        variables = self.tokens.escape(dict(conversation.variables))
+        template = self._tokenizer.template(tools, on_date(conversation.date) | variables)
         dialect, endings = self._learnt[template.source]
         messages = []
         for message in conversation.messages:
@@ -111,7 +111,7 @@ class Codec:
             for token in self.stop_tokens if by_assistant else ():  # the template writes the end of the turn itself
                 content = content.rstrip().removesuffix(token) if content.rstrip().endswith(token) else content
             messages.append(self.tokens.escape(message | {"content": content}, by_assistant))
-        return TurnWriter(template, dialect, endings, tools), messages
+        return TurnWriter(template, dialect, endings, tools or [], variables), messages
 
     def _check(self, conversation: Conversation, use: _Use, argument: int) -> None:
         """A short piece, such as "4", may be in a rendering by chance. So each shape is also written with marks."""

@@ -5,10 +5,11 @@ A column that carries content is used, or the row is refused. Bookkeeping is lef
 
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..errors import UserError, suggest
+from .bookkeeping import Used, belongs_in_prompt, carries_content, is_copy, is_media, texts_in
 from .records import Repeated
 from .token_rows import ID_COLUMNS
 
@@ -30,38 +31,7 @@ COLUMNS = {
 CANONICAL = {alias: name for name, aliases in COLUMNS.items() for alias in (name, *aliases)}
 _LEADING = {"text", "messages", "prompt", "instruction"}  # each can hold what the model is asked
 _ANSWERS = {"completion", "chosen", "rejected"}
-
-_MEDIA = re.compile(r"(image|img|audio|video)s?(_(url|path|file|bytes)s?)?|pixel_values")
-# By the last word of a name. These carry content however short they are.
-_CONTENT_NAMES = {
-    *("answers", "choices", "document", "documents", "explanation", "hint", "options", "passage", "passages", "query"),
-    *("rationale", "reasoning", "replies", "children", "reply", "schema", "solution", "summary", "target", "thinking"),
-}
-# These are bookkeeping, unless they hold more than a title's worth of prose.
-_BOOKKEEPING_NAMES = {
-    *("annotator", "at", "author", "by", "category", "categories", "dataset", "date", "difficulty", "domain", "file"),
-    *(
-        "filename",
-        "id",
-        "label",
-        "labels",
-        "lang",
-        "language",
-        "level",
-        "licence",
-        "license",
-        "model",
-        "name",
-        "origin",
-    ),
-    *("path", "rating", "reviewer", "score", "source", "split", "status", "subject", "subset", "tag", "tags", "time"),
-    *("timestamp", "title", "topic", "type", "url", "version"),
-}
-_METADATA_NAMES = {"meta", "metadata", "info"}
-_TITLE_WORDS = 40
-_PROSE_WORDS = 3
-_WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]{1,3}|[^\s\u0e00-\u0e7f\u3040-\u9fff]+")  # some scripts have no spaces
-_COPIED_SHARE = 0.8  # of a column's words. UltraChat's prompt is its first message, before that was tidied
+_NAMED_COLUMNS = 40  # in one error
 
 
 class Columns:
@@ -73,16 +43,19 @@ class Columns:
         self._stored = _by_plain_name(values)
         self._ignored = {name.strip().lower() for name in ignored}
         self._used: set[str] = set()
+        self._nested: set[str] = set()  # the fields of objects that `mapping` leads into, by their dotted names
         self._found: dict[str, tuple[str, Any]] = {}  # by our name: the stored column, and the value
         for ours, theirs in mapping.items():
             self._found[CANONICAL[ours]] = self._follow(theirs)
+        named = set(self._found)
         mapped = {column for column, _ in self._found.values()}
         # A mapped column must not lose to one that is merely present.
         displaced = _LEADING if self._found.keys() & _LEADING else set()
-        self._ignored |= {alias for alias, name in CANONICAL.items() if name in self._found} - mapped
+        replaced = {alias for alias, name in CANONICAL.items() if name in self._found.keys() & _ANSWERS}
+        self._ignored |= (replaced | self._found.keys()) - mapped
         for alias, name in CANONICAL.items():
             is_free = alias in self._stored and alias not in mapped | self._ignored and name not in displaced
-            if is_free and (name not in self._found or is_empty(self._found[name][1])):
+            if is_free and name not in named and (name not in self._found or is_empty(self._found[name][1])):
                 self._found[name] = alias, self._stored[alias]
 
     def __contains__(self, name: str) -> bool:
@@ -114,42 +87,40 @@ class Columns:
         """Leaves out columns that serve another objective, such as `rejected` in SFT."""
         self._ignored |= {self._found[name][0] for name in names if name in self._found}
 
-    def account(self, used: Any, prompt_only: bool = False) -> tuple[str, ...]:
-        """Returns the columns that are left out, and refuses the row if one carries content.
+    def account(self, used: Used, prompt_only: bool = False) -> tuple[str, ...]:
+        """Returns the columns that are left out, and refuses the row if any carries content.
 
-        `used` holds the texts that reach the model. With `prompt_only`, answers and unknown columns are for rewards.
+        With `prompt_only`, those that do not belong in a prompt are for the rewards.
         """
-        unused = [column for column in self._stored if column not in self._used]
-        for column in unused:
-            value = self._stored[column]
-            if column in self._ignored or is_empty(value):
-                continue
-            if _MEDIA.fullmatch(column):
-                raise UserError(
-                    f"the column {column} holds images, audio or video, which are not supported. {_hint(column)}"
-                )
-            if prompt_only and CANONICAL.get(column, "completion") in _ANSWERS:
-                continue
-            if _carries_content(column, value) and not _is_copy(column, value, used):
-                shown, read = (
-                    next(_texts(value), "") or str(value),
-                    [name for name in self._stored if name in self._used],
-                )
-                raise UserError(
-                    f"the column {column} ({shown[:40]!r}) would be left out, as this row is read from"
-                    f" {', '.join(read)}. To train on it, map it with data.columns, as in {_example(column, read)}, or"
-                    f" build the row with data.format. {_hint(column)}"
-                )
-        return () if prompt_only else tuple(unused)
+        unused = {column: value for column, value in self._stored.items() if column not in self._used}
+        filled = [column for column, value in unused.items() if column not in self._ignored and not is_empty(value)]
+        if media := [column for column in filled if is_media(column)]:
+            raise UserError(
+                f"the column {media[0]} holds images, audio or video, which are not supported. {_hint(media)}"
+            )
+        filled = [column for column in filled if not prompt_only or belongs_in_prompt(column)]
+        filled = [column for column in filled if column in CANONICAL or carries_content(column, unused[column])]
+        if lost := [column for column in filled if not is_copy(column, unused[column], used)]:
+            shown = next(texts_in(unused[lost[0]]), "") or str(unused[lost[0]])
+            more = f", and so would {', '.join(lost[1:_NAMED_COLUMNS])}" if lost[1:] else ""
+            read = [column for column in self._stored if column in self._used]
+            raise UserError(
+                f"the row is read from {', '.join(read)}, so the column {lost[0]} ({shown[:40]!r}) would be left"
+                f" out{more}. To train on it, map it with data.columns, as in {_example(lost[0], read)}, or build the"
+                f" row with data.format. {_hint(lost)}"
+            )
+        return () if prompt_only else tuple(column for column in unused if column not in self._nested)
 
     def unrecognised(self, need: str, wanted: Collection[str] = ()) -> UserError:
         """Returns the error for a row that lacks what `need` says, with a guess at which of `wanted` is misspelt."""
         stored = {
             name: self._stored[name.strip().lower()] for name in self._names if name.strip().lower() in self._stored
         }
-        has = ", ".join(f"{name} (null)" if _is_null(value) else name for name, value in list(stored.items())[:40])
+        has = ", ".join(
+            f"{name} (null)" if _is_null(value) else name for name, value in list(stored.items())[:_NAMED_COLUMNS]
+        )
         wanted = wanted or [alias for alias, name in CANONICAL.items() if name not in self]
-        unknown = [column for column in self._stored if column not in CANONICAL][:40]
+        unknown = [column for column in self._stored if column not in CANONICAL][:_NAMED_COLUMNS]
         near = [f" Unknown column {column}.{hint}" for column in unknown if (hint := suggest(column, wanted))]
         mapping = "data.columns maps our names to others, as in prompt=NAME,completion=NAME."
         return UserError(f"{need}; this row has: {has}.{''.join(near[:2])} {mapping}")
@@ -157,14 +128,19 @@ class Columns:
     def _follow(self, path: str) -> tuple[str, Any]:
         """Returns the column and the value that a name stands for. Dots lead into objects and lists."""
         name = path.strip().lower()
-        column, *steps = [name] if name in self._stored else name.split(".")
+        column, *steps = [name] if name in self._stored.keys() - self._nested else name.split(".")
         if column not in self._stored:
-            hint = suggest(path, self._names) or f" It has: {', '.join(self._names[:40])}."
+            hint = suggest(path, self._names) or f" It has: {', '.join(self._names[:_NAMED_COLUMNS])}."
             raise UserError(f"data.columns names the column {path!r}, which this row lacks.{hint}")
         value = self._stored[column]
-        for step in steps:
+        for depth, step in enumerate(steps):
             if isinstance(value, dict) and step in (fields := {str(key).lower(): item for key, item in value.items()}):
-                value = fields[step]
+                value, prefix = fields[step], ".".join([column, *steps[:depth]])
+                # The fields beside it are accounted for as columns are.
+                beside = {f"{prefix}.{key}": item for key, item in fields.items()}
+                self._stored |= beside
+                self._nested |= beside.keys()
+                self._ignored.add(f"{prefix}.{step}")
             elif isinstance(value, list) and re.fullmatch(r"-?\d+", step):
                 value = value[int(step)] if -len(value) <= int(step) < len(value) else None  # as an empty cell
             elif value is not None:
@@ -202,43 +178,6 @@ def _by_plain_name(values: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def _carries_content(column: str, value: Any) -> bool:
-    last_word = ["", *re.findall(r"[a-z]+", column)][-1]
-    if column in CANONICAL or column in _CONTENT_NAMES:
-        return True
-    if last_word in _METADATA_NAMES:
-        return False
-    if last_word in CANONICAL.keys() - {"chosen", "rejected"} | _CONTENT_NAMES and any(map(str.strip, _texts(value))):
-        return True
-    least = _TITLE_WORDS if last_word in _BOOKKEEPING_NAMES else _PROSE_WORDS
-    return any(len(_WORD.findall(text, 0, 100 * least)) >= least for text in _texts(value))
-
-
-def _is_copy(column: str, value: Any, used: Any) -> bool:
-    """Returns whether a column only repeats what reaches the model, or like Alpaca's `text` is a rendering of it."""
-    own, others = list(_texts(value)), list(_texts(used))
-    if column == "text" and own and all(word in own[0] for text in others for word in text.split()[:20]):
-        return True
-    if len(own) == 1 and own[0].strip() in map(str.strip, others):
-        return True
-    words = [word for text in own for word in re.findall(r"\w+", text.casefold())]
-    if len(words) < _PROSE_WORDS and CANONICAL.get(column) not in _LEADING | {"input"}:
-        return False  # so few may be there by chance
-    known = {word for text in others for word in re.findall(r"\w+", text.casefold())}
-    return bool(words) and sum(word in known for word in words) >= _COPIED_SHARE * len(words)
-
-
-def _texts(value: Any) -> Iterator[str]:
-    """Yields the texts in a value, without the roles of any messages."""
-    if isinstance(value, dict):
-        value = [item for name, item in value.items() if name not in ("role", "from")]
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from _texts(item)
-    elif isinstance(value, str):
-        yield value
-
-
 def _example(column: str, used: Collection[str]) -> str:
     """Returns a likely `data.columns` for a row in which `column` would be left out."""
     if "text" in used:
@@ -246,5 +185,5 @@ def _example(column: str, used: Collection[str]) -> str:
     return f"instruction=prompt,input={column}" if "prompt" in used else f"input={column}"
 
 
-def _hint(column: str) -> str:
-    return f"To leave it out, add --config.data.ignore_columns={column}."
+def _hint(columns: list[str]) -> str:
+    return f"To leave it out, add --config.data.ignore_columns={','.join(columns[:_NAMED_COLUMNS])}."

@@ -10,9 +10,8 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from ..errors import UserError
-from .chat import GENERATION_END, ChatTemplate, Message, Refused, common_length
-from .messages import JoinedParts, read_structure
+from .chat import GENERATION_END, ChatTemplate, JsonText, Message, Refused, common_length
+from .messages import JoinedParts
 
 # Letters only, so that `tojson` and `trim` leave them alone.
 _A, _B, _C, _D = (f"MeshlmProbe{letter}qz" for letter in "ABCD")
@@ -59,7 +58,7 @@ class Dialect:
         if self.content_as_parts:
             message["content"] = [{"type": "text", "text": message["content"]}]
         elif self.quotes_results and message["role"] == "tool":
-            message["content"] = _as_object(message["content"])
+            message["content"] = _marked_if_json(message["content"])
         if "tool_calls" in message and self.null_beside_calls:
             message["content"] = message["content"] or None
         if "tool_calls" in message and self.arguments_as_text:
@@ -169,10 +168,10 @@ def _render(template: ChatTemplate, dialect: Dialect, messages: Collection[Messa
         return ""
 
 
-def _as_object(text: str) -> object:
+def _marked_if_json(text: str) -> str:
     try:
-        return (read_structure(text, "a result", object) or text) if text.lstrip().startswith(("{", "[")) else text
-    except UserError:
+        return JsonText(text) if isinstance(json.loads(text), dict | list) else text
+    except (ValueError, RecursionError):
         return text
 
 

@@ -239,7 +239,7 @@ def _read(record: Record, tokenizer: Tokenizer, options: EncodeOptions) -> _Read
         if example := parse_ids(record.values, options.paired, train_all and not options.joined, columns):
             return _Read(example)
         row = parse_row(record.values, options.paired, templated, columns, options.ignored)
-        if not options.keeps_rows and (reason := row.reason_to_drop):
+        if (reason := row.reason_to_drop) and not (options.keeps_rows and row.prompt != []):
             return _Read((), row.left_out, reason)
         if isinstance(row.prompt, str):
             return _Read(_write_plain(row.prompt, row.answers, _eos(tokenizer), train_all), row.left_out)

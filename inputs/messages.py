@@ -22,16 +22,19 @@ _ROLES = {
     "system": ("system",),
     "developer": ("developer",),
     "user": ("user", "human", "prompter"),
-    "assistant": ("assistant", "gpt", "chatgpt", "bot", "model", "function_call"),
+    "assistant": ("assistant", "gpt", "chatgpt", "bot", "bing", "bard", "model", "function_call"),
     "tool": ("tool", "observation", "function", "function_response", "ipython"),
 }
 _ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases}
-_REASONING = ("reasoning_content", "thinking", "reasoning")
+_REASONING = ("reasoning_content", "thinking", "reasoning", "thought")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_CALL_FIELDS = ("id", "call_id", "type", "index", "function", "name")
 _WEIGHTS = ("weight", "train", "training", "loss_mask")
 _MEDIA = ("image", "images", "image_url", "audio", "video")
 _BRANCHES = ("replies", "children")
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+_OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_NAMES_A_ROLE = re.compile(rf"""["']role["']\s*:|["']from["']\s*:\s*["']({"|".join(_ROLE_OF)})["']""", re.IGNORECASE)
 
 
 class JoinedParts(str):
@@ -46,6 +49,13 @@ def read_messages(value: Any, name: str) -> list[Message]:
     if len(messages) > MAX_MESSAGES:
         raise UserError(f"{name} has {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}.")
     return [_read_message(message, f"message {number} of {name}") for number, message in enumerate(messages, 1)]
+
+
+def holds_messages(value: Any) -> bool:
+    """Returns whether a value is messages, or is them as text, as in a table's cell. Other JSON may be an answer."""
+    if isinstance(value, str):
+        return bool(_OPENS_MESSAGES.match(value) and _NAMES_A_ROLE.search(value))
+    return isinstance(value, list | dict)
 
 
 def read_transcript(text: str) -> list[Message] | None:
@@ -99,7 +109,8 @@ def _read_message(value: Any, name: str) -> Message:
         fields["content"] = fields.pop("text")
     speaker = str(fields.pop("role", fields.pop("from", ""))).strip().lower()
     said = {"content", "value", "tool_calls", "function_call", "refusal", *_REASONING}
-    if not speaker or (not said & fields.keys() and any(isinstance(item, str) for item in fields.values())):
+    says_nothing = not said & {*fields, *(str(field).lower() for field in value)}
+    if not speaker or (says_nothing and fields.keys() - {"name", "tool_call_id"}):
         raise UserError(f"{name} needs role and content (or from and value), but has: {', '.join(value)}.")
     if speaker not in _ROLE_OF:
         hint = suggest(speaker, _ROLE_OF) or f" The roles are {', '.join(_ROLES)}."
@@ -157,7 +168,7 @@ def _read_content(content: Any, role: str, name: str) -> tuple[str, list[str]]:
 def _part_type(part: Any) -> str | None:
     if not isinstance(part, dict):
         return None
-    kind = part.get("type") or ("text" if part.keys() == {"text"} else None)
+    kind = part.get("type") or ("text" if "text" in part and part.keys() <= {"text", "type", "cache_control"} else None)
     return kind if isinstance(kind, str) else None
 
 
@@ -167,8 +178,11 @@ def _read_call(call: Any, name: str) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise UserError(f"each tool call in {name} must be an object with the function's name and arguments.")
     # OpenAI sends and stores the arguments as JSON text, which templates would quote a second time.
-    given = _first(function, ("arguments", "parameters", "args"))
-    arguments = read_structure(given, f"the arguments of a tool call in {name}", dict) or {}
+    given = _first(call | function, ("arguments", "parameters", "args", "input"))
+    unknown = [field for field, item in (call | function).items() if item and field not in _CALL_FIELDS]
+    if given is None and unknown:
+        raise UserError(f"a tool call in {name} has {unknown[0]}, but no arguments. Rename that field to arguments.")
+    arguments = read_structure(given, f"the arguments of a tool call in {name}", object) or {}
     rest = {field: item for field, item in call.items() if item is not None and (is_nested or field == "id")}
     ordered = {field: None for field in function if field in ("name", "arguments")}  # some templates write it whole
     return {"type": "function", **rest, "function": ordered | {"name": function["name"], "arguments": arguments}}

@@ -1,18 +1,19 @@
 """Recognises the form of a row, and brings every form to one of three: text, a conversation, or prompt and answers."""
 
 import dataclasses
-import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..errors import UserError
+from .bookkeeping import Used
 from .chat import Message, common_length
 from .columns import Columns, is_empty
-from .messages import is_trained, read_messages, read_structure, read_text, read_transcript
+from .messages import holds_messages, is_trained, read_messages, read_structure, read_text, read_transcript
 
 Turns = str | list[Message]
 _FORMS = "text; messages; prompt and completion; instruction and output; or chosen and rejected"
-_MESSAGES_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_VERDICTS = ("label", "kto_tag", "is_correct", "correct")  # columns that may say that an answer is a bad one
+_BAD = ("false", "0", "0.0", "-1", "no", "bad", "wrong", "incorrect", "rejected")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Row:
     @property
     def reason_to_drop(self) -> str | None:
         """Why the row has nothing to teach, if that is so."""
+        if self.prompt == []:
+            return "the conversation is empty"
         if not all(each.strip() if isinstance(each, str) else any(map(is_trained, each)) for each in self.answers):
             return "an answer is blank"
         return "the two answers are equal" if len(self.answers) == 2 and self.answers[0] == self.answers[1] else None
@@ -42,14 +45,15 @@ def parse_row(
     """`paired` asks for two answers. `templated` turns a plain-string prompt and its answers into messages."""
     stored = Columns(values, columns, ignored)
     row = read_row(stored, paired, templated)
-    label = stored.stored("label")
-    is_bad = str(label).strip().lower() in ("false", "0", "0.0", "-1", "no")
-    if is_bad and not paired and (row.answers or isinstance(row.prompt, list)):
-        raise UserError(
-            f"label is {label!r}, which marks the answer as a bad one, and it would be trained as a good one. Filter"
-            " such rows out, or if the column means something else, add --config.data.ignore_columns=label."
-        )
-    return dataclasses.replace(row, left_out=stored.account(used=(row.prompt, row.answers)))
+    used = _used(row, stored)
+    for column in _VERDICTS if used.answers and not paired else ():
+        verdict = stored.stored(column)
+        if str(verdict).strip().lower() in _BAD and not (isinstance(verdict, str) and verdict in used.answers):
+            raise UserError(
+                f"{column} is {verdict!r}, which marks the answer as a bad one, and it would be trained as a good one."
+                f" Filter such rows out, or if it means something else, add --config.data.ignore_columns={column}."
+            )
+    return dataclasses.replace(row, left_out=stored.account(used))
 
 
 def parse_prompt(
@@ -67,8 +71,10 @@ def parse_prompt(
         row = Row(read_text(stored["text"], "text"))
     else:
         raise stored.unrecognised("a row needs a prompt, instruction, question, messages or text")
+    if row.prompt == []:
+        raise UserError("the conversation has no messages before its answer.")
     stored.set_aside("messages")
-    stored.account(used=(row.prompt, row.answers), prompt_only=True)
+    stored.account(_used(row, stored), prompt_only=True)
     return dataclasses.replace(row, answers=())
 
 
@@ -102,6 +108,18 @@ def read_row(stored: Columns, paired: bool, templated: bool) -> Row:
     return _with_context(stored, prompt, answers, templated)
 
 
+def _used(row: Row, stored: Columns) -> Used:
+    if isinstance(row.prompt, str):
+        return Used(context=row.prompt, answers=row.answers)
+    messages = row.prompt + [message for answer in row.answers for message in answer]
+    first = len(row.prompt) if row.answers else 0
+    answers = [message for message in messages[first:] if message["role"] == "assistant"]
+    context = messages[:first] + [message for message in messages[first:] if message["role"] != "assistant"]
+    said = [message.get(part, "") for message in answers for part in ("content", "reasoning_content", "tool_calls")]
+    is_conversation = any(isinstance(stored.peek(name), list | str) for name in ("messages", "chosen"))
+    return Used([message["content"] for message in context], said, is_conversation)
+
+
 def _with_context(stored: Columns, prompt: Turns, answers: list[Turns], templated: bool) -> Row:
     """Returns the row with its system text, history and tools."""
     history = _history(stored)
@@ -111,15 +129,18 @@ def _with_context(stored: Columns, prompt: Turns, answers: list[Turns], template
         gap = "\n\n" if "prompt" not in stored and _prompt(stored, templated) else ""
         return Row((f"{system}\n\n" if system else "") + f"{prompt}{gap}", tuple(answers))
     messages = history + _as_messages(prompt, "user")
-    if not messages:
+    if not messages and answers:
         raise UserError("the conversation has no messages before its answer.")
-    if messages[0]["role"] != "system" and (system := read_text(stored.get("system", ""), "system")):
+    if messages and messages[0]["role"] != "system" and (system := read_text(stored.get("system", ""), "system")):
         messages = [{"role": "system", "content": system}, *messages]
-    tools = read_structure(stored.get("tools"), "tools", list)
-    if tools and stored.stored("tools") is None:  # OpenAI's older `functions` lack the wrapper
+    tools = [
+        read_structure(each, "each tool", dict) for each in read_structure(stored.get("tools"), "tools", list) or []
+    ]
+    tools = [each for each in tools if each]
+    if stored.stored("tools") is None:  # OpenAI's older `functions` lack the wrapper
         tools = [each if "function" in each else {"type": "function", "function": each} for each in tools]
     variables = read_structure(stored.get("chat_template_kwargs"), "chat_template_kwargs", dict)
-    return Row(messages, tuple(_as_messages(answer or "", "assistant") for answer in answers), tools, variables)
+    return Row(messages, tuple(_as_messages(answer or "", "assistant") for answer in answers), tools or None, variables)
 
 
 def _prompt(stored: Columns, templated: bool) -> Turns | None:
@@ -139,7 +160,7 @@ def _pair(stored: Columns, templated: bool) -> tuple[Turns, list[Turns], bool]:
     if templated and isinstance(chosen, str) and isinstance(rejected, str):
         first, second = read_transcript(chosen), read_transcript(rejected)
         chosen, rejected = (first, second) if first and second else (chosen, rejected)
-    has_turns = isinstance(stored.peek("prompt"), list) or _MESSAGES_IN_A_CELL.match(str(stored.peek("prompt"))[:99])
+    has_turns = holds_messages(stored.peek("prompt"))
     if isinstance(chosen, list) and isinstance(rejected, list) and chosen and rejected:
         prompt = _turns(stored, "prompt") if has_turns else None
         if isinstance(prompt, list) and chosen[: len(prompt)] == prompt == rejected[: len(prompt)]:
@@ -176,7 +197,7 @@ def _as_messages(turns: Turns, role: str) -> list[Message]:
 
 def _turns(stored: Columns, name: str) -> Turns:
     value = stored.get(name, "")
-    if isinstance(value, list | dict) or (isinstance(value, str) and _MESSAGES_IN_A_CELL.match(value)):
+    if holds_messages(value):
         return read_messages([value] if isinstance(value, dict) else value, name)
     return read_text(value, name)
 

@@ -24,6 +24,7 @@ from .text import Text
 
 log = logging.getLogger(__name__)
 HEADER_ROWS = 30  # the header is looked for in this many rows
+_TITLE_ROWS = 3  # that may be as wide as the table; further down, a row like a header is data
 _SAMPLE = 2**16  # characters that decide the dialect
 _DECLARED = re.compile(r'\s*"?sep=(\\t|.)"?[,;\t| ]*\n', re.IGNORECASE)  # Excel's hint
 
@@ -43,7 +44,7 @@ def find_header(rows: Sequence[Sequence[Any]], names: Collection[str]) -> int:
     above = {index: max(widths[:index]) for index in range(first + 1, len(rows))}
     for index, widest in above.items():
         stands_out = widest < max(widths[index], 2) or not filled[index - 1]
-        if known[index] > 1 or (known[index] and stands_out):
+        if (known[index] > 1 and index <= first + _TITLE_ROWS) or (known[index] and stands_out):
             return index
     for index, widest in above.items():  # columns that only a function of the user's knows, below lone titles
         is_set_off = not filled[index - 1] or " " in filled[first][0]
@@ -172,6 +173,8 @@ def _find_dialect(text: Text, names: Collection[str]) -> _Dialect:
         next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
         for line, delimiter in zip(lines, delimiters, strict=False)
     ]
+    if len(rows[0]) > 1:  # the lines within a quoted cell are no rows
+        rows = rows[: next((at + 1 for at in range(1, len(rows)) if lines[at].count('"') % 2), None)]
     index = find_header(rows, names)
     if any("".join(row).strip() for row in rows[:index]):
         note_left_out(text.name, f"the title above the header in line {text.line + index}")

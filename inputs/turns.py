@@ -7,20 +7,23 @@ model writes what follows. All messages here are in the one form of messages.py.
 import bisect
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..errors import UserError
+from .bookkeeping import is_prose, texts_in
 from .chat import ChatTemplate, Message, Refused, common_length
 from .dialect import Dialect, Endings
 from .messages import is_trained
 
 _MARK, _NO_REASONING = "MeshlmMarkQzx", "MeshlmEmptyQzx"
 _THINK_TAGS = re.compile(r"</?think>")
-_INLINE_REASONING = re.compile(r"\s*(?:<think>)?(.*?)</think>\s*(.*)", re.DOTALL)
-_EMPTY_REASONING = re.compile(r"\A\s*(?:<think>\s*)?</think>\s*")
+_INLINE_REASONING = re.compile(r"\s*+(?:<think>)?(.*?)</think>\s*+(.*)", re.DOTALL)
+_EMPTY_REASONING = re.compile(r"\A\s*+(?:<think>\s*+)?</think>\s*")
 _DOUBLED_REASONING = re.compile(r"</think>\s*<think>")
 _OWN_REASONING = re.compile(r"reasoning_content|enable_thinking|[.'\"]thinking\b")  # in the source of a template
+# Fields of a message that only some templates write. Any others, such as `name`, are taken for bookkeeping.
+_CONTENT_FIELDS = ("context", "documents", "tool_plan", "functions", "function_calls")
 _WHOLE_MESSAGES = 24  # a longer conversation is rendered in windows, since each turn's context would cost its length
 _WINDOW_MESSAGES = 4  # before the previous trained turn
 _MARGIN = 16  # characters
@@ -41,13 +44,18 @@ class _Edit(NamedTuple):
 
 
 class TurnWriter:
-    def __init__(self, template: ChatTemplate, dialect: Dialect, endings: Endings, tools: list[Any] | None):
-        self._template, self._dialect, self._endings, self._tools = template, dialect, endings, tools or []
+    def __init__(
+        self, template: ChatTemplate, dialect: Dialect, endings: Endings, tools: list[Any], variables: Mapping[str, Any]
+    ):
+        """`tools` and `variables` are those that the template has been given."""
+        self._template, self._dialect, self._endings = template, dialect, endings
+        self._tools, self._variables = tools, variables
 
     def prompt(self, messages: list[Message], add_generation_prompt: bool = True, strict: bool = True) -> str:
         """Returns the text before the next turn.
 
-        A template may leave out earlier reasoning, and unless `strict`, any earlier text of the assistant's.
+        A template may leave out earlier reasoning, and unless `strict`, the assistant's earlier text, a message's
+        further fields and its own variables.
         """
         text = self._render(messages, add_generation_prompt)
         self._check_context(messages, range(len(messages)), _Search(text), strict)
@@ -206,13 +214,20 @@ class TurnWriter:
     def _check_context(self, messages: list[Message], indices: range, search: "_Search", strict: bool) -> None:
         for index in indices:
             message = messages[index]
+            if not strict:
+                message = {name: value for name, value in message.items() if name not in _CONTENT_FIELDS}
             if message["role"] == "assistant":
                 inline = _INLINE_REASONING.fullmatch(content := message["content"] if strict else "")
                 message = message | {"content": inline[2] if inline else content, "reasoning_content": ""}
             if part := search.missing(message):
                 raise _lost(part, index, message)
-        if not indices.start and not all(search.has(name) for name in map(_tool_name, self._tools)):
+        if indices.start:
+            return
+        if not all(search.has(name) for name in map(_tool_name, self._tools)):
             raise LostTools("the chat template does not show the tools to the model. " + _OTHER_TEMPLATE)
+        for name, value in self._variables.items() if strict else ():
+            if not all(search.has(text) for text in texts_in(value) if is_prose(text)):  # a switch is no text
+                raise UserError(f"the chat template leaves out {name} of chat_template_kwargs. {_OTHER_TEMPLATE}")
 
 
 class LostTools(UserError):
@@ -236,6 +251,7 @@ class _Search:
             "tool calls": [text for each in functions for text in (each["name"], *_texts(each["arguments"]))],
             "text": [message["content"]],
         }
+        parts |= {name: list(texts_in(message[name])) for name in _CONTENT_FIELDS if name in message}
         return next((part for part, pieces in parts.items() if not all(map(self.has, pieces))), None)
 
     def has(self, piece: str) -> bool:

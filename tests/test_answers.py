@@ -81,6 +81,8 @@ def test_an_answer_is_compared_by_value_however_it_is_marked(expected, equal, ot
         (r"So $\boxed 2$ of 5.", 2, 1),
         (r"\boxed{\{1, 2\}}", r"\{2, 1\}", 1),
         (r"<think>\boxed{7}</think>It is 8.", 7, 0),
+        (r"<think>Maybe \boxed{7}, but wait", 7, 0),
+        (r"\boxed{5 million}", 5, 0),
         ("<answer></answer> 7", 7, 0),
         ("7", float("nan"), None),
         ("7", " ", None),
@@ -109,6 +111,6 @@ def test_an_endless_calculation_is_wrong_on_any_thread_and_the_next_answer_is_ju
     "piece", ["\\boxed{", "\\boxed{1}", "<answer>", "</think><answer>", "#", "#### ", "$\\", "\\(", "9", "1,000", " "]
 )
 def test_a_completion_that_repeats_itself_is_judged_in_linear_time(piece):
-    completion, began = f"<think>It is {piece * (200_000 // len(piece))} x\nThe end.", time.process_time()
+    completion, began = f"It is {piece * (200_000 // len(piece))} x\nThe end.", time.process_time()
     assert reward(completion, 7) == reward_functions.format([completion])[0] == 0
     assert time.process_time() - began < 2

@@ -254,6 +254,7 @@ def test_arguments_and_results_are_json_once_whether_they_are_stored_as_text_or_
     ("name", "messages", "tools", "message"),
     [
         ("smollm2", [say("assistant", None, tool_calls=[call("Oslo")])], None, "tool calls of message 2"),
+        ("qwen2_5", [say("assistant", "A", tool_plan="Look it up")], None, "tool_plan of message 2"),
         ("smollm2", [say("assistant", "A")], TOOLS, "does not show the tools"),
         ("llama3_1", [say("assistant", "e", tool_calls=[call("Oslo")])], TOOLS, "text of message 2"),
         ("phi3", [result("s"), say("assistant", "A")], None, r"text of message 2 \(tool\)"),
@@ -262,6 +263,13 @@ def test_arguments_and_results_are_json_once_whether_they_are_stored_as_text_or_
 def test_what_a_template_leaves_out_is_refused_even_if_it_is_there_by_chance(under, name, messages, tools, message):
     with pytest.raises(UserError, match=f"row 1: .*{message}.*tokenizer.chat_template"):
         examples_of(under(name), [say("user", "Q"), *messages], tools)
+
+
+def test_a_variable_with_text_must_be_written_and_a_results_numbers_stay_as_they_are(under):
+    tokenizer, messages = under("llama3_1"), [say("user", "Q"), say("assistant", "", tool_calls=[call("Oslo")])]
+    with pytest.raises(UserError, match="leaves out custom_instructions"):
+        examples_of(tokenizer, messages, template_kwargs={"custom_instructions": "Be very kind.", "effort": "high"})
+    assert '\n{"price":19.90}<' in tokenizer.decode(encode_chat(tokenizer, [*messages, result('{"price":19.90}')]))
 
 
 def test_the_server_refuses_what_its_template_leaves_out(under):

@@ -393,3 +393,10 @@ def test_input_past_a_limit_is_refused_within_seconds_and_two_gigabytes(tmp_path
     lines = [line for line in script("-c", REFUSES_QUICKLY, str(tmp_path)).splitlines() if str(tmp_path) in line]
     for line, name in zip(lines, sorted(cases), strict=True):
         assert cases[name][1] in line and float(line.rpartition("[")[2][:-1]) < 20, line
+
+
+def test_data_that_looks_like_a_header_is_not_taken_for_one(tmp_path):
+    (file := tmp_path / "rows.csv").write_text('src,tgt\n"One\n\nQuestion\n",Eins\n')
+    assert [each.values for each in read_records(str(file))] == [{"src": "One\n\nQuestion\n", "tgt": "Eins"}]
+    file.write_text("english,german\n" + "dog,Hund\n" * 5 + "input,Output\n")
+    assert [each.values["english"] for each in read_records(str(file))] == ["dog"] * 5 + ["input"]

@@ -154,6 +154,15 @@ def test_bookkeeping_and_copies_are_left_out_and_listed(values, left_out):
         ({"prompt": "Q", "context": "Oslo", "response": "good"}, "context"),
         ({"instruction": "Answer.", "question": "Why?", "answer": "good"}, "question"),
         ({"text": "Q", "response": "good"}, "response"),
+        (
+            {"prompt": "Fix it.", "context": "She go to the market now.", "response": "She go to the market now"},
+            "context",
+        ),
+        ({"text": "i has a apple and a pear for lunch", "response": "I have a apple and a pear for lunch"}, "response"),
+        ({"question": "Capital?", "A": "Oslo", "option_b": "Rome", "answer": "A"}, "a,option_b"),
+        ({"instruction": "Translate.", "source": "It was cold.", "output": "good"}, "source"),
+        ({"prompt": "Q", "completion": "good", "patient_info": "has a cold"}, "patient_info"),
+        ({"prompt": "Q", "completion": "good", "kto_tag": False}, "kto_tag"),
         ({"instruction": "Shorten.", "text": "A good long story.", "output": "good"}, "text"),
         ({"prompt": "Q", "output": "good", "response": "bad"}, "response"),
         ({"messages": [SYSTEM, ASK, GOOD], "system": "Other"}, "system"),
@@ -171,14 +180,38 @@ def test_bookkeeping_and_copies_are_left_out_and_listed(values, left_out):
 def test_a_column_with_content_is_never_left_out_unasked(values, column):
     with pytest.raises(UserError, match=f"data.ignore_columns={column}"):
         parse(values)
-    assert column in parse_row(values, False, True, {}, ignored=[column]).left_out
+    assert set(ignored := column.split(",")) <= set(parse_row(values, False, True, {}, ignored).left_out)
 
 
 def test_a_prompt_for_rollouts_keeps_its_context_and_leaves_other_columns_to_the_rewards():
     values = {"system_prompt": "S", "question": "Q", "answer": "It is four.", "solution": "Add them up."}
     assert parse_prompt(values, True, {}) == Row([SYSTEM, ASK])
-    with pytest.raises(UserError, match="context"):
-        parse_prompt({"prompt": "Q", "context": "It was cold."}, True, {})
+    for column in ("context", "choices"):
+        with pytest.raises(UserError, match=column):
+            parse_prompt({"prompt": "Q", column: "It was cold."}, True, {})
+
+
+def test_quirks_of_public_sets_stop_no_run():
+    assert parse({"id": "a", "conversations": []}).reason_to_drop == "the conversation is empty"
+    assert parse({"conversations": [ASK, {"from": "bing", "value": "good", "text": None}]}).prompt == [ASK, GOOD]
+    assert parse({"text": "a", "top_langs": '{"a": 1, "b": 2}', "country": "United Arab Emirates"}) == Row("a")
+    assert parse({"prompt": "Q", "output": (route := '[{"from": "NYC", "to": "LA"}]')}, templated=False).answers == (
+        route,
+    )
+    assert parse({"problem": "Q", "solution": "Good!", "answer": "good", "messages": [ASK, GOOD]}).prompt == [ASK, GOOD]
+
+
+def test_tools_and_calls_are_objects_however_they_are_stored():
+    turns = [
+        ASK,
+        {"role": "assistant", "content": None, "name": "bot", "tool_calls": [{"name": "f", "input": {"x": 1}}]},
+    ]
+    row = parse(
+        {"messages": [*turns, {"role": "tool", "tool_call_id": "a", "content": None}], "tools": ['{"name": "f"}']}
+    )
+    assert row.tools == [{"name": "f"}] and row.prompt[1]["tool_calls"][0]["function"]["arguments"] == {"x": 1}
+    with pytest.raises(UserError, match="has inputs, but no arguments"):
+        parse({"messages": [ASK, GOOD | {"tool_calls": [{"name": "f", "inputs": {"x": 1}}]}]})
 
 
 def test_nested_fields_can_be_named():
@@ -186,6 +219,11 @@ def test_nested_fields_can_be_named():
     assert parse(values, completion="answers.0.text") == Row([ASK], ([GOOD],))
     assert parse(values, True, chosen="answers.0.text", rejected="a.b") == Row([ASK], ([GOOD], [BAD]))
     assert parse(values | {"answers": []}, completion="answers.0.text").reason_to_drop == "an answer is blank"
+    values = {"qa": {"question": "Q", "answer": "good", "id": 1}}
+    assert parse(values, prompt="qa.question", completion="qa.answer") == Row([ASK], ([GOOD],))
+    with pytest.raises(UserError, match=r"ignore_columns=qa\.context"):
+        parse({"qa": values["qa"] | {"context": "Cold"}}, prompt="qa.question", completion="qa.answer")
+    values = {"question": "Q", "answers": [{"text": "good"}]}
     with pytest.raises(UserError, match="has no 'txt'"):
         parse(values, completion="answers.0.txt")
 

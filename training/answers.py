@@ -33,6 +33,7 @@ _UNIT = re.compile(
 )
 _BASE = re.compile(r"[\dA-F.]+_\{?(\d+)\}?")
 _HEDGE = re.compile(r"\b(?:or|not|than|least|most)\b")
+_MAGNITUDE = re.compile(r"\b(?:hundred|thousand|[mb]illion|trillion|dozen)|[百千万萬亿億]")
 _SPACED_THOUSANDS = re.compile(r"-?\d{1,3}(?:(?: |\\,)\d{3})+")
 _SPELLINGS = {"\u2212": "-", "{,}": ",", "\\!": "", "\\$": "$", "€": "$", "£": "$", "°": "^\\circ", "π": "\\pi "}
 
@@ -42,6 +43,8 @@ _judge = MathJudge()
 def is_right(completion: str, solution: str) -> bool:
     """Returns whether the completion's final answer is the solution's. What it wrote while reasoning is no answer."""
     solution, completion = (_respelled(text.rpartition("</think>")[2]) for text in (solution, completion))
+    if "<think>" in completion:  # it was cut off while reasoning
+        return False
     expected = _trimmed(solution if (marked := marked_answer(solution)) is None else marked)
     if (marked := marked_answer(completion)) is not None:
         given = _trimmed(marked)
@@ -115,7 +118,8 @@ def _equal(expected: str, given: str) -> bool:
     if max(len(expected), len(given)) > LONGEST_ANSWER:
         return False
     (expected, expected_unit), (given, given_unit) = _split_unit(expected), _split_unit(given)
-    if expected_unit != given_unit and ((expected_unit and given_unit) or _HEDGE.search(given_unit)):
+    changes_value = _HEDGE.search(given_unit) or _MAGNITUDE.search(given_unit)
+    if expected_unit != given_unit and ((expected_unit and given_unit) or changes_value):
         return False
     if len({match[1] for match in map(_BASE.fullmatch, (expected, given)) if match}) > 1:
         return False  # math-verify drops a numeral's base, as in 52_8

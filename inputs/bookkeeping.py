@@ -1,0 +1,94 @@
+"""Judges a column that a row's form does not use: whether it is bookkeeping, a copy, or content that would be lost."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+# These patterns are for a column's name in lower case, or for its last word. Such content may be a single word.
+_PROMPT_NAMES = re.compile(
+    r"(.*[\W_])?(text|prompt|instruction|question|input|context|system|system_message|history|tools|functions"
+    r"|messages|conversations?|choices|options|passages?|documents?|query|schema|numbers|nums)"
+    r"|[a-h]|(option|choice)[\W_]?\w"
+)
+_ANSWER_NAMES = re.compile(
+    r"(.*[\W_])?(completion|output|response|answers?|reply|replies|children|solution|summary|target"
+    r"|explanation|hint|rationale|reasoning|thinking)|chosen|rejected"
+)
+_MEDIA_NAMES = re.compile(r"(image|img|audio|video)s?(_(url|path|file|bytes)s?)?|pixel_values")
+_METADATA_NAMES = re.compile(r"(.*[\W_])?meta(data)?|(extra_)?info")
+_TITLE_NAMES = re.compile(r"(.*[\W_])?(title|topic|subject|(sub)?categor(y|ies)|tags?|licen[cs]es?|langs?|languages?)")
+_LABEL_NAMES = re.compile(
+    r"(.*[\W_])?(id|name|path|file|filename|url|source|origin|dataset|subset|split|domain|type|labels?|model|version"
+    r"|author|annotator|reviewer|by|country|state|date|time|timestamp|at|score|rating|level|difficulty|status)"
+)
+_TITLE_WORDS, _LABEL_WORDS, _PROSE_WORDS = 40, 8, 3  # from which on a column of that kind holds content
+_SPACELESS = "\u0e00-\u0e7f\u3040-\u9fff"  # Thai, Japanese and Chinese, where three characters count as a word
+_WORD = re.compile(rf"[{_SPACELESS}]{{1,3}}|[^\s{_SPACELESS}]+")
+_TIDIED_SHARE = 0.8  # of a prompt's words. UltraChat's `prompt` is its first message, before that was tidied
+
+
+class Used(NamedTuple):
+    """What reaches the model of a row. Each is a text, or lists and objects that hold texts."""
+
+    context: Any
+    answers: Any
+    is_conversation: bool = False  # the row had its own messages
+
+
+def is_media(column: str) -> bool:
+    return _MEDIA_NAMES.fullmatch(column) is not None
+
+
+def belongs_in_prompt(column: str) -> bool:
+    return _PROMPT_NAMES.fullmatch(column) is not None
+
+
+def carries_content(column: str, value: Any) -> bool:
+    """Returns whether a value that is not empty may be meant for the model, going by its name and its words."""
+    if _METADATA_NAMES.fullmatch(column):
+        return False
+    texts = list(texts_in(value))
+    if belongs_in_prompt(column) or _ANSWER_NAMES.fullmatch(column):
+        return column.isalpha() or any(map(str.strip, texts))  # num_answers=3 is a count
+    is_label = _LABEL_NAMES.fullmatch(column)
+    least = _TITLE_WORDS if _TITLE_NAMES.fullmatch(column) else _LABEL_WORDS if is_label else _PROSE_WORDS
+    for text in texts:
+        words = len(_WORD.findall(text, 0, 100 * least))
+        if words >= least or (column == "source" and words >= _PROSE_WORDS and text.rstrip()[-1] in ".?!。"):
+            return True
+    return False
+
+
+def is_copy(column: str, value: Any, used: Used) -> bool:
+    """Returns whether a column only repeats what reaches the model in the place where its name says that it belongs."""
+    own = [words for text in texts_in(value) if (words := _words(text)).strip()] or [_words(str(value))]
+    context, answers = ([_words(text) for text in texts_in(side)] for side in (used.context, used.answers))
+    if column == "text" and all(text in own[0] for text in context + answers):  # as Alpaca's, a rendering of the row
+        return True
+    if column == "prompt" and used.is_conversation:
+        known, words = set(" ".join(context).split()), " ".join(own).split()
+        return sum(word in known for word in words) >= _TIDIED_SHARE * len(words)
+    is_turns = column.endswith(("messages", "conversation", "conversations"))
+    in_prompt = belongs_in_prompt(column) and not is_turns
+    places = "|".join(context if in_prompt else answers if _ANSWER_NAMES.fullmatch(column) else context + answers)
+    return all(text in places for text in own)
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """Yields the texts in a value, without the roles of any messages."""
+    if isinstance(value, dict):
+        value = [item for name, item in value.items() if name not in ("role", "from")]
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from texts_in(item)
+    elif isinstance(value, str):
+        yield value
+
+
+def is_prose(text: str) -> bool:
+    return len(_WORD.findall(text, 0, 100 * _PROSE_WORDS)) >= _PROSE_WORDS
+
+
+def _words(text: str) -> str:
+    """Returns the words in lower case, each with a space on both sides, so that one text can be found in another."""
+    return " ".join(["", *re.findall(r"\w+", text.casefold()), ""])
