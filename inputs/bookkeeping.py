@@ -66,8 +66,8 @@ def is_copy(column: str, value: Any, used: Used) -> bool:
     if column == "text" and all(text in own[0] for text in context + answers):  # as Alpaca's, a rendering of the row
         return True
     if column == "prompt" and used.is_conversation:
-        known, words = set(" ".join(context).split()), " ".join(own).split()
-        return sum(word in known for word in words) >= _TIDIED_SHARE * len(words)
+        known, asked = set(" ".join(context).split()), " ".join(own).split()
+        return sum(word in known for word in asked) >= _TIDIED_SHARE * len(asked)
     is_turns = column.endswith(("messages", "conversation", "conversations"))
     in_prompt = belongs_in_prompt(column) and not is_turns
     places = "|".join(context if in_prompt else answers if _ANSWER_NAMES.fullmatch(column) else context + answers)

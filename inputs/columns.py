@@ -41,7 +41,8 @@ class Columns:
         """`mapping` is `data.columns`, and `ignored` is `data.ignore_columns`."""
         self._names = list(values)
         self._stored = _by_plain_name(values)
-        self._ignored = {name.strip().lower() for name in ignored}
+        self._ignored: set[str] = set()
+        self.ignore(ignored)
         self._used: set[str] = set()
         self._nested: set[str] = set()  # the fields of objects that `mapping` leads into, by their dotted names
         self._found: dict[str, tuple[str, Any]] = {}  # by our name: the stored column, and the value
@@ -86,6 +87,9 @@ class Columns:
     def set_aside(self, *names: str) -> None:
         """Leaves out columns that serve another objective, such as `rejected` in SFT."""
         self._ignored |= {self._found[name][0] for name in names if name in self._found}
+
+    def ignore(self, columns: Collection[str]) -> None:
+        self._ignored |= {column.strip().lower() for column in columns}
 
     def account(self, used: Used, prompt_only: bool = False) -> tuple[str, ...]:
         """Returns the columns that are left out, and refuses the row if any carries content.

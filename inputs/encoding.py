@@ -47,6 +47,7 @@ class EncodeOptions:
     tokenize: Callable[[dict[str, Any], Tokenizer], Any] | None = None  # the user's, from a row to a row of ids
     scored: bool = False  # a reward model reads each sequence whole, as one path and uncut
     ignored: tuple[str, ...] = ()  # columns that are left out, whatever they hold
+    for_rewards: tuple[str, ...] = ()  # columns that a reward reads, and that a prompt therefore need not use
     template_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # a row's own win
     keeps_rows: bool = False  # blank answers, equal pairs and long scored pairs stay, for a run that began so
     date: str = dataclasses.field(default="", repr=False)  # that a template takes for today; no count depends on it
@@ -206,7 +207,9 @@ def _encode_prompt(tokenizer: Tokenizer, options: EncodeOptions, record: Record)
             prompt: Turns = tokenizer.decode(ids)
         else:
             templated = options.chat_template and tokenizer.chat_template is not None
-            prompt = (row := parse_prompt(record.values, templated, columns, options.ignored)).prompt
+            prompt = (
+                row := parse_prompt(record.values, templated, columns, options.ignored, options.for_rewards)
+            ).prompt
             if isinstance(prompt, str):
                 check_unicode(prompt)
                 ids = tokenizer.encode(prompt)

@@ -57,9 +57,13 @@ def parse_row(
 
 
 def parse_prompt(
-    values: Mapping[str, Any], templated: bool, columns: Mapping[str, str], ignored: Collection[str] = ()
+    values: Mapping[str, Any],
+    templated: bool,
+    columns: Mapping[str, str],
+    ignored: Collection[str] = (),
+    for_rewards: Collection[str] = (),
 ) -> Row:
-    """Returns a row up to where its last answer would begin. It need not have one."""
+    """Returns a row up to where its last answer would begin. It need not have one, and a reward may read any column."""
     stored = Columns(values, columns, ignored)
     if "chosen" in stored and "rejected" in stored:
         row = read_row(stored, paired=True, templated=templated)
@@ -74,6 +78,7 @@ def parse_prompt(
     if row.prompt == []:
         raise UserError("the conversation has no messages before its answer.")
     stored.set_aside("messages")
+    stored.ignore(for_rewards)
     stored.account(_used(row, stored), prompt_only=True)
     return dataclasses.replace(row, answers=())
 

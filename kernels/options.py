@@ -12,10 +12,10 @@ class AttentionOptions:
     kernel: str  # one of `choice.KERNELS`, but not auto
     scale: float  # multiplies q·k
     soft_cap: float | None = None  # logit -> cap * tanh(logit / cap)
-    dropout: float = 0.0  # the share of attention weights that are dropped, in a call that gives seeds
     block_q: int = 0  # queries in a block; 0 takes the kernel's default
     block_k: int = 0  # keys in a block; 0 takes the kernel's default
     interpret: bool = False  # run a Pallas kernel as ordinary JAX, without its accelerator
     ring: tuple[str, ...] = ()  # the mesh axes over which a row is split; the call must then be within shard_map
     gpu: Gpu | None = None  # for the Triton kernels
     platform: str = "cpu"  # what the plain-JAX kernels are tuned for
+    dropout: float = 0.0  # the share of attention weights that are dropped, in a call that gives seeds

@@ -97,6 +97,7 @@ def test_rows_in_memory_and_the_users_functions_give_the_files_examples(settings
             examples(**arguments)
 
 
+@pytest.mark.slow
 def test_an_own_loop_and_then_fit_are_the_scripts_run_and_free_the_devices(settings, rows, tmp_path):
     expected = run(settings | {"run_dir": str(tmp_path / "script")})
     trainer = meshlm.Trainer(settings, data=rows, eval_data=rows[:4], **ONE)
@@ -114,6 +115,7 @@ def test_an_own_loop_and_then_fit_are_the_scripts_run_and_free_the_devices(setti
     assert prepare(saved, **ONE).config.objective.name == "dpo"
 
 
+@pytest.mark.slow
 def test_an_interrupt_saves_and_a_notebooks_habits_lose_nothing(settings, rows, monkeypatch):
     trainer = meshlm.Trainer(settings, **ONE)
     next(trainer.batches())
@@ -202,6 +204,7 @@ def test_a_section_given_as_a_value_is_called_a_section():
         meshlm.make_config(lora=8)
 
 
+@pytest.mark.slow
 def test_the_time_limit_counts_from_fit(settings, monkeypatch):
     with monkeypatch.context() as long_ago:
         long_ago.setattr("meshlm.training.job.time", types.SimpleNamespace(monotonic=lambda: -1e6))

@@ -248,6 +248,7 @@ def test_a_message_that_does_not_fit_is_reported_and_forgotten(chat):
     assert "Write less, or /reset" in shown and len(prompts) == 1 and "xx" not in prompts[0]
 
 
+@pytest.mark.slow
 def test_the_script_answers_a_file_as_transformers_does(llama, tmp_path):
     import torch
 

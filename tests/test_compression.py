@@ -135,6 +135,7 @@ def test_pruning_removes_exactly_the_smallest(share, pattern):
             assert size[lost].max(initial=0) <= size[~lost].min() and (~lost).sum() >= (pattern or (0,))[0]
 
 
+@pytest.mark.slow
 def test_pruning_follows_its_schedule_through_a_resume(settings, tmp_path):
     settings |= {"prune.pattern": "2:4", "prune.start": 1, "prune.end": 5, "prune.every": 2, "prune.targets": "mlp"}
     settings |= {"checkpoint.last": True, "optimizer.weight_decay": 0.1, "objective.name": "sft"}
@@ -159,6 +160,7 @@ def test_a_sparse_stack_multiplies_as_its_matrices_do(format):
     np.testing.assert_allclose(found, np.einsum("bti,loi->lbto", x, stack), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_pruned_model_exports_and_serves_from_a_sparse_format(llama, tmp_path):
     script("convert.py", f"--model={llama}", f"--output={tmp_path / 'hf'}", "--config.prune.sparsity=0.75")
     assert (weight(tmp_path / "hf") == 0).mean() == 0.75

@@ -98,6 +98,7 @@ def test_neither_models_logits_exist_whole(settings):
     assert max(widths) == 208  # one of two chunks
 
 
+@pytest.mark.slow
 def test_an_adapter_with_a_quantized_bfloat16_teacher_resumes_exactly_without_it(settings, tmp_path):
     teacher = write_case(tmp_path / "teacher", "phi3")
     settings |= {"objective.teacher": str(teacher), "lora.rank": 2, "data.eval": settings["data.train"]}

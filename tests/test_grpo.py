@@ -27,7 +27,7 @@ from meshlm.training import reward_functions
 from meshlm.training.job import prepare
 from meshlm.training.loop import train
 from meshlm.training.objectives.grpo import advantages
-from meshlm.training.rewards import Completion, Rewards
+from meshlm.training.rewards import Completion, Rewards, reward_columns
 from meshlm.training.rollouts import text_with_tags
 from meshlm.weights.checkpoints import saved_steps
 
@@ -256,7 +256,8 @@ def test_a_prompt_is_a_row_up_to_its_last_answer():
         {"question": "Why?", "answer": "So."},
         {"chosen": [asked, answer], "rejected": [asked, answer | {"content": "No."}]},
     ]
-    assert [parse_prompt(row, True, {}).prompt for row in rows] == [[asked]] * 3
+    config = load_config(overrides={"objective.rewards": ["length", lambda completions, context: [0]]})
+    assert [parse_prompt(row, True, {}, for_rewards=reward_columns(config)).prompt for row in rows] == [[asked]] * 3
 
 
 def test_a_reward_that_raises_or_lacks_a_column_is_named(settings):

@@ -40,7 +40,8 @@ TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"ty
 TOOL_TEMPLATE = (
     "{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}"
     "{% for m in messages %}{{ m.role }}: {{ m.content }}"
-    "{% for call in m.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}|{% endfor %}"
+    "{% for call in m.tool_calls %}{{ call.function.name }}{{ call.function.arguments | tojson }}{% endfor %}"
+    "|{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
 ENGINE = {"serve.max_length": 128, "serve.max_sequences": 4, "serve.step_tokens": 4}  # few shapes to compile
@@ -193,7 +194,7 @@ def test_prompts_have_one_bos_and_calls_are_quoted_once(tmp_path):
         {"role": "assistant", "content": None, "tool_calls": [call]},
         {"role": "tool", "content": "cold", "tool_call_id": "1"},
     ]
-    expected = '<|endoftext|>user: ab|assistant: {"city": "Oslo"}|tool: cold|assistant:'
+    expected = '<|endoftext|>user: a\nb|assistant: weather{"city": "Oslo"}|tool: cold|assistant:'
     assert tokenizer.decode(encode_chat(tokenizer, messages)) == expected
     assert isinstance(call["function"]["arguments"], str)
 
@@ -337,7 +338,7 @@ def test_a_client_that_goes_away_is_aborted(site, stream):
 
 def test_slow_tokenizing_does_not_hold_up_others(site, monkeypatch):
     entered, release = threading.Event(), threading.Event()
-    monkeypatch.setattr(site.backend.tokenizer, "render", lambda *_, **__: str((entered.set(), release.wait(20))))
+    monkeypatch.setattr("meshlm.inputs.codec.Codec.prompt", lambda *_, **__: str((entered.set(), release.wait(20))))
     slow = site.send(CHAT, {"messages": HELLO})
     assert entered.wait(20) and site.call(TEXT, {"prompt": "The"})[0] == 200
     release.set()

@@ -87,6 +87,7 @@ def test_dpo_from_the_same_adapter_follows_trl_with_peft(settings, tmp_path, cas
     np.testing.assert_allclose(our_logits(settings["run_dir"], TOKENS), their_logits(trained, TOKENS), atol=2e-3)
 
 
+@pytest.mark.slow
 def test_a_new_adapter_trains_alone_and_exports_through_the_script(settings, tmp_path, caplog):
     base = write_model(tmp_path / "base", tie_word_embeddings=True)
     settings |= LORA | {"model.source": str(base), "lora.targets": "q_proj,mlp", "lora.train": "embed"}
@@ -150,6 +151,7 @@ def test_qlora_with_dropout_is_the_same_on_any_mesh_and_resumes(settings, tmp_pa
     assert run(settings | again)[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_the_engine_serves_several_adapters_in_one_batch(llama, tmp_path):
     models = {"": their_model(llama), "a": write_adapter(llama, tmp_path / "a")}
     models["b"] = write_adapter(llama, tmp_path / "b", seed=1, r=2, target_modules=["v_proj", "up_proj"])

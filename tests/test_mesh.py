@@ -91,6 +91,7 @@ def test_rules_and_offload_change_where_arrays_lie(settings):
     assert {each.sharding.memory_kind for each in jax.tree.leaves(changed.optimizer) if each.ndim} == {"pinned_host"}
 
 
+@pytest.mark.slow
 def test_blockwise_feed_forward_and_context_lower_the_memory(settings, tmp_path):
     settings |= {"model.source": str(write_model(tmp_path / "wide", intermediate_size=1024)), "model.remat": "full"}
 

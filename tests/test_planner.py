@@ -107,8 +107,8 @@ def test_autofit_recomputes_less_where_there_is_room_and_its_flags_give_its_plan
 
 
 def test_autofit_says_when_nothing_fits(configure):
-    with pytest.raises(UserError, match=r"No setting fits a100-2\. The one with the least memory needs about"):
-        autofit.autofit(configure(), "a100-2")
+    with pytest.raises(UserError, match=r"No setting fits a100-1\. The one with the least memory needs about"):
+        autofit.autofit(configure(), "a100-1")
 
 
 def test_autofit_goes_on_to_a_leaner_setting_when_the_compiler_disagrees(configure, monkeypatch):

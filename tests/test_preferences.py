@@ -128,6 +128,7 @@ def test_in_orpo_a_pair_with_an_empty_answer_has_only_the_likelihood_term():
     assert make_objective(load_config(overrides={"objective.name": "orpo"})).compute(scores)["loss"].total == 1.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", ["orpo", "reward"])
 def test_an_adapter_learns_and_resumes_exactly_on_another_mesh(settings, llama, tmp_path, caplog, objective):
     settings |= {"objective.name": objective, "lora.rank": 4, "optimizer.learning_rate": 1e-2}
@@ -146,7 +147,7 @@ def test_an_adapter_learns_and_resumes_exactly_on_another_mesh(settings, llama, 
     scores = reward_model(source.name).score(SEQUENCES)
     for templated in (True, False):
         load_reward_model(load_config(overrides={"data.chat_template": templated}), source)
-        assert ("trained with data.chat_template=true" in caplog.text) != templated
+        assert ("trained with its chat template" in caplog.text) != templated
     export_peft(source, tokenizer, tmp_path / "peft")
     config = peft.PeftConfig.from_pretrained(tmp_path / "peft")
     assert config.task_type == "SEQ_CLS" and "score" in config.modules_to_save

@@ -19,6 +19,7 @@ print(model.generation_config.eos_token_id, text)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.optimized
 def test_the_8b_recipe_trains_at_a_small_size_and_exports(settings, tmp_path):
     settings |= {"data.eval": settings["data.train"], "optimizer.warmup_steps": 0, "checkpoint.last": True}

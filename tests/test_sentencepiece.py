@@ -125,6 +125,7 @@ def test_a_small_text_gives_fewer_pieces_and_none_is_an_error():
         train_tokenizer([STORIES], 100)
 
 
+@pytest.mark.slow
 def test_the_recipe_trains_and_exports_with_its_own_tokenizer(tmp_path):
     settings = {"run_dir": str(tmp_path / "run"), "train.steps": 4, "train.batch_size": 2, "log.every": 1}
     config = load_config("tiny_pretrain", settings | {"optimizer.warmup_steps": 0})

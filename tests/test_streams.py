@@ -139,6 +139,7 @@ def mix(tmp_path, folder, monkeypatch):
     """Opens data as training does. Small chunks and pieces put their edges everywhere."""
     load_dataset = datasets.load_dataset
     monkeypatch.setattr(datasets, "load_dataset", lambda _, *a, **k: load_dataset(str(folder / "shards"), *a, **k))
+    monkeypatch.setattr("meshlm.training.data_record.resolve_commit", lambda *_: "")  # the stand-in has no commits
     monkeypatch.setattr(text, "_CHUNK", 61)
     monkeypatch.setattr(text_formats, "PIECE", 200)
     monkeypatch.setenv("TFDS_DATA_DIR", str(folder))

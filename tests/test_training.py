@@ -131,6 +131,7 @@ def test_sgd_moves_the_weights_by_the_clipped_gradient(settings):
     assert math.sqrt(sum(np.sum(move**2) for move in moves)) == pytest.approx(0.05, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_preset_trains_from_scratch_by_its_seed(settings, llama, tmp_path, monkeypatch):
     monkeypatch.setitem(PRESETS, "tiny", open_source(str(llama)).config)
     settings |= {"model.source": "", "model.preset": "tiny", "tokenizer.source": str(llama), "objective.name": "sft"}
@@ -141,6 +142,7 @@ def test_a_preset_trains_from_scratch_by_its_seed(settings, llama, tmp_path, mon
     assert open_source(str(tmp_path / "0")).weights.dtype("embed.weight") == jnp.bfloat16
 
 
+@pytest.mark.slow
 def test_remat_policies_save_less_and_less_and_accumulating_copies_no_weights(settings, tmp_path):
     def temporaries(remat, tokens, **changes):
         program = prepare(load_config(overrides=settings | changes | {"model.remat": remat}), jax.devices()[:1]).program

@@ -134,6 +134,7 @@ def test_triton_trains_as_plain_jax_does_in_a_ring_and_in_a_pipeline(
     assert launched == kernels
 
 
+@pytest.mark.slow
 def test_triton_serves_as_plain_jax_does(llama, launched):
     settings = {"quant.weights": "nf4", "quant.kv_cache": "int8", "quant.block": 16}
     triton = {"model.attention": "triton", "model.matmul": "triton"}

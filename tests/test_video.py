@@ -141,6 +141,7 @@ def test_losses_accuracies_and_gradients_equal_pytorchs(rows, tokenizer, tmp_pat
         np.testing.assert_allclose((old - new).detach(), old.grad, atol=1e-4, err_msg=name)
 
 
+@pytest.mark.slow
 def test_a_run_resumed_on_a_mesh_with_other_microbatches_is_the_same_run(trained, rows, tmp_path):
     settings, lines = trained
     settings = settings | {"run_dir": str(tmp_path / "run")}
@@ -152,6 +153,7 @@ def test_a_run_resumed_on_a_mesh_with_other_microbatches_is_the_same_run(trained
         run(settings | {"video.text_weight": 0.1})
 
 
+@pytest.mark.slow
 def test_lora_on_files_keeps_its_frame_tokenizer_through_resume_and_export(llama, clips, tmp_path):
     settings = FITTED | JOB | {"model.source": str(llama), "data.train": clips, "data.eval": clips, "lora.rank": 2}
     settings |= {"run_dir": str(tmp_path / "run"), "optimizer.learning_rate": 0.02, "video.caption_dropout": 0.0}

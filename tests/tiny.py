@@ -57,7 +57,7 @@ def write_model(folder, model_type="llama", seed=0, sizes=SIZES, **fields):
 
 
 def write_rows(file, paired, count=14, seed=0):
-    """Conversations of unequal length. Some answers begin alike, and one pair's are equal."""
+    """Conversations of unequal length. Some answers begin alike, and one pair's differ only at their end."""
     rng = random.Random(seed)
 
     def text(most):
@@ -71,7 +71,7 @@ def write_rows(file, paired, count=14, seed=0):
     with file.open("w") as output:
         for number in range(count):
             chosen = text(12)
-            rejected = chosen if number == 5 else (chosen[:7] if number % 2 else "") + text(12)
+            rejected = f"{chosen} is" if number == 5 else (chosen[:7] if number % 2 else "") + text(12)
             answers = {"chosen": chosen, "rejected": rejected} if paired else {"completion": chosen}
             turns = {name: [{"role": "assistant", "content": answer}] for name, answer in answers.items()}
             print(json.dumps({"prompt": [{"role": "user", "content": text(10)}], **turns}), file=output)

@@ -105,9 +105,9 @@ def _last_value(text: str) -> str:
 def _only_value(answer: str) -> str:
     """Returns the one number or formula in an answer such as "She has 7 left", and "" if that has none or several."""
     values = _values(answer) if _is_prose(answer) else []
-    if len(values) != 1 or re.search(r"[\\^+*/<>]|\s-\s", answer.replace(values[0][0], "")) or _HEDGE.search(answer):
+    if len(values) != 1 or re.search(r"[\\^+*/<>]|\s-\s", answer.replace(values[0][0], "")):
         return ""
-    return _trimmed(values[0][0])
+    return "" if _HEDGE.search(answer) or _MAGNITUDE.search(answer) else _trimmed(values[0][0])
 
 
 def _equal(expected: str, given: str) -> bool:

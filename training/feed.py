@@ -24,6 +24,7 @@ from ..inputs.tokenizer import Tokenizer
 from .data_record import DataRecord
 from .objective import Batch
 from .program import Program
+from .rewards import reward_columns
 from .schedules import needs_last_step
 
 log = logging.getLogger(__name__)
@@ -244,6 +245,7 @@ def open_mixture(config: ConfigDict, part: str, tokenizer: Tokenizer, program: P
             tokenize=data.tokenize or None,
             scored=objective.trains_scores,
             ignored=tuple(data.ignore_columns.split(",")),
+            for_rewards=reward_columns(config) if objective.rewarded else (),
             template_kwargs=plain(data.chat_template_kwargs),
             date=record.date,
             keeps_rows=record.is_first_version(source.key),

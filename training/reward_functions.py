@@ -28,7 +28,7 @@ def exact_answer(completions: Sequence[str], column: str = "answer", **columns: 
         is_missing = answer is None or not str(answer).strip() or (isinstance(answer, float) and math.isnan(answer))
         return None if is_missing else float(is_right(completion, str(answer)))
 
-    return [reward(completion, answer) for completion, answer in zip(completions, answers, strict=True)]
+    return [reward(text, answer) for text, answer in zip(_with_prefixes(completions, columns), answers, strict=True)]
 
 
 def format(completions: Sequence[str], pattern: str = _THINK_THEN_ANSWER, **columns: Any) -> list[float]:
@@ -36,9 +36,7 @@ def format(completions: Sequence[str], pattern: str = _THINK_THEN_ANSWER, **colu
 
     Where the prompt has already opened <think>, the completion is judged with that opening before it.
     """
-    prefixes = columns.get("completion_prefixes", [""] * len(completions))
-    answers = (prefix + completion for prefix, completion in zip(prefixes, completions, strict=True))
-    return [float(re.fullmatch(pattern, answer, re.DOTALL) is not None) for answer in answers]
+    return [float(re.fullmatch(pattern, text, re.DOTALL) is not None) for text in _with_prefixes(completions, columns)]
 
 
 def length(completion_ids: Sequence[Sequence[int]], free: int = 0, limit: int = 256) -> list[float]:
@@ -46,3 +44,9 @@ def length(completion_ids: Sequence[Sequence[int]], free: int = 0, limit: int = 
     if limit <= free:
         raise UserError(f"Its limit, {limit}, must be above free, {free}.")
     return [-min(max(len(each) - free, 0) / (limit - free), 1.0) for each in completion_ids]
+
+
+def _with_prefixes(completions: Sequence[str], columns: dict[str, Any]) -> list[str]:
+    """Returns the completions behind the <think> that their prompts have opened, if they have."""
+    prefixes = columns.get("completion_prefixes", [""] * len(completions))
+    return [prefix + completion for prefix, completion in zip(prefixes, completions, strict=True)]

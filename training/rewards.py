@@ -93,6 +93,12 @@ def open_reward_models(config: ConfigDict) -> list[Source]:
     return [open_source(name, key) for key, name in reward_model_names(config).items()]
 
 
+def reward_columns(config: ConfigDict) -> tuple[str, ...]:
+    """Returns the names that the reward functions ask for, among which are the columns that they read."""
+    functions = [each.function for each in _entries(config.objective.rewards) if each.function]
+    return tuple(name for function in functions for name in inspect.signature(function).parameters)
+
+
 def reward_model_bytes(config: ConfigDict, program: Program) -> dict[str, int]:
     """Per device, as if none were quantized."""
     sources = open_reward_models(config)
