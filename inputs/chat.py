@@ -79,6 +79,8 @@ def compile_template(source: str, mark_tags: bool = False) -> jinja2.Template:
             loop.iter = _filtered(loop.iter, "within_time")
         for assignment in list(tree.find_all(nodes.Assign)):
             assignment.node = _filtered(assignment.node, "within_size")
+        for block in list(tree.find_all(nodes.AssignBlock)):
+            block.filter = _filtered(block.filter, "within_size")
         tree.set_environment(environment)
         template = environment.from_string(tree)
     except jinja2.TemplateSyntaxError as error:
@@ -134,7 +136,7 @@ class _Generation(jinja2.ext.Extension):
 
 
 def _filtered(value: Any, name: str) -> nodes.Filter:
-    return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno)
+    return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno if value else 1)
 
 
 @jinja2.pass_context  # so that Jinja does not run it while compiling

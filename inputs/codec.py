@@ -4,7 +4,6 @@ messages.py ─► escape control tokens ─► turns.py, in the template's dial
 """
 
 import dataclasses
-import functools
 import json
 import weakref
 from collections.abc import Iterator, Mapping
@@ -20,6 +19,7 @@ from .turns import Turn, TurnWriter
 _Use = Literal["served prompt", "prompt", "whole", "turns"]
 _Shape = tuple[tuple[str, bool, bool, int, bool], ...]  # role, has text, has reasoning, calls, has weight 0
 _REASONING_TAGS = ("<think>", "</think>")  # prompts ask for these by name, so there they stay the model's own tokens
+_REMEMBERED_SHAPES = 2**16
 _CODECS: "weakref.WeakKeyDictionary[Tokenizer, Codec]" = weakref.WeakKeyDictionary()
 
 
@@ -69,7 +69,7 @@ class Codec:
         framing = known & {*around_turns, *ends, *named}
         control = framing | known & (around_results | {token.content for token in added if token.special})
         self.tokens = ControlTokens(tokenizer.backend, control, framing)
-        self._check_shape = functools.lru_cache(maxsize=1024)(self._write_marks)
+        self._kept_whole: set[int] = set()  # hashes of the shapes that lose nothing, since a shape may be large
 
     def prompt(self, conversation: Conversation, add_generation_prompt: bool = True, served: bool = False) -> str:
         """Returns the text before the assistant's next turn. A `served` one may lose the assistant's earlier text."""
@@ -126,7 +126,12 @@ class Codec:
             for message in conversation.messages
         )
         variables = json.dumps(dict(conversation.variables), default=str)
-        self._check_shape(shape, bool(conversation.tools), variables, use, argument)
+        case = (shape, bool(conversation.tools), variables, use, argument)
+        if hash(case) not in self._kept_whole:
+            self._write_marks(*case)
+            if len(self._kept_whole) >= _REMEMBERED_SHAPES:
+                self._kept_whole.clear()
+            self._kept_whole.add(hash(case))
 
     def _write_marks(self, shape: _Shape, has_tools: bool, variables: str, use: _Use, argument: int) -> None:
         """Raises if the template loses any part of a conversation of this shape."""
