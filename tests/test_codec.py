@@ -410,7 +410,7 @@ def test_a_template_that_counts_its_turns_is_not_rendered_in_windows(under):
         ("{% set n = namespace(a='a') %}{% for _ in range(60) %}{% set n.a = n.a ~ n.a %}{% endfor %}", "characters"),
         ("{% for _ in range(99999) %}{{ 'a' * 1000 }}{% endfor %}", "characters"),
         (
-            "{% set n = namespace(a='a') %}{% for _ in range(60) %}{% set n.a %}{{ n.a ~ n.a }}{% endset %}{% endfor %}",
+            "{% set n = namespace(a='a') %}{% for _ in range(60) %}{% set n.a %}{{n.a ~ n.a}}{% endset %}{% endfor %}",
             "char",
         ),
         ("{{ 'a' * 10**11 }}", "characters"),

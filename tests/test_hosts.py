@@ -114,5 +114,6 @@ def test_a_mistake_on_one_host_ends_both_with_its_message(settings, tmp_path, se
     assert all(message in output and "Traceback" not in output for output in outputs(tmp_path)), outputs(tmp_path)
 
 
+@pytest.mark.exhaustive
 def test_twenty_kills_change_nothing():
     assert "The same losses and weights after 20 kills" in script("-m", "end_to_end.kills")

@@ -32,7 +32,9 @@ def smoke_on_two_hosts(scratches, *arguments, **environment):
         return list(pool.map(host, range(2)))
 
 
-@pytest.mark.parametrize("name", ["smoke_sft", "smoke_pretrain", "gpu_smoke"])
+@pytest.mark.parametrize(
+    "name", ["smoke_sft", pytest.param("smoke_pretrain", marks=pytest.mark.exhaustive), "gpu_smoke"]
+)
 def test_a_model_goes_from_import_to_serving(name, tmp_path):
     """The GPU's runs what smoke_moe does."""
     result = smoke(name, tmp_path, "--cpu_devices=2")  # more only take longer to compile

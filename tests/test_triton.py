@@ -195,6 +195,7 @@ def test_triton_kernels_compile_for_four_gpus_and_the_8b_steps_lower_for_cuda():
     assert output.count("| _") == 4 * 12 and "wgmma" in output and "tcgen05" in output
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_the_gpu_benchmark_and_the_triton_tuner_run_at_toy_size():
     output = script("-m", "end_to_end.benchmarks.gpu", "--toy")

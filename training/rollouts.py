@@ -57,7 +57,8 @@ def size_rollouts(config: ConfigDict, program: Program) -> Size:
     layout = abstract_layout({"tensor": tensor}, tensor, program.layout.platform, program.layout.architecture)
     context, weights, dtype = held_as(config, model.arch, layout, program.policy.forms.quantized)
     prompts = math.ceil(config.train.batch_size * local / mesh.size)
-    sequences = serve.max_sequences or min(prompts * program.objective.group, _MOST_SEQUENCES)
+    most = min(_MOST_SEQUENCES, serve.step_tokens or _MOST_SEQUENCES)  # each sequence needs a token of the step
+    sequences = serve.max_sequences or min(prompts * program.objective.group, most)
     page = bytes_per_device(cache_like(model, context, 1, serve.page_size, dtype))
     pages = math.ceil(program.max_length / serve.page_size)
     cache = page * (1 + sequences * pages)
