@@ -19,6 +19,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from ..errors import UserError
+from .control_tokens import check_unicode
 from .examples import Example, Sequence
 from .frames import FrameTokenizer
 from .records import Record, is_blank
@@ -88,8 +89,7 @@ class Vocabulary:
         return [first for first in self.tokenizer.encode("")[:1] if first == self.tokenizer.bos_id]
 
     def _text(self, text: str) -> list[int]:
-        if half := re.search("[\ud800-\udfff]", text):  # the tokenizer would fail without saying why
-            raise UserError(f"{half[0]!a} is half of a character. Remove it.")
+        check_unicode(text)
         return self.tokenizer.encode(text, add_special_tokens=False)
 
     def _open_clip(self, clip: np.ndarray) -> list[int]:

@@ -114,7 +114,10 @@ class Codec:
         return TurnWriter(template, dialect, endings, tools or [], variables), messages
 
     def _check(self, conversation: Conversation, use: _Use, argument: int) -> None:
-        """A short piece, such as "4", may be in a rendering by chance. So each shape is also written with marks."""
+        """Refuses a conversation whose shape the template does not keep whole. `argument` is the one that `use` took.
+
+        A short piece, such as "4", may be in a rendering by chance. So each shape is also written with marks.
+        """
         shape = tuple(
             (
                 message["role"],

@@ -82,6 +82,7 @@ class Columns:
         return name in self._found
 
     def stored(self, column: str) -> Any:
+        """Returns a value by the row's own name for it, or None if that column is absent or ignored."""
         return None if column in self._ignored else self._stored.get(column)
 
     def set_aside(self, *names: str) -> None:
@@ -89,6 +90,7 @@ class Columns:
         self._ignored |= {self._found[name][0] for name in names if name in self._found}
 
     def ignore(self, columns: Collection[str]) -> None:
+        """Leaves out these columns, by the row's own names, whatever they hold."""
         self._ignored |= {column.strip().lower() for column in columns}
 
     def account(self, used: Used, prompt_only: bool = False) -> tuple[str, ...]:

@@ -121,9 +121,8 @@ def encode(
     if options.joined:
         return join(rows, options.max_length, counts, skip)
     bos = tokenizer.bos_id if tokenizer.encode("")[:1] == [tokenizer.bos_id] else None
-    return fit(
-        rows, options.max_length, None if options.scored and not options.keeps_rows else options.keep, bos, counts, skip
-    )
+    keep = None if options.scored and not options.keeps_rows else options.keep
+    return fit(rows, options.max_length, keep, bos, counts, skip)
 
 
 def describe(corpus: Corpus, tokenizer: Tokenizer) -> str:
@@ -207,9 +206,8 @@ def _encode_prompt(tokenizer: Tokenizer, options: EncodeOptions, record: Record)
             prompt: Turns = tokenizer.decode(ids)
         else:
             templated = options.chat_template and tokenizer.chat_template is not None
-            prompt = (
-                row := parse_prompt(record.values, templated, columns, options.ignored, options.for_rewards)
-            ).prompt
+            row = parse_prompt(record.values, templated, columns, options.ignored, options.for_rewards)
+            prompt = row.prompt
             if isinstance(prompt, str):
                 check_unicode(prompt)
                 ids = tokenizer.encode(prompt)

@@ -142,8 +142,8 @@ class TurnWriter:
         is_doubled = _DOUBLED_REASONING.search(context[-_MARGIN:] + text) and "</think>" in message["content"]
         if unmatched or is_doubled or _Search(text).missing(message):
             text = self._respell(before, message, context, index)
-        if part := _Search(text).missing(message):
-            raise _lost(part, index, message)
+            if part := _Search(text).missing(message):
+                raise _lost(part, index, message)
         endings = [token for token in (self._endings.text, self._endings.call) if token]
         if any(token in text for token in endings):
             return text

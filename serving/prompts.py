@@ -12,9 +12,8 @@ from ..inputs.tokenizer import Tokenizer
 from ..inputs.turns import LostTools
 from .request import BadRequest
 
-_COUNTED_CHARACTERS = (
-    2**16
-)  # a longer text is counted in parts of this size first, since a token costs 100 bytes or more
+# A longer text is first counted in parts of this size, since tokenizing takes 100 bytes or more for each token.
+_COUNTED_CHARACTERS = 2**16
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: str | list[int], max_length: int | None = None) -> list[int]:

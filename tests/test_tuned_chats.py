@@ -78,6 +78,25 @@ def test_a_tuned_base_model_ends_its_answer_here_and_in_transformers(name, tmp_p
     assert theirs[0, prompt["input_ids"].shape[1] :].tolist() == answer.token_ids
 
 
+def test_the_configs_ignored_columns_and_template_variables_reach_the_rows(settings, tmp_path):
+    model = write_with_template(write_model(tmp_path / "model", vocab_size=400), source_of("qwen3"))
+    data = write_rows(
+        tmp_path / "chats.jsonl", [{"messages": chat("What", "blue"), "hint": "the sky", "notes": "a b c"}]
+    )
+    settings |= {"model.source": str(model), "data.train": data, "objective.name": "sft"}
+
+    def trained(changes):
+        job = prepare(load_config(overrides=settings | changes), jax.devices()[:1])
+        ((sequence,),) = job.feeds["data.train"].examples
+        return job.tokenizer.decode(sequence.tokens[sequence.trained])
+
+    with pytest.raises(UserError, match=r"data\.ignore_columns=hint,notes"):
+        trained({})
+    assert trained({"data.ignore_columns": "hint,notes"}) == "<think>\n\n</think>\n\nblue<|im_end|>\n"
+    changes = {"data.ignore_columns": ["hint", "notes"], "data.chat_template_kwargs.enable_thinking": "False"}
+    assert trained(changes) == "blue<|im_end|>\n"
+
+
 def test_a_run_under_a_template_that_writes_the_date_resumes_on_a_later_day(settings, tmp_path):
     settings |= {"tokenizer.chat_template": str(FOLDER / "llama3_2.jinja"), "data.max_length": 256}
     config, folder = load_config(overrides=settings), tmp_path / "run"

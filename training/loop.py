@@ -43,17 +43,6 @@ class Stopped(Exception):
         self.exit_code = 128 + signal_number  # as a shell reports a process that the signal ended
 
 
-class _PausableSpeedometer(Speedometer):
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Leaves the time of the block out of the next reading."""
-        began = time.perf_counter()
-        try:
-            yield
-        finally:
-            self._since += time.perf_counter() - began
-
-
 def train(job: Job) -> Metrics:
     """Trains from the folder's latest whole checkpoint, or from the start, to the last step."""
     with contextlib.ExitStack() as cleanup:
@@ -71,7 +60,7 @@ class Loop:
         self.unread: deque[tuple[int, Means]] = deque()  # steps that have not been checked for being finite
         self.save_due = False
         self.rollout: Rollout | None = None  # of the latest training batch
-        self.speed: _PausableSpeedometer | None = None  # from the first call of `works` on
+        self.speed: Speedometer | None = None  # from the first call of `works` on
         self.caught_signals: list[int] = []  # by this host, during `run`
         self.pruner = Pruner(job.config.prune, job.program) if job.program.policy.forms.pruned else None
         self.profiler = Profiler(job.config.log.profile, str(job.folder.path / "tensorboard"))
@@ -123,7 +112,7 @@ class Loop:
         """Those of the steps that are left."""
         if self.config.eval.only:
             raise UserError("With eval.only there is nothing to train on.")
-        self.speed = _PausableSpeedometer(self.job.program, self.config.log.lean)
+        self.speed = Speedometer(self.job.program, self.config.log.lean)
         self._reading.close()  # an earlier call's
         return self.speed.timed(self._reading.enter_context(contextlib.closing(self._works())))
 

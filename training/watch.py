@@ -1,5 +1,6 @@
 """What is measured of a run beside its losses: speed, memory, the weights' distributions and a profile."""
 
+import contextlib
 import functools
 import math
 import re
@@ -37,6 +38,15 @@ class Speedometer:
     def restart(self) -> None:
         self._since, self._steps, self._waited = time.perf_counter(), 0, 0.0
         self._counts = dict.fromkeys(("examples", "tokens", "computed_tokens", "tflops"), 0.0)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leaves the time of the block out of the next reading."""
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._since += time.perf_counter() - began
 
     def timed(self, works: Iterator[Work]) -> Iterator[Work]:
         """Counts each step's work, and the time that it was waited for."""
