@@ -17,19 +17,22 @@ import jax
 from ml_collections import ConfigDict
 
 from . import runtime
-from .configs.loading import flatten, make_config
+from .configs.base import Config
+from .configs.loading import DTYPES, flatten, freeze, make_config
 from .errors import UserError, check_choice, suggest
-from .inputs.libraries import InMemory
+from .inputs.readers.libraries import InMemory
 from .layers.parameters import Params
 from .serving.backends import load_backend
+from .serving.engine.request import FIELDS, Backend, Sampling, Update, complete
 from .serving.prompts import encode_chat, encode_prompt
-from .serving.request import FIELDS, Backend, Sampling, Update, complete
 from .serving.scoring import RewardModel, load_reward_model
-from .training.feed import Work
-from .training.job import Job, deadline_from_now, prepare
-from .training.loop import Loop, Stopped
-from .training.metrics import Line
+from .training.batches import Batch
+from .training.callback import Callback
+from .training.callbacks.stopping import deadline_after
+from .training.job import Job, prepare
 from .training.objective import Objective
+from .training.run import Run, Stopped
+from .training.step_metrics import MetricLine
 from .weights import conversion
 from .weights.checkpoints import saved_steps
 from .weights.sources import open_source
@@ -54,14 +57,14 @@ class Model:
     """Its weights go onto the devices at the first use, and leave with `close`. One thread may use it at a time."""
 
     def __init__(self, config: ConfigDict):
-        _start(config)
+        _start(config.platform)
         self.config = config
         if config.serve.backend == "jax":
             open_source(config.model.source)  # so that a wrong name is an error now
 
     @functools.cached_property
     def backend(self) -> Backend:
-        return load_backend(self.config)
+        return load_backend(freeze(self.config))
 
     def complete(self, prompts: Sequence[Prompt], **sampling: Any) -> list[Update]:
         """Each prompt's text, token ids, finish reason and any log-probabilities. They run together."""
@@ -101,7 +104,7 @@ class Model:
         """What a reward model makes of each answer."""
         if isinstance(completions, str):
             raise UserError("score takes a list of completions.")
-        model, tokenizer = self._judge
+        model, tokenizer = self._reward_model
         return model.score([model.encode(tokenizer, prompt, each) for each in completions]).tolist()
 
     def evaluate(self, tasks: str | Sequence[str], task_dir: str = "", **options: Any) -> dict[str, dict[str, Any]]:
@@ -109,22 +112,22 @@ class Model:
         from .serving import evaluation
 
         loaded = evaluation.load_tasks(tasks.split(",") if isinstance(tasks, str) else list(tasks), str(task_dir))
-        return evaluation.evaluate(self._idle_backend(), loaded, self.config, **options)["results"]
+        return evaluation.evaluate(self._idle_backend(), loaded, freeze(self.config), **options)["results"]
 
     def export(self, folder: str | os.PathLike, to: str = "hf", dtype: str = "auto") -> Path:
         """As convert.py does: `to` is hf, orbax or peft."""
         check_choice("to", to, conversion.KINDS)
         if "://" in str(folder):
             raise UserError(f"{folder} must be a local folder. Copy that to a bucket afterwards.")
-        config = make_config(self.config, model={"param_dtype": dtype})
-        conversion.write(
-            config, *conversion.open_for(config, to, dtype), to, output := Path(folder).expanduser(), dtype
-        )
+        config, output = freeze(self.config), Path(folder).expanduser()
+        check_choice("dtype", dtype, DTYPES)
+        source, formats = conversion.open_for(config.model.source, config.quant, config.prune, to=to, dtype=dtype)
+        conversion.write(source, formats, config.quant, config.tokenizer, to=to, output=output, dtype=dtype)
         return output
 
     def close(self) -> None:
         """Frees the weights and the cache. A later call loads them again."""
-        for name in ("backend", "_judge"):
+        for name in ("backend", "_reward_model"):
             vars(self).pop(name, None)
         gc.collect()
 
@@ -135,9 +138,10 @@ class Model:
         self.close()
 
     @functools.cached_property
-    def _judge(self) -> tuple[RewardModel, Any]:
-        source = open_source(self.config.model.source)
-        return load_reward_model(self.config, source), open_tokenizer(self.config.tokenizer, source)
+    def _reward_model(self) -> tuple[RewardModel, Any]:
+        config = freeze(self.config)
+        source = open_source(config.model.source)
+        return load_reward_model(config, source), open_tokenizer(config.tokenizer, source)
 
     def _idle_backend(self) -> Backend:
         if self.backend.busy:
@@ -170,83 +174,80 @@ class Trainer:
         model: "str | os.PathLike | Model | Mapping[str, Any] | None" = None,
         data: Any = None,  # a source's name, rows in memory, or the section
         eval_data: Any = None,
-        objective: str | Objective | Callable[[ConfigDict], Objective] | Mapping[str, Any] | None = None,
+        objective: str | Objective | Callable[[Config], Objective] | Mapping[str, Any] | None = None,
         reference: "str | os.PathLike | Model | None" = None,
         teacher: "str | os.PathLike | Model | None" = None,
         rewards: Sequence[Any] | None = None,
         format: Callable[..., Any] | None = None,
         tokenize: Callable[..., Any] | None = None,
         edit_batch: Callable[..., Any] | None = None,
+        callbacks: Callback | Sequence[Callback] | None = None,
         devices: Sequence[jax.Device] | None = None,
         **sections: Any,
     ):
-        def named(section: str, key: str, value: Any) -> dict[str, Any]:
-            return {section if isinstance(value, Mapping | ConfigDict) else f"{section}.{key}": value}
-
-        def source(value: Any) -> Any:
-            return value.config.model.source if isinstance(value, Model) else value
-
-        def rows(value: Any) -> Any:
-            return value if value is None or isinstance(value, str | os.PathLike | InMemory) else InMemory(value)
-
         if isinstance(objective, Objective):
             objective = _constant(objective)
-        is_section = type(data) in (dict, ConfigDict) and set(data.keys()) <= set(make_config().data.keys())
-        rewards = [rewards] if callable(rewards) or isinstance(rewards, str | Model) else rewards
-        own = named("model", "source", source(model)) | named("objective", "name", objective)
-        own |= {"data": data} if is_section else {"data.train": rows(data)}
-        own |= {"data.eval": rows(eval_data), "data.format": format, "data.tokenize": tokenize, "data.edit": edit_batch}
-        own |= {"objective.reference": source(reference), "objective.teacher": source(teacher)}
-        own["objective.rewards"] = rewards and [{"model": source(x)} if isinstance(x, Model) else x for x in rewards]
-        own |= _as_loaded(model, {"model.dtype": "model.dtype", "quant.weights": "quant.weights"})
-        own |= _as_loaded(
-            teacher, {"model.dtype": "objective.teacher_dtype", "quant.weights": "objective.teacher_quant"}
+        if callable(rewards) or isinstance(rewards, str | Model):
+            rewards = [rewards]
+        if rewards:
+            rewards = [{"model": _source(each)} if isinstance(each, Model) else each for each in rewards]
+        data_is_section = type(data) in (dict, ConfigDict) and set(data.keys()) <= set(make_config().data.keys())
+        changes = {
+            "model" if isinstance(model, Mapping | ConfigDict) else "model.source": _source(model),
+            "objective" if isinstance(objective, Mapping | ConfigDict) else "objective.name": objective,
+            "data" if data_is_section else "data.train": data if data_is_section else _rows(data),
+            "data.eval": _rows(eval_data),
+            "data.format": format,
+            "data.tokenize": tokenize,
+            "data.edit": edit_batch,
+            "objective.reference": _source(reference),
+            "objective.teacher": _source(teacher),
+            "objective.rewards": rewards,
+            "train.callbacks": [callbacks] if isinstance(callbacks, Callback | type) else callbacks,
+            **_as_loaded(model, {"model.dtype": "model.dtype", "quant.weights": "quant.weights"}),
+            **_as_loaded(
+                teacher, {"model.dtype": "objective.teacher_dtype", "quant.weights": "objective.teacher_quant"}
+            ),
+        }
+        self.config = make_config(
+            config, {key: value for key, value in changes.items() if value is not None}, **sections
         )
-        self.config = make_config(config, {key: value for key, value in own.items() if value is not None}, **sections)
-        _start(self.config)
+        _start(self.config.platform)
         self.job: Job
-        self.metrics: list[Line] = []
-        self._loop: Loop | None = None
+        self.metrics: list[MetricLine] = []
+        self._run: Run | None = None  # while the trainer holds the devices
         self._devices, self._cleanup = devices, contextlib.ExitStack()
         weakref.finalize(self, self._cleanup.close)  # a cell that is run again must find the folder free
         self._prepare()
 
-    def fit(self) -> list[Line]:
+    def fit(self) -> list[MetricLine]:
         """Trains to the last step, frees the devices, and returns the lines of metrics.jsonl.
 
         Ctrl-C finishes the step and saves it; a second one does not wait.
         """
         with self:
-            deadline = deadline_from_now(self.config)  # a notebook may have waited since the trainer was made
-            loop = self._open()
-            loop.job = dataclasses.replace(loop.job, deadline=deadline)
-            try:
-                loop.run()
-                interrupted = signal.SIGINT in loop.caught_signals  # during the last step
-            except Stopped as stopped:
-                if not (interrupted := stopped.signal_number == signal.SIGINT):
-                    raise
-        if interrupted:
+            was_interrupted = self._train()
+        if was_interrupted:
             raise KeyboardInterrupt("The last step is saved. fit() goes on from it.")
         return self.metrics
 
-    def batches(self) -> Iterator[Work]:
-        """The batches that are left, each for `step`. A rollout is made when its batch is asked for."""
+    def batches(self) -> Iterator[Batch]:
+        """Yields the batch of each step that has not run yet. Give each one to `step`."""
         while True:
-            loop = weakref.ref(self._open())
-            yield from self._open().works()
-            if self._loop is not None and self._loop is loop():  # else it was closed on the way, and resumes
+            run = weakref.ref(self._open())
+            yield from self._open().remaining_batches()
+            if self._run is not None and self._run is run():  # else the trainer was closed on the way, and resumes
                 return
 
-    def step(self, batch: Work) -> Line:
+    def step(self, batch: Batch) -> MetricLine:
         """Trains on the batch and returns its metrics. It evaluates and saves where the config says."""
-        if self._loop is None or self._loop.speed is None:
+        if self._run is None or not self._run.has_given_batches:
             raise UserError("This batch is from before the trainer was closed. Take the next one from batches().")
-        return self._loop.step(batch)
+        return self._run.step(batch)
 
-    def evaluate(self) -> Line:
+    def evaluate(self) -> MetricLine:
         """The objective's figures on the held-out data, with the weights as they are now."""
-        if "data.eval" not in self.job.feeds:
+        if "data.eval" not in self.job.loaders:
             raise UserError("There is no held-out data. Give eval_data, or set data.eval_share.")
         return self._open().evaluate()
 
@@ -256,11 +257,11 @@ class Trainer:
     @property
     def params(self) -> Params:
         """The weights that train. The next step consumes these arrays."""
-        return self._open().now.state.params
+        return self._open().loop.state.params
 
     def model(self, **options: Any) -> Model:
         """The run's latest weights, for `load`'s options. A run that is open is saved and closed first."""
-        if self._loop:
+        if self._run:
             self.save()
         self.close()
         if not (steps := saved_steps(self.job.folder.path)):
@@ -269,13 +270,13 @@ class Trainer:
 
     def close(self) -> None:
         """Frees the devices and the run folder. Steps since the last checkpoint are lost; later calls resume."""
-        loop, self._loop = self._loop, None
+        run, self._run = self._run, None
         try:
             self._cleanup.close()
         finally:
-            if loop:
-                del loop.now  # a notebook keeps the last traceback, and with it the loop
-                self.job = dataclasses.replace(self.job, rollouts=None)
+            if run:
+                self.job = dataclasses.replace(self.job, rollouts=None)  # its engine holds a cache on the devices
+            del run
             gc.collect()
 
     def __enter__(self) -> Self:
@@ -284,23 +285,46 @@ class Trainer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _prepare(self) -> None:
-        self.job = prepare(make_config(self.config), self._devices)
-        self.job.folder.check_data({key: feed.fingerprint() for key, feed in self.job.feeds.items()})
-        self._fresh = True
+    def _train(self) -> bool:
+        """Trains to the last step, and returns whether Ctrl-C was pressed on the way."""
+        deadline = deadline_after(self.config.train.time_limit)  # a notebook may have waited since the trainer was made
+        run = self._open()
+        try:
+            run.train(deadline)
+        except Stopped as stopped:
+            if stopped.signal_number != signal.SIGINT:
+                raise
+            return True
+        return signal.SIGINT in run.caught_signals  # during the last step
 
-    def _open(self) -> Loop:
-        if self._loop is None:
-            if not self._fresh or flatten(self.config) != flatten(self.job.config):
+    def _prepare(self) -> None:
+        self.job = prepare(freeze(make_config(self.config)), self._devices)
+        self.job.folder.check_data(self.job.data_fingerprints())
+        self._job_is_unused = True
+
+    def _open(self) -> Run:
+        """Returns the run, which claims the folder and loads the weights at the first call, and again after `close`."""
+        if self._run is None:
+            if not self._job_is_unused or freeze(make_config(self.config)).to_dict() != self.job.config.to_dict():
                 self._prepare()  # the folder has moved on, or the config was changed in place
-            self._fresh = False
+            self._job_is_unused = False
             try:
-                self._loop = Loop(self.job, self._cleanup)
+                self._run = Run(self.job, self._cleanup)
             except BaseException:
                 self._cleanup.close()
                 raise
-            self.metrics = self._loop.metrics.lines
-        return self._loop
+            self.metrics = self._run.lines
+        return self._run
+
+
+def _source(model: Any) -> Any:
+    """Returns the source of a loaded model, and any other value as it is."""
+    return model.config.model.source if isinstance(model, Model) else model
+
+
+def _rows(data: Any) -> Any:
+    """Wraps rows in memory as a data source, and returns a source's name as it is."""
+    return data if data is None or isinstance(data, str | os.PathLike | InMemory) else InMemory(data)
 
 
 def _as_loaded(model: Any, keys: Mapping[str, str]) -> dict[str, Any]:
@@ -311,18 +335,18 @@ def _as_loaded(model: Any, keys: Mapping[str, str]) -> dict[str, Any]:
     return {ours: settings[key] for key, ours in keys.items() if settings[key] != defaults[key]}
 
 
-def _constant(objective: Objective) -> Callable[[ConfigDict], Objective]:
+def _constant(objective: Objective) -> Callable[[Config], Objective]:
     """A resumed run knows it by the name of its `compute`."""
     return functools.wraps(objective.compute)(lambda config: objective)
 
 
-def _start(config: ConfigDict) -> None:
+def _start(platform: str) -> None:
     """What the scripts set for their process, as far as this one has not chosen otherwise."""
     if not (log := logging.getLogger("meshlm")).handlers and not _program_set_up_logging():
         log.addHandler(logging.StreamHandler(sys.stdout))
         log.setLevel(log.level or logging.INFO)
         log.propagate = False
-    runtime.start(config.platform)
+    runtime.start(platform)
 
 
 def _program_set_up_logging() -> bool:

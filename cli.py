@@ -12,8 +12,8 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from absl import app, flags
-from ml_collections import ConfigDict
 
+from .configs.base import Config
 from .configs.loading import load_config
 from .errors import UserError
 from .hosts import Interrupted
@@ -43,7 +43,7 @@ def run(main: Callable[..., None], takes_command: bool = False) -> NoReturn:
     """Calls `main(config)`, or `main(config, command)` for a script whose first argument is a command."""
     argv, overrides = split_overrides(sys.argv)
 
-    def configure() -> ConfigDict:
+    def configure() -> Config:
         if flags.FLAGS.model is not None:
             overrides["model.source"] = flags.FLAGS.model
         return load_config(flags.FLAGS.config, overrides)

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import jax
 from absl import flags
-from ml_collections import ConfigDict
 
 from meshlm import cli, storage
+from meshlm.configs.base import Config
 from meshlm.configs.loading import DTYPES, FORMATS
 from meshlm.errors import UserError
 from meshlm.weights import conversion, verify
@@ -35,7 +35,7 @@ VERIFY_TOLERANCE = flags.DEFINE_float(
 )
 
 
-def main(config: ConfigDict) -> None:
+def main(config: Config) -> None:
     output = Path(OUTPUT.value).expanduser() if OUTPUT.value else None
     if "://" in OUTPUT.value:
         raise UserError(f"--output is {OUTPUT.value}; it must be a local folder. Copy that to a bucket afterwards.")
@@ -52,14 +52,23 @@ def main(config: ConfigDict) -> None:
         raise UserError(
             "--to=peft writes the adapter as it is, so it takes no --verify. Verify an export with --to=hf."
         )
-    stored, formats = conversion.open_for(config, TO.value, dtype)
-    source = conversion.as_quantized(config, stored, formats)
+    stored, formats = conversion.open_for(config.model.source, config.quant, config.prune, to=TO.value, dtype=dtype)
+    source = conversion.as_quantized(config.quant, stored, formats)
     if REPORT.value or config.quant.weights != "none":
         print(report_formats(stored, config.quant, FORMATS[1:] if REPORT.value else [config.quant.weights]))
     if VERIFY.value:
         verify.check_verifiable(source, exports_hf=bool(output) and TO.value == "hf")
     if output:
-        has_tokenizer = conversion.write(config, stored, formats, TO.value, output, dtype, shard_bytes)
+        has_tokenizer = conversion.write(
+            stored,
+            formats,
+            config.quant,
+            config.tokenizer,
+            to=TO.value,
+            output=output,
+            dtype=dtype,
+            shard_bytes=shard_bytes,
+        )
         print(f"Wrote {OUTPUT.value} from {source.name}.")
         if not has_tokenizer:
             print("It has no tokenizer: the source has no tokenizer.json or tokenizer.model. See tokenizer.source.")

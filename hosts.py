@@ -35,6 +35,7 @@ _VERDICT = "meshlm/verdict"  # the exit code and why the job failed; empty once 
 _UNWIND_SECONDS = 2  # after a signal that does not wait, the main thread has this long to release what it holds
 _STOP_SIGNALS = {signal.SIGINT: "Ctrl-C", signal.SIGTERM: "SIGTERM"}
 _deferring = threading.Event()  # set within `deferred_signals`
+_signalled = threading.Event()  # set from the first signal that is deferred to the end of that block
 _gathered: list[str] = []
 _rounds = itertools.count()
 
@@ -182,6 +183,7 @@ def deferred_signals() -> Iterator[list[int]]:
         if number == signal.SIGINT and number in caught:
             raise Interrupted(number)
         caught.append(number)
+        _signalled.set()
 
     with _handling_signals(note):
         _deferring.set()
@@ -189,6 +191,12 @@ def deferred_signals() -> Iterator[list[int]]:
             yield caught
         finally:
             _deferring.clear()
+            _signalled.clear()
+
+
+def has_deferred_signal() -> bool:
+    """Returns whether this host has caught a signal that `deferred_signals` is holding back."""
+    return _signalled.is_set()
 
 
 def agreed_signal(caught: Sequence[int]) -> int | None:

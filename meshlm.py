@@ -9,20 +9,23 @@ import os
 __path__ = [os.path.dirname(os.path.abspath(__file__))]
 __version__ = "0.1.0"
 
-_HOMES = {
+_EXPORTS = {
     "api": ("load", "Model", "Trainer"),
     "configs.loading": ("make_config", "save_config"),
-    "inputs.libraries": ("InMemory",),
-    "training.objective": ("Objective", "Mean"),
+    "configs.base": ("add_key",),
+    "inputs.readers.libraries": ("InMemory",),
+    "training.objective": ("Objective",),
+    "training.means": ("Mean",),
+    "training.callback": ("Callback",),
     "errors": ("UserError",),
 }
-__all__ = [name for names in _HOMES.values() for name in names]
+__all__ = [name for names in _EXPORTS.values() for name in names]
 
 
 def __getattr__(name: str) -> object:
-    for home, names in _HOMES.items():
+    for module, names in _EXPORTS.items():
         if name in names:
-            return getattr(importlib.import_module(f"meshlm.{home}"), name)
+            return getattr(importlib.import_module(f"meshlm.{module}"), name)
     raise AttributeError(f"module 'meshlm' has no attribute {name!r}")
 
 

@@ -18,10 +18,9 @@ import jax
 import jax.extend
 from jax._src import hardware_utils, xla_bridge
 from jax.experimental.compilation_cache import compilation_cache
-from ml_collections import ConfigDict
 
 from . import hosts, storage
-from .configs import base
+from .configs.base import MeshConfig
 from .errors import UserError
 from .sharding import Layout
 
@@ -135,15 +134,14 @@ def start(platform: str) -> None:
         raise UserError('This machine has TPUs, but not their library: pip install "jax[tpu]", or set platform to cpu.')
 
 
-def share_cores(config: ConfigDict) -> None:
+def share_cores(mesh: MeshConfig, batch_size: int) -> None:
     """XLA gives small products, such as attention's, one thread. Two CPU devices keep two cores busy with them.
 
     That pays for pretraining's long rows. Devices or a mesh that the user has chosen stay as they are.
     """
     chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
-    chosen = chosen or config.mesh.to_dict() != base.get_config().mesh.to_dict()
-    suits = config.objective.name == "pretrain" and config.train.batch_size % 2 == 0
-    if suits and not chosen and not xla_bridge.backends_are_initialized():  # as by a recipe that counts the devices
+    chosen = chosen or mesh.to_dict() != MeshConfig().to_dict()
+    if batch_size % 2 == 0 and not chosen and not xla_bridge.backends_are_initialized():  # a recipe may start JAX
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         jax.config.update("jax_num_cpu_devices", min(2, cores or 1))
 

@@ -13,12 +13,13 @@ import os
 from pathlib import Path
 
 from absl import flags
-from ml_collections import ConfigDict
 
 from meshlm import cli, runtime
+from meshlm.configs.base import Config
 from meshlm.errors import UserError, check_choice
 from meshlm.serving.backends import load_backend
-from meshlm.serving.request import Sampling
+from meshlm.serving.engine.config import EngineConfig
+from meshlm.serving.engine.request import Sampling
 
 INPUT = flags.DEFINE_string("input", "", "batch: the requests, as JSON Lines. video: a clip or its codes, to continue.")
 OUTPUT = flags.DEFINE_string("output", "", "batch, eval, video: the file for the results.")
@@ -41,12 +42,12 @@ TOP_K = flags.DEFINE_integer("top_k", 0, "video: draw among this many likeliest 
 # Imports are made where they are needed, so that no command waits for another's libraries.
 
 
-def start_jax(config: ConfigDict) -> None:
+def start_jax(config: Config) -> None:
     runtime.start(config.platform)
     runtime.devices()
 
 
-def batch(config: ConfigDict) -> None:
+def batch(config: Config) -> None:
     from meshlm.serving.batch import BatchJob
     from meshlm.serving.scoring import load_reward_model
     from meshlm.weights.sources import open_source
@@ -66,23 +67,23 @@ def batch(config: ConfigDict) -> None:
         print(job.summary())
 
 
-def http(config: ConfigDict) -> None:
-    from meshlm.serving.http import serve_http
+def http(config: Config) -> None:
+    from meshlm.serving.http.server import serve_http
 
     api_key = os.environ.get("MESHLM_API_KEY") if API_KEY.value is None else API_KEY.value
     if api_key == "":  # most likely an unset shell variable, which must not leave the server open
         raise UserError("The API key is empty. Give one, or leave out --api_key and unset MESHLM_API_KEY.")
     name = NAME.value or config.model.source
-    serve_http(load_backend(config), config, host=HOST.value, port=PORT.value, api_key=api_key or "", name=name)
+    serve_http(load_backend(config), config.serve, host=HOST.value, port=PORT.value, api_key=api_key or "", name=name)
 
 
-def chat(config: ConfigDict) -> None:
+def chat(config: Config) -> None:
     from meshlm.serving.chat import converse
 
     converse(load_backend(config), SYSTEM.value, adapters=list(config.serve.adapters))
 
 
-def evaluate(config: ConfigDict) -> None:
+def evaluate(config: Config) -> None:
     from meshlm.serving import evaluation
 
     output = evaluation.check_output(OUTPUT.value) if OUTPUT.value else None
@@ -93,8 +94,8 @@ def evaluate(config: ConfigDict) -> None:
     evaluation.report(results, output)
 
 
-def video(config: ConfigDict) -> None:
-    from meshlm.serving.video import VideoModel
+def video(config: Config) -> None:
+    from meshlm.video.generation import VideoModel
 
     if not OUTPUT.value:
         raise UserError("video needs --output, a .gif, .mp4 or .json file.")
@@ -106,7 +107,7 @@ def video(config: ConfigDict) -> None:
     if INPUT.value and output.exists() and output.samefile(Path(INPUT.value).expanduser()):
         raise UserError(f"--output: {output} is the input. Give another file.")
     start_jax(config)
-    model = VideoModel(config)
+    model = VideoModel(EngineConfig.of(config))
     model.check_output(output)
     start = model.read(Path(INPUT.value).expanduser(), INPUT_FRAMES.value) if INPUT.value else None
     sampling = Sampling(temperature=config.sampling.temperature, top_k=TOP_K.value, seed=config.seed)
@@ -125,7 +126,7 @@ OWN_FLAGS: dict[str, tuple[flags.FlagHolder, ...]] = {
 }
 
 
-def main(config: ConfigDict, command: str = "") -> None:
+def main(config: Config, command: str = "") -> None:
     if not command:
         raise UserError(f"Give a command: {', '.join(COMMANDS)}. For example: {cli.command('serve')} chat --model=SRC")
     check_choice("The command", command, COMMANDS)

@@ -11,16 +11,17 @@ import sys
 
 import jax
 from absl import flags
-from ml_collections import ConfigDict
 
 from meshlm import cli, hosts, runtime
+from meshlm.configs.base import Config
 from meshlm.errors import UserError
+from meshlm.planning.autofit import autofit
+from meshlm.planning.planner import plan
 from meshlm.planning.rehearsal import rehearse
-from meshlm.training.autofit import autofit
-from meshlm.training.display import before_and_after
-from meshlm.training.job import prepare
-from meshlm.training.loop import Stopped, train
-from meshlm.training.planner import plan
+from meshlm.training.job import Job, choose_cpu_devices, prepare
+from meshlm.training.reporting.display import before_and_after
+from meshlm.training.run import Stopped, train
+from meshlm.training.step_metrics import MetricLine
 from meshlm.weights.checkpoints import saved_steps
 
 PLAN = flags.DEFINE_string(
@@ -36,17 +37,9 @@ PROCESS_ID = flags.DEFINE_integer("process_id", None, "With --coordinator, which
 HEARTBEAT = flags.DEFINE_integer("heartbeat_seconds", 100, "How long a host may be silent before the others end.", 10)
 
 
-def main(config: ConfigDict) -> None:
+def main(config: Config) -> None:
     if PLAN.value is not None or REHEARSE.value is not None:
-        jax.config.update("jax_platforms", "cpu")  # leave any real accelerator to others
-    if REHEARSE.value is not None:
-        if PLAN.value is not None or AUTOFIT.value:
-            raise UserError("--rehearse makes its own plan. Give it without --plan and --autofit.")
-        overrides = cli.split_overrides(sys.argv)[1] | {"model.source": config.model.source}
-        would_run = rehearse(config, REHEARSE.value, recipe=flags.FLAGS.config, overrides=overrides)
-        sys.exit(0 if would_run else 1)
-    if PLAN.value is not None:
-        (autofit if AUTOFIT.value else plan)(config, PLAN.value)
+        check_without_training(config)
         return
     if AUTOFIT.value:
         raise UserError("--autofit needs a slice to fit, such as --plan=v5e-16.")
@@ -54,7 +47,8 @@ def main(config: ConfigDict) -> None:
     runtime.start(config.platform)
     cluster = hosts.find_cluster(COORDINATOR.value, PROCESS_COUNT.value, PROCESS_ID.value)
     if cluster is None:
-        runtime.share_cores(config)
+        choose_cpu_devices(config)
+    exit_code = 0
     with hosts.together(cluster, HEARTBEAT.value):
         if config.log.all_hosts:
             logging.getLogger("meshlm").setLevel(logging.INFO)
@@ -63,25 +57,42 @@ def main(config: ConfigDict) -> None:
             metrics = train(job)
         except Stopped as stopped:
             print(stopped, flush=True)
-            metrics, exit_code = None, stopped.exit_code
-    if metrics is None:
-        sys.exit(exit_code)  # so that a launcher can tell it from a finished run
-    if not hosts.is_first():
-        return
+            exit_code = stopped.exit_code
+    if exit_code:
+        sys.exit(exit_code)  # so that a launcher can tell a stopped run from a finished one
+    if hosts.is_first():
+        print_summary(job, metrics)
 
-    if metrics.evaluations:
-        print(f"\n{before_and_after(metrics.evaluations)}")
+
+def check_without_training(config: Config) -> None:
+    """Runs --plan or --rehearse."""
+    jax.config.update("jax_platforms", "cpu")  # leaves any real accelerator to other jobs
+    if REHEARSE.value is None:
+        (autofit if AUTOFIT.value else plan)(config, PLAN.value or "")
+        return
+    if PLAN.value is not None or AUTOFIT.value:
+        raise UserError("--rehearse makes its own plan. Give it without --plan and --autofit.")
+    overrides = cli.split_overrides(sys.argv)[1] | {"model.source": config.model.source}
+    if not rehearse(config, REHEARSE.value, recipe=flags.FLAGS.config, overrides=overrides):
+        sys.exit(1)
+
+
+def print_summary(job: Job, metrics: list[MetricLine]) -> None:
+    """Prints the held-out metrics before and after training, and the commands that use the run."""
+    if evaluations := [line for line in metrics if "eval_step" in line]:
+        print(f"\n{before_and_after(evaluations)}")
     folder = job.folder.path
     print(f"\nNext:\n  tensorboard --logdir={shlex.quote(str(folder / 'tensorboard'))}")
-    if saved_steps(folder):
-        run, export = shlex.quote(str(folder)), shlex.quote(f"exports/{folder.resolve().name}")
-        use = "chat" if job.tokenizer.chat_template else "http"
-        if job.source.arch.scores:
-            use = "batch --input=in.jsonl --output=scores.jsonl"
-        elif job.source.arch.vision_codes:
-            use = f"video --caption=TEXT --output=clip.{'gif' if job.tokenizer.frames else 'json'}"
-        print(f"  {cli.command('serve')} {use} --model={run}")
-        print(f"  {cli.command('convert')} --model={run} --to=hf --output={export}")
+    if not saved_steps(folder):
+        return
+    serve_command = "chat" if job.tokenizer.chat_template else "http"
+    if job.source.arch.scores:
+        serve_command = "batch --input=in.jsonl --output=scores.jsonl"
+    elif job.source.arch.vision_codes:
+        serve_command = f"video --caption=TEXT --output=clip.{'gif' if job.tokenizer.frames else 'json'}"
+    model, export = shlex.quote(str(folder)), shlex.quote(f"exports/{folder.resolve().name}")
+    print(f"  {cli.command('serve')} {serve_command} --model={model}")
+    print(f"  {cli.command('convert')} --model={model} --to=hf --output={export}")
 
 
 def run() -> None:

@@ -1,218 +1,508 @@
-"""Every config key, with its default and its meaning. A recipe starts from this and changes what it needs."""
+"""Every config key, with its default and its meaning.
+
+A recipe calls `get_config()`, which returns these keys as a `ConfigDict`, and changes what it needs. When a job starts,
+`loading.freeze` checks that dict once and turns it into the frozen `Config` at the end of this file. Each part of the
+program is then handed only the sections that it reads.
+
+To add a key in a fork, add a field and its comment here. A recipe can also add one by itself, with `add_key`.
+
+A "pattern" is a comma-separated list of regular expressions. It may use our names of weights or the checkpoint's.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from ml_collections import ConfigDict
 
+from ..errors import UserError
+
+
+@dataclass(frozen=True)
+class Section:
+    def to_dict(self) -> dict[str, Any]:
+        """Returns the values by name, with each section inside as a dict too. The values are not copied."""
+        values = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+        return {name: value.to_dict() if isinstance(value, Section) else value for name, value in values.items()}
+
+
+@dataclass(frozen=True)
+class ModelConfig(Section):
+    # A hub id (ORG/NAME[@REVISION]), a Hugging Face folder, a run folder or a converted folder.
+    source: str = ""
+    # A name in configs/presets.py. Without a source it is trained from scratch; a plan uses it if the source is gated.
+    preset: str = ""
+    # Changes to the preset's config.json, such as {"num_hidden_layers": 4}.
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    # Changes to a new run's layers/architecture.py fields, such as {"qk_norm": "shared"}. New tensors start fresh.
+    architecture: Mapping[str, Any] = field(default_factory=dict)
+    # The dtype of the arithmetic: float32, bfloat16 or float16. auto is float32 on a CPU, and else bfloat16.
+    dtype: str = "auto"
+    # The dtype of the weights. auto is float32 in training, and the stored dtype in a conversion.
+    param_dtype: str = "auto"
+    # Whether to train with the dropout and router jitter of the model's config.json: on or off. auto follows TRL.
+    dropout: str = "auto"
+    # The attention kernel: flash (TPU), triton (GPU), cudnn, blockwise or reference. auto chooses by the platform.
+    attention: str = "auto"
+    # The number of queries in a block of the attention kernel. 0 lets the kernel choose.
+    block_q: int = 0
+    # The number of keys in a block of the attention kernel. 0 lets the kernel choose.
+    block_k: int = 0
+    # The matmul kernels for experts and quantized weights: triton or xla. auto is triton on a GPU.
+    matmul: str = "auto"
+    # Tile sizes (m, n, k, warps, stages) by the name of a Triton kernel. They replace those in kernels/gpu.py.
+    tiles: Mapping[str, Any] = field(default_factory=dict)
+    # What the backward pass recomputes: none, minimal, keep_attention or full. auto is minimal on a CPU, else full.
+    remat: str = "auto"
+    # Keep each layer's input, and the activations that model.remat saves, in host memory.
+    offload: bool = False
+    # The head computes the logits of at most this many vocabulary entries at a time.
+    head_chunk: int = 4096
+    # The number of tokens that a device puts through a feed-forward layer at a time. 0 is all of them.
+    mlp_chunk: int = 0
+
+
+@dataclass(frozen=True)
+class TokenizerConfig(Section):
+    # A hub id, a folder or a SentencePiece .model file. If it is empty, the model's tokenizer is used.
+    source: str = ""
+    # Where there is no source, train a SentencePiece tokenizer of this size on data.train.
+    train_vocab: int = 0
+    # A Jinja file that replaces the tokenizer's chat template.
+    chat_template: str = ""
+    # Texts that a new run makes single tokens. Their embeddings are trained, also under LoRA.
+    add_tokens: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class DataConfig(Section):
+    # The training data: a file, folder, glob, URL, hub data set or tfds:NAME.
+    train: Any = ""
+    # Several sources in place of data.train. Each is a dict of source, weight, limit, split, columns, filter and map.
+    mixture: Sequence[Any] = ()
+    # The held-out data, named as in data.train. If it is empty, nothing is evaluated.
+    eval: Any = ""
+    # In place of data.eval, hold out this share of the training rows, such as 0.05.
+    eval_share: float = 0.0
+    # The split of data.train, or a slice such as train[:90%].
+    train_split: str = "train"
+    # The split of data.eval, or a slice such as train[90%:].
+    eval_split: str = "test"
+    # The code page of text files that are not Unicode, such as cp1251. If it is empty, Windows-1252 is assumed.
+    encoding: str = ""
+    # The data's name for each of our columns, such as {"prompt": "question"}.
+    columns: Mapping[str, str] = field(default_factory=dict)
+    # Columns to leave out although they hold content, such as notes,hint.
+    ignore_columns: str = ""
+    # A function that turns a row into a row in one of the formats that docs/data.md lists.
+    format: Any = ""
+    # A function that turns a row and the tokenizer into a row of token ids.
+    tokenize: Any = ""
+    # A function that gets a training step's examples and the number of steps before it, and returns as many examples.
+    edit: Any = ""
+    # The most tokens in one sequence.
+    max_length: int = 1024
+    # Shuffle the examples anew in every epoch.
+    shuffle: bool = True
+    # The text that divides a text file into documents, such as \n\n. If it is empty, a file is one document.
+    separator: str = ""
+    # A source of more bytes than this is streamed instead of loaded. 0 streams every source.
+    stream_bytes: int = 32_000_000
+    # The size of the buffer in which a stream's examples are shuffled, in tokens.
+    shuffle_tokens: int = 1_000_000
+    # A larger row, or a longer line of a batch job's input, is refused.
+    max_row_bytes: int = 16_000_000
+    # The part of a sequence that is kept if it is longer than data.max_length: start or end.
+    keep: str = "start"
+    # Put prompts that are plain strings through the chat template, if the tokenizer has one.
+    chat_template: bool = True
+    # The chat template's variables in training, such as {"enable_thinking": True}.
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    # The tokens that SFT trains on: assistant or all.
+    train_on: str = "assistant"
+    # Compute a prefix that sequences share only once. This changes the speed, and never the loss.
+    share_prefixes: bool = True
+
+
+@dataclass(frozen=True)
+class ObjectiveConfig(Section):
+    # pretrain, sft, dpo, orpo, reward, distill, grpo or video; or a function that builds an Objective from the config.
+    name: str | Callable[..., Any] = "sft"
+    # The loss. DPO: sigmoid, ipo, hinge. Distillation: forward_kl, reverse_kl, jsd. GRPO: dapo, grpo, dr_grpo.
+    loss: str = "auto"
+    # How strongly DPO and GRPO hold the model to the reference. In ORPO, it is the weight of the odds ratio.
+    beta: float = 0.1
+    # The share of a target that is spread over the vocabulary. In DPO, it is the share of pairs taken to be flipped.
+    label_smoothing: float = 0.0
+    # The weight of the z loss, which is the squared logarithm of the softmax's normalizer.
+    z_loss: float = 0.0
+    # The reference model's source. If it is empty, the reference is the model as the run began.
+    reference: str = ""
+    # DPO: score the data with the reference once, so that no second model stays in memory.
+    precompute_reference: bool = False
+    # ORPO: the likelihood term covers the prompt too, as it does in TRL.
+    train_prompt: bool = True
+    # Reward models: the margin by which the chosen answer should win. A row's `margin` column is added to it.
+    margin: float = 0.0
+    # Reward models: the weight of a term that keeps the scores near zero.
+    centering: float = 0.0
+    # Distillation: the teacher's source.
+    teacher: str = ""
+    # Distillation: a preset that a plan uses if it cannot reach the teacher.
+    teacher_preset: str = ""
+    # Distillation: the dtype of the teacher's weights and arithmetic. auto is model.dtype.
+    teacher_dtype: str = "auto"
+    # Distillation: the quantized format of the teacher's weights, as in quant.weights.
+    teacher_quant: str = "none"
+    # Distillation: both models' logits are divided by this in the divergence.
+    temperature: float = 1.0
+    # Distillation: the divergence's share of the loss. The rest is the cross-entropy of the data's own tokens.
+    alpha: float = 1.0
+    # Distillation: train on the student's own answers to the data's prompts.
+    on_policy: bool = False
+    # GRPO: the rewards. Each is a function, a shipped one's name, or a dict of function or model, weight and arguments.
+    rewards: Sequence[Any] = ()
+    # GRPO: the number of completions of each prompt.
+    group_size: int = 8
+    # GRPO: the ratio of a token's probability to its probability at the rollout is clipped below at 1 minus this.
+    clip_low: float = 0.2
+    # GRPO: that ratio is clipped above at 1 plus this.
+    clip_high: float = 0.2
+    # GRPO: the number of optimizer updates in a step, all on the step's one rollout.
+    updates: int = 1
+    # GRPO: divide advantages by the deviation in the group, in the batch, or by none. auto follows objective.loss.
+    scale_rewards: str = "auto"
+    # GRPO: do not train on completions that were cut off.
+    mask_truncated: bool = False
+
+
+@dataclass(frozen=True)
+class VideoConfig(Section):
+    # The size of the frame tokenizer's codebook, whether the run fits that tokenizer or the data brings its codes.
+    codes: int = 512
+    # The number of codes in a frame, for data that brings its codes. 0 fits a tokenizer on the data's video files.
+    frame_codes: int = 0
+    # For a fitted tokenizer, frames are scaled and cropped to squares of this many pixels a side.
+    size: int = 64
+    # One code of a fitted tokenizer stands for a square of this many pixels a side.
+    patch: int = 8
+    # The number of frames that are taken from each second of a file.
+    fps: float = 4.0
+    # Only this many of a clip's first frames are used.
+    frames: int = 12
+    # The weight of the mean loss of the text's tokens.
+    text_weight: float = 0.5
+    # The weight of the mean loss of the frames' codes.
+    vision_weight: float = 0.5
+    # The share of rows that lose their caption. Classifier-free guidance needs some.
+    caption_dropout: float = 0.1
+    # The share of rows whose caption follows the clip, which teaches the model to describe clips.
+    caption_last: float = 0.0
+
+
+@dataclass(frozen=True)
+class MoeConfig(Section):
+    # The weight of the load-balancing loss. It is minimised together with `loss`, and logged separately.
+    balance_weight: float = 0.001
+    # The weight of the router's z loss. It is minimised together with `loss`, and logged separately.
+    z_weight: float = 0.0
+
+
+@dataclass(frozen=True)
+class LoraConfig(Section):
+    # The adapter's rank. 0 trains all weights, without an adapter.
+    rank: int = 0
+    # The adapter's output is multiplied by alpha / rank.
+    alpha: float = 16.0
+    # Multiply it by alpha / √rank instead (rsLoRA).
+    stabilized: bool = False
+    # The rate of dropout on the adapter's input.
+    dropout: float = 0.0
+    # A pattern for the layers to adapt, such as q_proj,v_proj. Empty is every dense layer in the blocks but routers.
+    targets: str = ""
+    # A pattern for modules that are trained in full together with the adapter, such as embed,norm.
+    train: str = ""
+
+
+@dataclass(frozen=True)
+class QuantConfig(Section):
+    # The format of frozen and served weights: int8, int6, int4, nf4 or fp8. none keeps them as they are stored.
+    weights: str = "none"
+    # The number of inputs that share one scale.
+    block: int = 64
+    # Quantize the scales too.
+    nested: bool = False
+    # Round the activations to int8 as well before they are multiplied by int8 weights.
+    int8_activations: bool = False
+    # A pattern for the matrices that are not quantized.
+    skip: str = "embed,positions,head,router,shared_gate"
+    # The format of the KV cache: int8 or fp8.
+    kv_cache: str = "none"
+    # Round the operands of dense layers in training to int8, int6, int4 or fp8.
+    train_bits: str = "none"
+    # Quantization-aware training: the weights are multiplied in this format, ready for a later quant.weights.
+    train_for: str = "none"
+
+
+@dataclass(frozen=True)
+class PruneConfig(Section):
+    # The share of each matrix that is set to zero, smallest weights first. They stay zero.
+    sparsity: float = 0.0
+    # In place of prune.sparsity, N:M keeps N of every M neighbouring inputs.
+    pattern: str = ""
+    # A pattern for the layers to prune. Empty is every dense layer in the blocks but the routers.
+    targets: str = ""
+    # In training, the number of steps before pruning begins.
+    start: int = 0
+    # The step at which the sparsity reaches its target, along a cubic curve. 0 prunes all at once.
+    end: int = 0
+    # The number of steps between prunings on that curve.
+    every: int = 10
+    # Serve the pruned layers from a sparse format: bcoo, bcsr, coo or csr.
+    format: str = "none"
+
+
+@dataclass(frozen=True)
+class OptimizerConfig(Section):
+    # adamw, adafactor, lion, rmsprop, sgd or muon.
+    name: str = "adamw"
+    # Further arguments for Optax's function of that name, such as {"momentum": 0.9}.
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    # The dtype of the momentum: float32 or bfloat16. auto is the weights' dtype.
+    momentum_dtype: str = "auto"
+    # The peak learning rate.
+    learning_rate: float = 2e-5
+    # The rate after the warm-up: constant, linear, cosine or wsd; or a function of the number of steps so far.
+    schedule: str | Callable[[int], float] = "constant"
+    # The learning rate at the end of the decay.
+    final_rate: float = 0.0
+    # The length of the decay. 0 decays up to the last step, and for wsd over the last tenth of the steps.
+    decay_steps: int = 0
+    # The number of steps over which the rate rises from zero. A value below 1 is that share of the run.
+    warmup_steps: float = 0.0
+    # The weight decay, which is decoupled from the gradient as in AdamW.
+    weight_decay: float = 0.0
+    # A pattern for the weights that decay. Empty is all but norms and biases.
+    decayed: str = ""
+    # The gradient is clipped to this global norm. 0 turns clipping off.
+    clip_norm: float = 1.0
+    # Adam's decay rate of the mean.
+    b1: float = 0.9
+    # Adam's decay rate of the variance.
+    b2: float = 0.999
+    # The constant that is added to Adam's denominator.
+    eps: float = 1e-8
+    # Keep the optimizer's state in host memory between updates.
+    offload: bool = False
+
+
+@dataclass(frozen=True)
+class TrainConfig(Section):
+    # The number of steps. The data is repeated as needed. With 0, train.epochs decides.
+    steps: int = 0
+    # The number of passes over the data.
+    epochs: float = 1.0
+    # Save and stop once the command has run this long, such as 2h30m.
+    time_limit: str = ""
+    # A new run begins as if this many steps were done, both in its data and in its schedule.
+    start_step: int = 0
+    # A pattern for weights that are not trained, such as embed,layers.[0-3].
+    freeze: str = ""
+    # The first loss scale in float16. It halves on an overflow, and doubles after 1,000 steps without one.
+    loss_scale: float = 256.0
+    # The number of examples in a step, over all devices. They are pairs in DPO, and prompts in GRPO.
+    batch_size: int = 8
+    # The number of tokens that a data-parallel shard computes at a time. It is raised if one example needs more.
+    microbatch_tokens: int = 2048
+    # The number of padded shapes that are fitted to the data. More waste less on padding, and each is compiled.
+    shapes: int = 3
+    # The number of rows in a microbatch that follow each other through the pipeline. 0 is twice mesh.stage.
+    pipeline_rows: int = 0
+    # A chip, such as v6e or h100. CPUs then use its dtype, its remat policy and its kernels, which they interpret.
+    emulate: str = ""
+    # A step whose loss or gradient is not finite is skipped. This many in a row stop the run.
+    max_skipped: int = 3
+    # Your own meshlm.Callback objects, which the loop calls around each step.
+    callbacks: Sequence[Any] = ()
+
+
+@dataclass(frozen=True)
+class EvalConfig(Section):
+    # The number of steps between evaluations. There is always one before the first step, and one after the last.
+    every: int = 0
+    # The number of examples in a batch of held-out data. 0 is train.batch_size.
+    batch_size: int = 0
+    # The most batches in one evaluation. 0 evaluates all of the held-out data.
+    steps: int = 0
+    # Evaluate the latest checkpoint, or else the source, and do not train.
+    only: bool = False
+
+
+@dataclass(frozen=True)
+class CheckpointConfig(Section):
+    # The number of steps between checkpoints. 0 saves none before the end.
+    every: int = 500
+    # How many of the latest checkpoints are kept. 0 keeps all.
+    keep: int = 2
+    # Keep the latest checkpoint and those lowest in this metric, such as eval_loss; or highest, as in -accuracy.
+    best: str = ""
+    # Save the optimizer's state. Without it a checkpoint is a third of the size, and a resume is not exact.
+    optimizer: bool = True
+    # Save the last step.
+    last: bool = True
+
+
+@dataclass(frozen=True)
+class LogConfig(Section):
+    # The number of steps between lines of metrics.
+    every: int = 1
+    # How metrics are shown: bar, json, text or none. auto is bar on a terminal, text in a notebook, and else json.
+    display: str = "auto"
+    # The metrics in the bar or the text, such as loss,mfu. If it is empty, the objective chooses them.
+    shown: str = ""
+    # Do not compute accuracy, each layer's gradient norm, FLOPs or memory.
+    lean: bool = False
+    # Every process logs, instead of only the first.
+    all_hosts: bool = False
+    # A pattern for the trained weights whose histograms are logged.
+    histograms: str = ""
+    # The number of steps between histograms.
+    histogram_every: int = 100
+    # How many completions of each logged step's rollout are written to completions.jsonl.
+    completions: int = 4
+    # The steps that the profiler traces, such as 10-12.
+    profile: str = ""
+
+
+@dataclass(frozen=True)
+class WandbConfig(Section):
+    # The Weights & Biases project to log to. If it is empty, nothing is sent.
+    project: str = ""
+    # The team or user. If it is empty, the account's default is used.
+    entity: str = ""
+    # The name of the run. If it is empty, the run folder's name is used.
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class SamplingConfig(Section):
+    # The longest output, for rollouts and for requests that give no limit. 0 goes on up to serve.max_length.
+    max_tokens: int = 256
+    # The temperature, for rollouts and for requests that give none. 0 is greedy.
+    temperature: float = 1.0
+
+
+@dataclass(frozen=True)
+class ServeConfig(Section):
+    # jax, or torch, which runs transformers' model for an architecture that this project lacks.
+    backend: str = "jax"
+    # Adapters of the same base, by name. A request chooses one with its `model`.
+    adapters: Mapping[str, str] = field(default_factory=dict)
+    # The most tokens of prompt and output together. 0 is the model's limit, or what the cache holds if that is less.
+    max_length: int = 0
+    # The number of requests that run at a time. 0 is 32 on a CPU, and else 256.
+    max_sequences: int = 0
+    # The number of tokens in one step, prefill and decode together. 0 is 256 on a CPU, and else 2048.
+    step_tokens: int = 0
+    # The number of tokens in a page of the KV cache.
+    page_size: int = 16
+    # The size of the KV cache on each device. With 0, serve.cache_fraction decides, up to 1 GiB on a CPU.
+    cache_bytes: int = 0
+    # The KV cache takes this share of the device memory that the weights leave.
+    cache_fraction: float = 0.8
+    # The dtype of the KV cache: float32, bfloat16 or float16. auto is model.dtype.
+    cache_dtype: str = "auto"
+    # Reuse the cached pages of prompts that begin alike.
+    prefix_cache: bool = True
+    # Speculative decoding: the number of tokens that are guessed in a step, by prompt lookup.
+    draft_tokens: int = 0
+    # The most sequences that the HTTP server holds, running or waiting. Beyond that it answers 429.
+    max_queue: int = 1024
+    # The largest body of an HTTP request. Beyond that the server answers 413.
+    max_body_bytes: int = 4_000_000
+
+
+@dataclass(frozen=True)
+class MeshConfig(Section):
+    # Data parallelism: splits the batch.
+    data: int = 1
+    # FSDP: splits the batch, the weights and the optimizer's state. Any one axis may be -1, for the remaining devices.
+    fsdp: int = -1
+    # Tensor parallelism: splits the heads, the MLP's units and the vocabulary.
+    tensor: int = 1
+    # Context parallelism: splits each row's tokens, with ring attention. It splits the weights as fsdp does.
+    context: int = 1
+    # Expert parallelism: splits the experts. It splits everything else as fsdp does.
+    expert: int = 1
+    # Pipeline parallelism: splits the layers, and the vocabulary.
+    stage: int = 1
+    # Changes to the table in sharding.py, such as {"embed": ("data", "fsdp")} or embed=data+fsdp.
+    rules: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Config(Section):
+    # The folder in which a run keeps its files. Running the same command again resumes the run.
+    run_dir: str = "runs/default"
+    # The seed of the data's order, and of the weights when training from scratch.
+    seed: int = 0
+    # JAX's platform, such as cpu, cuda or tpu. If it is empty, JAX takes the best that it finds.
+    platform: str = ""
+    # The keys that a recipe or a program has added with `add_key`, which fills this list.
+    added_keys: Sequence[str] = ()
+
+    model: ModelConfig = ModelConfig()
+    tokenizer: TokenizerConfig = TokenizerConfig()
+    data: DataConfig = DataConfig()
+    objective: ObjectiveConfig = ObjectiveConfig()
+    video: VideoConfig = VideoConfig()
+    moe: MoeConfig = MoeConfig()
+    lora: LoraConfig = LoraConfig()
+    quant: QuantConfig = QuantConfig()
+    prune: PruneConfig = PruneConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    train: TrainConfig = TrainConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    log: LogConfig = LogConfig()
+    wandb: WandbConfig = WandbConfig()
+    sampling: SamplingConfig = SamplingConfig()
+    serve: ServeConfig = ServeConfig()
+    mesh: MeshConfig = MeshConfig()
+
+
+# In these sections a key may hold another type than its default: a function, rows in memory, or a list of patterns.
+_UNTYPED_SECTIONS = ("data", "objective", "lora", "quant", "prune", "optimizer")
+
 
 def get_config() -> ConfigDict:
-    config = ConfigDict()
-    config.run_dir = "runs/default"  # where a run keeps its files; running again resumes it
-    config.seed = 0  # decides the order of the data, and the weights when training from scratch
-    config.platform = ""  # JAX's, such as cpu, cuda or tpu; empty takes the best that there is
+    """Returns the defaults as a `ConfigDict` for a recipe to change. Setting a key that does not exist is an error."""
 
-    model = config.model = ConfigDict()
-    model.source = ""  # a hub id (ORG/NAME[@REVISION]), a Hugging Face folder, a run folder or a converted folder
-    model.preset = ""  # a name in configs/presets.py: for training from scratch, or planning without the source
-    model.fields = {}  # changes to the preset's config.json, such as {"num_hidden_layers": 4}
-    model.dtype = "auto"  # of the arithmetic: float32, bfloat16, float16; auto is float32 on CPU, else bfloat16
-    model.param_dtype = "auto"  # of the weights; auto is float32 in training, and as stored in conversion
-    model.dropout = "auto"  # train with the dropout and router jitter of its config.json: on, off; auto is as in TRL
-    model.attention = "auto"  # flash (TPU), triton (GPU), cudnn, blockwise or reference; auto goes by the platform
-    model.block_q = 0  # queries in a block of the attention kernel; 0 leaves it to the kernel
-    model.block_k = 0  # keys in a block of the attention kernel; 0 leaves it to the kernel
-    model.matmul = "auto"  # for experts and quantized weights: triton, or xla; auto is triton on a GPU
-    model.tiles = {}  # Triton kernel -> (m, n, k, warps, stages), in place of the table in kernels/gpu.py
-    model.remat = "auto"  # what backward recomputes: none, minimal, keep_attention, full; auto is full off CPU
-    model.offload = False  # keep what model.remat saves, and each layer's input, in host memory
-    model.head_chunk = 4096  # the most vocabulary entries whose logits exist at a time
-    model.mlp_chunk = 0  # tokens that a device puts through a feed-forward layer at a time; 0 for all
+    def editable(section: Section, type_safe: bool) -> ConfigDict:
+        values = ConfigDict(type_safe=type_safe)
+        for name, value in vars(section).items():
+            if isinstance(value, Section):
+                value = editable(value, type_safe=name not in _UNTYPED_SECTIONS)
+            values[name] = list(value) if isinstance(value, tuple) else value
+        return values
 
-    tokenizer = config.tokenizer = ConfigDict()
-    tokenizer.source = ""  # a hub id, a folder or a SentencePiece .model file; empty takes the model's
-    tokenizer.train_vocab = 0  # train a SentencePiece tokenizer of this size on data.train, where there is no source
-    tokenizer.chat_template = ""  # a Jinja file that replaces the tokenizer's chat template
-    tokenizer.add_tokens = []  # texts that a new run makes single tokens, with rows that train, also under LoRA
+    return editable(Config(), type_safe=True).lock()
 
-    data = config.data = ConfigDict(type_safe=False)  # so that it may hold rows and functions
-    data.train = ""  # a file, folder, glob, URL, hub data set or tfds:NAME
-    data.mixture = []  # in place of data.train: dicts of source, weight, limit, split, columns, filter and map
-    data.eval = ""  # the same, for held-out rows; empty for none
-    data.eval_share = 0.0  # in place of data.eval: the share of the training rows that is held out, such as 0.05
-    data.train_split = "train"  # the split of data.train, or a slice such as train[:90%]
-    data.eval_split = "test"  # the split of data.eval, or a slice such as train[90%:]
-    data.encoding = ""  # the code page of text files that are not Unicode, such as cp1251; empty takes Windows-1252
-    data.columns = {}  # our column name -> the data's, such as {"prompt": "question"}
-    data.ignore_columns = ""  # columns to leave out although they hold content, such as notes,hint
-    data.format = ""  # a function from a row to a row in one of our forms
-    data.tokenize = ""  # a function from a row and the tokenizer to a row of token ids
-    data.edit = ""  # a function from a training step's examples, and the steps before it, to as many examples
-    data.max_length = 1024  # tokens in one sequence
-    data.shuffle = True  # a new order in every epoch
-    data.separator = ""  # what divides a text file into documents, such as \n\n; empty reads it as one
-    data.stream_bytes = 32_000_000  # a source with more than this is streamed, and not loaded; 0 streams all
-    data.shuffle_tokens = 1_000_000  # the window within which a stream's examples are shuffled
-    data.max_row_bytes = 16_000_000  # a larger row, or line of a batch job's input, is refused
-    data.keep = "start"  # the part of a longer sequence that is kept: start or end
-    data.chat_template = True  # put plain-string prompts through the chat template, where there is one
-    data.chat_template_kwargs = {}  # the template's variables in training, such as {"enable_thinking": True}
-    data.train_on = "assistant"  # the tokens that SFT trains: assistant or all
-    data.share_prefixes = True  # compute a common beginning once; changes speed, never the loss
 
-    objective = config.objective = ConfigDict(type_safe=False)
-    objective.name = "sft"  # pretrain, sft, dpo, orpo, reward, distill, grpo, video; or a function that builds one
-    objective.loss = "auto"  # dpo: sigmoid, ipo, hinge; distill: forward_kl, reverse_kl, jsd; grpo: dapo, grpo, dr_grpo
-    objective.beta = 0.1  # how strongly DPO and GRPO hold to the reference; in ORPO, the odds ratio's weight
-    objective.label_smoothing = 0.0  # of a target, spread over the vocabulary; in DPO, of pairs taken as flipped
-    objective.z_loss = 0.0  # the weight of the squared logarithm of the softmax's normalizer
-    objective.reference = ""  # the reference model's source; empty takes the starting model
-    objective.precompute_reference = False  # DPO: score the data once, so that no second model stays in memory
-    objective.train_prompt = True  # ORPO: the likelihood term covers the prompt too, as TRL's does
-    objective.margin = 0.0  # reward: by how much the chosen answer should win; a row's `margin` is added
-    objective.centering = 0.0  # reward: the weight of a term that keeps the scores near zero
-    objective.teacher = ""  # distill: the teacher's source
-    objective.teacher_preset = ""  # distill: a preset that stands in for it in a plan
-    objective.teacher_dtype = "auto"  # distill: of its weights and arithmetic; auto is model.dtype
-    objective.teacher_quant = "none"  # distill: how its weights are held, as in quant.weights
-    objective.temperature = 1.0  # distill: divides both models' logits in the divergence
-    objective.alpha = 1.0  # distill: the divergence's share of the loss; the rest is the data's own likelihood
-    objective.on_policy = False  # distill: train on the student's own answers to the data's prompts
-    objective.rewards = []  # GRPO: functions, names of shipped ones, or dicts of function or model, weight, arguments
-    objective.group_size = 8  # GRPO: completions for each prompt
-    objective.clip_low = 0.2  # GRPO: a probability's ratio to that at the rollout is clipped below at 1 minus this
-    objective.clip_high = 0.2  # GRPO: and above at 1 plus this
-    objective.updates = 1  # GRPO: optimizer updates in a step, all on the step's one rollout
-    objective.scale_rewards = "auto"  # GRPO: divide by the deviation in the group, batch or none; auto suits the loss
-    objective.mask_truncated = False  # GRPO: do not train on completions that were cut off
+def add_key(config: ConfigDict, key: str, default: bool | int | float | str | list) -> None:
+    """Adds a key of your own, such as "objective.gamma", to one of the config's sections.
 
-    video = config.video = ConfigDict()  # for objective.name=video
-    video.codes = 512  # the size of the frame tokenizer's codebook, fitted here or from outside
-    video.frame_codes = 0  # in a frame of an outside tokenizer; 0 fits a tokenizer on the data's video files
-    video.size = 64  # the fitted tokenizer's frames are scaled and cut to squares of this many pixels a side
-    video.patch = 8  # pixels on a side of the square that one of its codes stands for
-    video.fps = 4.0  # frames that it takes from a second of a file
-    video.frames = 12  # how many of a clip's first frames are used
-    video.text_weight = 0.5  # of the mean loss of the text's tokens
-    video.vision_weight = 0.5  # of the mean loss of the codes
-    video.caption_dropout = 0.1  # the share of rows that lose their caption, which guidance needs
-    video.caption_last = 0.0  # the share whose caption follows the clip, which teaches describing it
-
-    moe = config.moe = ConfigDict()  # for models with experts; these terms are minimised with `loss`, and logged apart
-    moe.balance_weight = 0.001  # of the load-balancing loss
-    moe.z_weight = 0.0  # of the router's z loss
-
-    # A pattern is a comma-separated list of regular expressions, for our names of weights or the checkpoint's.
-    lora = config.lora = ConfigDict(type_safe=False)  # so that a recipe may give patterns as a list
-    lora.rank = 0  # 0 trains all weights
-    lora.alpha = 16.0  # the adapter's output is multiplied by alpha / rank
-    lora.stabilized = False  # by alpha / √rank instead
-    lora.dropout = 0.0  # on the adapter's input
-    lora.targets = ""  # a pattern, such as q_proj,v_proj; empty for every dense layer in the blocks but the routers
-    lora.train = ""  # a pattern for modules that train in full beside the adapter, such as embed,norm
-
-    quant = config.quant = ConfigDict(type_safe=False)
-    quant.weights = "none"  # how frozen and served weights are held: int8, int6, int4, nf4, fp8; none is as stored
-    quant.block = 64  # inputs that share a scale
-    quant.nested = False  # quantize the scales too
-    quant.int8_activations = False  # multiply int8 weights by activations that are rounded to int8 too
-    quant.skip = "embed,positions,head,router,shared_gate"  # a pattern for the matrices that are left alone
-    quant.kv_cache = "none"  # int8 or fp8
-    quant.train_bits = "none"  # the arithmetic of dense layers in training: int8, int6, int4 or fp8
-    quant.train_for = "none"  # a format that the weights multiply in while they train, for a later quant.weights
-
-    prune = config.prune = ConfigDict(type_safe=False)
-    prune.sparsity = 0.0  # the share of each matrix, smallest first, that becomes zero and stays so
-    prune.pattern = ""  # N:M keeps N of every M neighbouring inputs, in place of prune.sparsity
-    prune.targets = ""  # a pattern; empty for every dense layer in the blocks but the routers
-    prune.start = 0  # in training, the number of steps before pruning begins
-    prune.end = 0  # and before it reaches its sparsity, on a cubic curve; 0 prunes at one stroke
-    prune.every = 10  # steps between prunings on that curve
-    prune.format = "none"  # serve the targets from a sparse format: bcoo, bcsr, coo or csr
-
-    optimizer = config.optimizer = ConfigDict(type_safe=False)  # so that the schedule may be a function
-    optimizer.name = "adamw"  # adamw, adafactor, lion, rmsprop, sgd or muon
-    optimizer.arguments = {}  # more arguments for that function of Optax's, such as {"momentum": 0.9}
-    optimizer.momentum_dtype = "auto"  # float32 or bfloat16; auto is the weights' dtype
-    optimizer.learning_rate = 2e-5  # the peak rate
-    optimizer.schedule = "constant"  # after warm-up: constant, linear, cosine, wsd; or a function of the updates made
-    optimizer.final_rate = 0.0  # where a decay ends
-    optimizer.decay_steps = 0  # how long it takes; 0 is to the last step, and for wsd the last tenth
-    optimizer.warmup_steps = 0.0  # steps over which the rate rises from zero; below 1, that share of the run
-    optimizer.weight_decay = 0.0  # decoupled
-    optimizer.decayed = ""  # a pattern for the weights that decay; empty for all but norms and biases
-    optimizer.clip_norm = 1.0  # the largest global gradient norm; 0 for no clipping
-    optimizer.b1 = 0.9  # Adam's decay of the mean
-    optimizer.b2 = 0.999  # Adam's decay of the variance
-    optimizer.eps = 1e-8  # added to Adam's denominator
-    optimizer.offload = False  # keep the optimizer's state in host memory between updates
-
-    train = config.train = ConfigDict()
-    train.steps = 0  # optimizer steps, repeating the data as needed; 0 goes by train.epochs
-    train.epochs = 1.0  # passes over the data
-    train.time_limit = ""  # such as 2h30m: save and stop once the command has run this long
-    train.start_step = 0  # a new run begins as if this many steps were done, in its data and its schedule
-    train.freeze = ""  # a pattern for weights that do not train, such as embed,layers.[0-3]
-    train.loss_scale = 256.0  # where float16's loss scale starts; it halves on an overflow, and doubles after a while
-    train.batch_size = 8  # examples (pairs in DPO, prompts in GRPO) per optimizer step, over all devices
-    train.microbatch_tokens = 2048  # tokens per data-parallel shard at a time; raised if one example needs more
-    train.shapes = 3  # batch shapes fitted to the data: more waste less on padding, and each costs a compilation
-    train.pipeline_rows = 0  # rows that follow each other through mesh.stage in a microbatch; 0 is twice the stages
-    train.emulate = ""  # a chip, such as v6e or h100: CPUs take its dtype, remat and kernels, which they interpret
-    train.max_skipped = 3  # steps that are not finite are skipped; this many in a row stop the run
-
-    evaluation = config.eval = ConfigDict()
-    evaluation.every = 0  # steps between evaluations on data.eval; there is always one before and one after
-    evaluation.batch_size = 0  # 0 is train.batch_size
-    evaluation.steps = 0  # the most batches in one evaluation; 0 for all of data.eval
-    evaluation.only = False  # evaluate the latest checkpoint, or the source, and do not train
-
-    checkpoint = config.checkpoint = ConfigDict()
-    checkpoint.every = 500  # steps between checkpoints; 0 for none on the way
-    checkpoint.keep = 2  # how many of the latest stay; 0 keeps all
-    checkpoint.best = ""  # keep instead the latest and those lowest in this metric: eval_loss; or highest: -accuracy
-    checkpoint.optimizer = True  # without its state a checkpoint is a third the size, and a resume is not exact
-    checkpoint.last = True  # save the last step
-
-    log = config.log = ConfigDict()
-    log.every = 1  # steps between lines of metrics
-    log.display = "auto"  # bar, json, text or none; auto is bar on a terminal, text in a notebook, else json
-    log.shown = ""  # the metrics in the bar or the text, such as loss,mfu; empty takes the objective's choice
-    log.lean = False  # leave out accuracy, each layer's gradient norm, FLOPs and memory
-    log.all_hosts = False  # every process logs, and not only the first
-    log.histograms = ""  # a pattern for the trained weights whose distribution is logged
-    log.histogram_every = 100  # steps between histograms
-    log.completions = 4  # of each logged step's rollout, how many go to completions.jsonl
-    log.profile = ""  # steps to trace, such as 10-12
-
-    wandb = config.wandb = ConfigDict()
-    wandb.project = ""  # log to this project of Weights & Biases; empty for none
-    wandb.entity = ""  # the team or user; empty takes the account's
-    wandb.name = ""  # of the run; empty takes the folder's
-
-    sampling = config.sampling = ConfigDict()  # for requests that give none, and for rollouts in training
-    sampling.max_tokens = 256  # the longest output; 0 goes on to serve.max_length
-    sampling.temperature = 1.0  # 0 is greedy
-
-    serve = config.serve = ConfigDict()
-    serve.backend = "jax"  # jax, or torch: transformers' model, for architectures that this project lacks
-    serve.adapters = {}  # name -> an adapter for the same base, which a request chooses with its `model`
-    serve.max_length = 0  # tokens of prompt and output together; 0 takes the model's, or what the cache holds if less
-    serve.max_sequences = 0  # requests that run at a time; 0 is 32 on CPU, else 256
-    serve.step_tokens = 0  # tokens in one step, prefill chunks and decodes together; 0 is 256 on CPU, else 2048
-    serve.page_size = 16  # tokens in a page of the KV cache
-    serve.cache_bytes = 0  # of the KV cache, per device; 0 goes by serve.cache_fraction, and on CPU is at most 1 GiB
-    serve.cache_fraction = 0.8  # of the device memory that the weights leave
-    serve.cache_dtype = "auto"  # float32, bfloat16 or float16; auto is model.dtype
-    serve.prefix_cache = True  # reuse the pages of prompts that begin alike
-    serve.draft_tokens = 0  # speculative decoding: tokens guessed a step, by looking the last ones up in the text
-    serve.max_queue = 1024  # sequences that the HTTP server holds, running or waiting; beyond that it answers 429
-    serve.max_body_bytes = 4_000_000  # of an HTTP request; beyond that the server answers 413
-
-    mesh = config.mesh = ConfigDict()  # one size may be -1, which takes the devices that are left
-    mesh.data = 1  # splits the batch
-    mesh.fsdp = -1  # splits the batch, the weights and the optimizer state
-    mesh.tensor = 1  # splits heads, MLP units and the vocabulary
-    mesh.context = 1  # splits each row's tokens, with ring attention, and the weights as fsdp does
-    mesh.expert = 1  # splits the experts, and everything else as fsdp does
-    mesh.stage = 1  # splits the layers into a pipeline, and the vocabulary
-    mesh.rules = {}  # changes to the table in sharding.py, such as {"embed": ("data", "fsdp")} or embed=data+fsdp
-
-    return config.lock()
+    It then behaves as any other key: `--config.objective.gamma=0.3` sets it, the code reads `config.objective.gamma`,
+    and a run records it and refuses to resume with another value.
+    """
+    section, _, name = key.partition(".")
+    if not isinstance(config.get(section), ConfigDict) or not name.isidentifier() or name.startswith("_"):
+        raise UserError(f"add_key: {key!r} must be a section's name and a new name, such as objective.gamma.")
+    if key not in config.added_keys and hasattr(config[section], name):
+        raise UserError(f"add_key: the name {key} is taken. To change a key that exists, assign to it.")
+    if not isinstance(default, bool | int | float | str | list):
+        raise UserError(f"add_key: the default of {key} must be a number, a bool, a string or a list, not {default!r}.")
+    with config[section].unlocked():
+        config[section][name] = default
+    config.added_keys = list(dict.fromkeys([*config.added_keys, key]))

@@ -1,6 +1,7 @@
-"""Builds a config from a recipe and overrides, and checks its values."""
+"""Builds a config from a recipe and overrides, checks its values, and freezes it."""
 
 import ast
+import dataclasses
 import functools
 import json
 import logging
@@ -17,30 +18,25 @@ from ml_collections import ConfigDict
 
 from ..errors import UserError, check_choice, public_url, suggest, without_secrets
 from . import base
+from .base import Config, Section
 from .presets import PRESETS
 
 FOLDER = Path(__file__).parent
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 FORMATS = ("none", "int8", "int6", "int4", "nf4", "fp8")
 PATTERNS = ("data.ignore_columns", "lora.targets", "lora.train", "quant.skip", "prune.targets", "optimizer.decayed")
-# Keys whose value is a dictionary with names of the user's choosing. On the command line, the first four take literals.
+# Keys whose value is a dictionary with names of the user's choosing. These take literals on the command line.
 _MAPPINGS_OF_VALUES = (
     "data.chat_template_kwargs",
+    "model.architecture",
     "model.fields",
     "model.tiles",
     "optimizer.arguments",
 )
 MAPPINGS = ("data.columns", "mesh.rules", "serve.adapters", *_MAPPINGS_OF_VALUES)
-# Keys that may hold a Python object, which the last three must if they are set.
-OBJECTS = (
-    "optimizer.schedule",
-    "objective.name",
-    "data.train",
-    "data.eval",
-    "data.format",
-    "data.tokenize",
-    "data.edit",
-)
+_FUNCTIONS = ("data.format", "data.tokenize", "data.edit")
+# Keys that may hold a Python object in place of a string.
+OBJECTS = ("optimizer.schedule", "objective.name", "data.train", "data.eval", *_FUNCTIONS)
 # Keys that select from a table of code (objectives, kernels, optimizers) are checked against that table.
 CHOICES = {
     "model.dtype": DTYPES,
@@ -61,7 +57,8 @@ POSITIVE = (
     "model.head_chunk", "data.max_length", "train.epochs", "train.batch_size", "train.shapes",
     "log.every", "serve.page_size", "serve.cache_fraction", "serve.max_queue",
     "serve.max_body_bytes", "train.max_skipped", "lora.alpha", "quant.block", "prune.every", "train.loss_scale",
-    "log.histogram_every", "objective.temperature", "objective.updates",
+    "log.histogram_every", "data.max_row_bytes", "data.shuffle_tokens",
+    "objective.temperature", "objective.updates",
     "video.codes", "video.size", "video.patch", "video.fps", "video.frames",
 )  # fmt: skip
 BELOW = {
@@ -76,10 +73,10 @@ BELOW = {
 }
 
 
-def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """The values by dotted key."""
+def flatten(config: Section | ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Returns a config's values by dotted key."""
     flat: dict[str, Any] = {}
-    for name, value in (config.to_dict() if isinstance(config, ConfigDict) else config).items():
+    for name, value in (config.to_dict() if isinstance(config, Section | ConfigDict) else config).items():
         if isinstance(value, Mapping | ConfigDict) and prefix + name not in MAPPINGS:
             flat |= flatten(value, f"{prefix}{name}.")
         else:
@@ -88,15 +85,59 @@ def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[st
 
 
 def make_config(start: Any = "", changes: Mapping[str, Any] | None = None, **sections: Any) -> ConfigDict:
-    """A new, checked config. `start` is a recipe's name or file, a JSON file or text, a dict or a config.
+    """Returns a new, checked config that may still be changed.
 
-    `changes` and then `sections` are merged in. Dicts may be nested, or have dotted keys.
+    `start` is a recipe's name or file, a JSON file or text, a dict or a config. `changes` and then `sections` are
+    merged into it. Dicts may be nested, or have dotted keys.
     """
     if isinstance(start, str) and start.lstrip().startswith("{"):
         start = _read_json(start, "The config")
-    given = isinstance(start, Mapping | ConfigDict)
-    overrides = (flatten(start) if given else {}) | flatten(changes or {}) | flatten(sections)
-    return load_config("" if given else os.fspath(start), overrides)
+    has_values = isinstance(start, Mapping | ConfigDict | Section)
+    config = edit_recipe("", flatten(start)) if has_values else _open_recipe(os.fspath(start))
+    _apply(config, flatten(changes or {}) | flatten(sections))
+    validate(config)
+    return config
+
+
+def load_config(recipe: str = "", overrides: Mapping[str, Any] | None = None) -> Config:
+    """Returns the frozen config of `recipe` with `overrides`. See `edit_recipe`."""
+    return freeze(edit_recipe(recipe, overrides or {}))
+
+
+def edit_recipe(recipe: str, overrides: Mapping[str, Any]) -> ConfigDict:
+    """Runs `recipe`, which is a file or a shipped recipe's name, and applies `overrides`, whose values may be text."""
+    config = _open_recipe(recipe)
+    _apply(config, overrides)
+    return config
+
+
+def freeze(config: ConfigDict) -> Config:
+    """Checks the config and returns it as frozen dataclasses. No `ConfigDict` goes further into the program."""
+    validate(config)
+
+    def frozen(defaults: Section, values: Mapping[str, Any]) -> Any:
+        cls: Any = type(defaults)
+        if added := [(name, Any, None) for name in values if not hasattr(defaults, name)]:
+            cls = dataclasses.make_dataclass(cls.__name__, added, bases=(cls,), frozen=True)
+        arguments = {}
+        for name, value in values.items():
+            if isinstance(inner := getattr(defaults, name, None), Section):
+                value = frozen(inner, value)
+            elif isinstance(value, list | tuple):  # a recipe may give an entry of a mixture as a ConfigDict
+                value = tuple(each.to_dict() if isinstance(each, ConfigDict) else each for each in value)
+            arguments[name] = value
+        return cls(**arguments)
+
+    return frozen(Config(), config.to_dict())
+
+
+def with_values(config: Config, values: Mapping[str, Any]) -> Config:
+    """Returns a copy of a frozen config with other values for some keys of the form SECTION.NAME."""
+    for key, value in values.items():
+        section, name = key.split(".")
+        changed = dataclasses.replace(getattr(config, section), **{name: value})
+        config = dataclasses.replace(config, **{section: changed})
+    return config
 
 
 def save_config(config: ConfigDict, file: str | os.PathLike) -> None:
@@ -112,43 +153,17 @@ def save_config(config: ConfigDict, file: str | os.PathLike) -> None:
     Path(file).expanduser().write_text(json.dumps(plain(config), indent=2) + "\n")
 
 
-def load_config(recipe: str = "", overrides: Mapping[str, Any] | None = None) -> ConfigDict:
-    """The config of `recipe` (a file, or a shipped recipe's name) with `overrides`, whose values may be text."""
-    is_json = recipe.lower().endswith(".json")
-    config = _run_recipe(recipe) if recipe and not is_json else base.get_config()
-    defaults = flatten(base.get_config())
-    for key, value in [*(_saved(recipe) if is_json else {}).items(), *(overrides or {}).items()]:
-        value = os.fspath(value) if isinstance(value, os.PathLike) else value
-        value = value.item() if getattr(value, "ndim", None) == 0 else value  # NumPy's numbers
-        value = list(value) if isinstance(value, list) else value  # the caller's stays the caller's
-        parent, _, name = key.rpartition(".")
-        if parent in MAPPINGS:
-            key, value = parent, {**flatten(config)[parent], name: _entry(parent, value)}
-        _check_known(key, defaults)
-        section, _, name = key.rpartition(".")
-        holder = config[section] if section else config
-        value = _parse(key, value, defaults[key]) if isinstance(value, str) else value
-        _check_kind(
-            key, ",".join(value) if key in PATTERNS and isinstance(value, list | tuple) else value, defaults[key]
-        )
-        holder[name] = value
-    for section, name in (key.split(".") for key in PATTERNS):
-        if isinstance(config[section][name], list | tuple):
-            config[section][name] = ",".join(config[section][name])
-    validate(config)
-    return config
-
-
 def validate(config: ConfigDict) -> None:
+    """Refuses unknown keys, and values of the wrong type or out of range."""
     if config.model.preset:
         check_choice("model.preset", config.model.preset, PRESETS)
-    defaults = flatten(base.get_config())
+    defaults = _defaults(config)
     for key, value in flatten(config).items():
         _check_known(key, defaults)
         _check_kind(key, value, defaults[key])
         if key in CHOICES:
             check_choice(key, value, CHOICES[key])
-        if isinstance(value, int | float) and not key.startswith("mesh."):
+        if isinstance(value, int | float) and not key.startswith("mesh.") and key not in config.added_keys:
             if not math.isfinite(value) or value < 0 or (value == 0 and key in POSITIVE):
                 raise UserError(f"{key} is {value}; it must be {'above 0' if key in POSITIVE else '0 or more'}.")
             if value >= BELOW.get(key, math.inf):
@@ -157,6 +172,8 @@ def validate(config: ConfigDict) -> None:
 
 def plain(value: Any) -> Any:
     """Returns a config or a value as it may be stored and shown: as JSON, with functions by name, and no secrets."""
+    if isinstance(value, Section):
+        return plain(value.to_dict())
     if isinstance(value, ConfigDict | Mapping):
         return {name: plain(each) for name, each in value.items()}
     if isinstance(value, list | tuple):
@@ -175,9 +192,47 @@ def plain(value: Any) -> Any:
     return public_url(text) if re.match(r"(?i)https?://", text := str(value)) else without_secrets(text)
 
 
+def _open_recipe(recipe: str) -> ConfigDict:
+    if recipe.lower().endswith(".json"):
+        return edit_recipe("", _saved(recipe))
+    return _run_recipe(recipe) if recipe else base.get_config()
+
+
+def _apply(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
+    """Sets the keys of `overrides` in `config`, and joins patterns that were given as lists."""
+    for key in overrides.get("added_keys", ()):  # the overrides are a whole config, with keys that a recipe added
+        if key not in overrides:
+            raise UserError("added_keys lists a key that has no value. To add a key, call add_key in a recipe.")
+        base.add_key(config, key, list(value) if isinstance(value := overrides[key], tuple) else value)
+    defaults = _defaults(config)
+    for key, value in overrides.items():
+        if key == "added_keys":
+            continue
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        value = value.item() if getattr(value, "ndim", None) == 0 else value  # NumPy's numbers
+        value = list(value) if isinstance(value, list | tuple) else value  # so that the caller's list is never changed
+        parent, _, name = key.rpartition(".")
+        if parent in MAPPINGS:
+            key, value = parent, {**flatten(config)[parent], name: _entry(parent, value)}
+        _check_known(key, defaults)
+        value = _parse(key, value, defaults[key]) if isinstance(value, str) else value
+        _check_kind(key, ",".join(value) if key in PATTERNS and isinstance(value, list) else value, defaults[key])
+        section, _, name = key.rpartition(".")
+        (config[section] if section else config)[name] = value
+    for section, name in (key.split(".") for key in PATTERNS):
+        if isinstance(config[section][name], list | tuple):
+            config[section][name] = ",".join(config[section][name])
+
+
+def _defaults(config: ConfigDict) -> dict[str, Any]:
+    """Returns every key that `config` may have, each with a value of its type."""
+    values = flatten(config)
+    return flatten(base.get_config()) | {key: values[key] for key in config.added_keys if key in values}
+
+
 def _check_kind(key: str, value: Any, default: Any) -> None:
     kinds: Any = {float: int | float, list: list | tuple, dict: dict | ConfigDict}.get(type(default), type(default))
-    if key in OBJECTS[-3:] and not (callable(value) or value == ""):
+    if key in _FUNCTIONS and not (callable(value) or value == ""):
         raise UserError(f"{key} is {value!r}; it must be a function, which only a recipe or the Python API can give.")
     is_object = key in OBJECTS and (hasattr(value, "shards") if key in ("data.train", "data.eval") else callable(value))
     if not (is_object or isinstance(value, kinds)):
@@ -206,7 +261,7 @@ def _read_json(text: str | bytes, place: str) -> dict[str, Any]:
 
 
 def _entry(key: str, value: Any) -> Any:
-    """A value in the mapping `key`."""
+    """Parses one value of the mapping `key`, if that mapping takes literals on the command line."""
     if key not in _MAPPINGS_OF_VALUES or not isinstance(value, str):
         return value
     try:

@@ -1,11 +1,11 @@
 """Writes docs/config.md from the keys and comments of base.py: python -m meshlm.configs.reference"""
 
+import inspect
 import json
 import re
 from pathlib import Path
 
-from . import base
-from .loading import flatten
+from .base import Config, Section
 
 _HEAD = """# Config reference
 
@@ -16,23 +16,23 @@ Made from [configs/base.py](../configs/base.py) by `python -m meshlm.configs.ref
 
 
 def render() -> str:
-    source = Path(base.__file__).read_text()
-    sections = dict(re.findall(r"^    (\w+) = config\.(\w+) = ", source, re.MULTILINE))
-    comments = {
-        f"{sections[holder]}.{name}" if holder in sections else name: comment
-        for holder, name, comment in re.findall(r"^    (\w+)\.(\w+) = .*?  # (.*)$", source, re.MULTILINE)
-    }
-    defaults, lines, current = flatten(base.get_config()), [_HEAD], None
-    assert comments.keys() == defaults.keys(), f"no comment in base.py: {defaults.keys() - comments.keys()}"
-    for key, comment in comments.items():
-        if (section := key.rpartition(".")[0]) != current:
-            lines += [
-                "" if current is None else "\n",
-                f"## {section or 'General'}\n\n| Key | Default | Meaning |\n|---|---|---|\n",
-            ]
-            current = section
-        lines.append(f"| `{key}` | `{json.dumps(defaults[key])}` | {comment} |\n")
-    return lines[0] + "\n" + "".join(lines[1:])
+    """Returns the page, which has one table for each section."""
+    config = Config()
+    sections = {name: value for name, value in vars(config).items() if isinstance(value, Section)}
+    tables = [_table(config, title="General", prefix="")]
+    tables += [_table(section, title=name, prefix=f"{name}.") for name, section in sections.items()]
+    return "\n".join([_HEAD, *tables])
+
+
+def _table(section: Section, title: str, prefix: str) -> str:
+    commented_fields = re.findall(r"((?:^    # .*\n)+)    (\w+):", inspect.getsource(type(section)), re.MULTILINE)
+    comments = {name: " ".join(line[6:] for line in comment.splitlines()) for comment, name in commented_fields}
+    rows = []
+    for name, default in vars(section).items():
+        if not isinstance(default, Section):
+            assert name in comments, f"{prefix}{name} needs a comment on the line above it in configs/base.py"
+            rows.append(f"| `{prefix}{name}` | `{json.dumps(default)}` | {comments[name]} |\n")
+    return f"## {title}\n\n| Key | Default | Meaning |\n|---|---|---|\n" + "".join(rows)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from meshlm.inputs.examples import Sequence
+from meshlm.inputs.examples import TokenSequence
 from meshlm.inputs.packing import Packer, Rows, Shape
 from meshlm.kernels import paged
 from meshlm.kernels.attention import AttentionOptions, attention
@@ -51,7 +51,7 @@ def preference_rows(rows: int, length: int, prompt: int, answer: int) -> Rows:
             sizes = [min(int(rng.integers(most // 3, most + 1)), room // 3) for most in (prompt, answer, answer)]
             shared, *answers = (rng.integers(2**30, size=size, dtype=np.int32) for size in sizes)
             wholes = [np.concatenate([shared, each, each[:1]]) for each in answers]
-            pairs.append(tuple(Sequence(each, np.arange(len(each)) >= len(shared)) for each in wholes))
+            pairs.append(tuple(TokenSequence(each, np.arange(len(each)) >= len(shared)) for each in wholes))
             room -= sum(sizes)
         found.append(packer.pack(pairs)[0].padded(Shape(length, length, 2 * length)))
     return jax.tree.map(lambda *each: np.concatenate(each), *found)

@@ -30,12 +30,14 @@ from meshlm.kernels.gpu import Gpu
 from meshlm.kernels.grouped import grouped_matmul
 from meshlm.kernels.quant_formats import Format, encode
 from meshlm.kernels.quant_matmul import quantized_matmul
-from meshlm.serving.request import Sampling
-from meshlm.serving.sampler import slot_of
-from meshlm.serving.sizing import size_engine
+from meshlm.serving.engine.config import EngineConfig
+from meshlm.serving.engine.request import Sampling
+from meshlm.serving.engine.sampler import slot_of
+from meshlm.serving.engine.sizing import size_engine
 from meshlm.sharding import make_layout
-from meshlm.training.models import Models, build_program
+from meshlm.training.models import Models
 from meshlm.training.objective import make_objective
+from meshlm.training.program_builder import build_program
 from meshlm.weights.sources import open_preset
 
 # The bytes of shared memory that one program may have, and a pattern for the chip's matrix instructions.
@@ -163,12 +165,14 @@ def lower_steps(architecture: str = "sm_90") -> dict[str, int]:
 
     config, source = load_config("llama8b_dpo"), open_preset("llama3.1-8b")
     program = build_program(config, layout(config.mesh), Models(make_objective(config), source, source))
-    state, batch = program.state_like, program.batch_like(program.worst_shape())
+    batch = program.batch_format.abstract_microbatch()
     lowered = {
-        "accumulate": lower(program.accumulate, state.gradient, state.params, program.fixed_like, batch),
-        "update": lower(program.update, *program.update_like()),
+        "accumulate": lower(program.accumulate, *program.accumulate_arguments(batch)),
+        "update": lower(program.update, *program.update_arguments()),
     }
-    programs, weights, longest = size_engine(config, source.arch, 128256, layout({"tensor": 8}), 60 * 10**9)
+    programs, weights, longest = size_engine(
+        EngineConfig.of(config), source.arch, 128256, layout({"tensor": 8}), 60 * 10**9
+    )
     whole = programs.context.layout.sharding()
 
     def like(*shape: int, dtype: Any = jnp.int32) -> jax.ShapeDtypeStruct:

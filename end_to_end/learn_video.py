@@ -12,18 +12,19 @@ from pathlib import Path
 
 import numpy as np
 from absl import app, flags
-from ml_collections import ConfigDict
 from PIL import Image, ImageDraw
 
 from meshlm import cli, runtime
+from meshlm.configs.base import Config
 from meshlm.configs.data import shapes
 from meshlm.configs.loading import load_config
-from meshlm.inputs.frames import FrameTokenizer
-from meshlm.inputs.video_files import read_video
-from meshlm.serving.request import Sampling
-from meshlm.serving.video import VideoModel
+from meshlm.serving.engine.config import EngineConfig
+from meshlm.serving.engine.request import Sampling
 from meshlm.training.job import prepare
-from meshlm.training.loop import train
+from meshlm.training.run import train
+from meshlm.video.files import read_video
+from meshlm.video.frame_tokenizer import FrameTokenizer
+from meshlm.video.generation import VideoModel
 
 FOOTAGE = flags.DEFINE_list("footage", [], "Video files on which to measure the frame tokenizer.")
 KINDS = list(itertools.product(shapes.COLOURS, shapes.SHAPES, shapes.DIRECTIONS))
@@ -81,12 +82,12 @@ def contact_sheet(clips: list[np.ndarray], file: Path) -> None:
     sheet.save(file)
 
 
-def learn(config: ConfigDict) -> bool:
+def learn(config: Config) -> bool:
     train(prepare(config))
     folder = Path(config.run_dir)
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     loss = [line["eval_vision_loss"] for line in lines if "eval_vision_loss" in line][-1]
-    model = VideoModel(load_config(overrides={"model.source": config.run_dir}))
+    model = VideoModel(EngineConfig.of(load_config(overrides={"model.source": config.run_dir})))
     frames = model.vocabulary.tokenizer.frames
     assert frames is not None
     clips = [read_clips(data) for data in (config.data.train, config.data.eval)]

@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 
 from meshlm import storage
 from meshlm.errors import UserError
-from meshlm.inputs.tokenizer import Tokenizer
+from meshlm.inputs.tokenizer.tokenizer import Tokenizer
 from meshlm.weights.checkpoints import saved_steps
 
 from . import gpu_checks, toy

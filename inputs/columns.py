@@ -10,7 +10,7 @@ from typing import Any
 
 from ..errors import UserError, suggest
 from .bookkeeping import Used, belongs_in_prompt, carries_content, is_copy, is_media, texts_in
-from .records import Repeated
+from .readers.records import Repeated
 from .token_rows import ID_COLUMNS
 
 # Each column, and the other names that are read as it when it is absent.

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .examples import Example, Sequence
-from .records import Cursor, Piece
+from .examples import Example, TokenSequence
+from .readers.records import Cursor, Piece
 from .trees import cut_tree
 
 # Where an example begins: at which record, and after how many of its tokens, or of its parts if it is a tree.
@@ -55,7 +55,7 @@ class _Row:
         self._starts: list[int] = []
         self._place: Place = (None, 0)
 
-    def add(self, row: Tokenized, at: int) -> Iterator[tuple[Place, Sequence]]:
+    def add(self, row: Tokenized, at: int) -> Iterator[tuple[Place, TokenSequence]]:
         (sequence,) = row.example
         follows = row.piece is not None and row.piece.follows
         while at < len(sequence.tokens):
@@ -70,14 +70,14 @@ class _Row:
                 yield from self.flush()
                 at -= self._overlap
 
-    def flush(self) -> Iterator[tuple[Place, Sequence]]:
+    def flush(self) -> Iterator[tuple[Place, TokenSequence]]:
         parts, starts = self._parts, self._starts
         self._parts, self._starts, self._size = [], [], 0
         if parts:
             tokens, trained = map(np.concatenate, zip(*parts, strict=True))
             trained[starts] = False
             if trained.any() or len(tokens) == self._length:
-                yield self._place, Sequence(tokens, trained, np.array(starts))
+                yield self._place, TokenSequence(tokens, trained, np.array(starts))
 
 
 def join(rows: Iterable[Tokenized], length: int, counts: Counts, skip: int = 0) -> Iterator[tuple[Place, Example]]:
@@ -100,11 +100,11 @@ def fit(
     """
     text = _Row(length, overlap=1)
 
-    def windows(found: Iterable[tuple[Place, Sequence]]) -> Iterator[tuple[Place, Example]]:
+    def windows(found: Iterable[tuple[Place, TokenSequence]]) -> Iterator[tuple[Place, Example]]:
         for place, window in found:
             if bos is not None:
                 window.tokens[0] = bos
-            yield place, (Sequence(window.tokens, window.trained),)
+            yield place, (TokenSequence(window.tokens, window.trained),)
 
     for row in rows:
         counts.add(row)
@@ -142,7 +142,7 @@ def _fitted(example: Example, length: int, keep: str | None, counts: Counts) -> 
     return examples
 
 
-def _cut(sequence: Sequence, length: int, keep: str) -> Sequence:
+def _cut(sequence: TokenSequence, length: int, keep: str) -> TokenSequence:
     if len(sequence.tokens) <= length:
         return sequence
     if sequence.positions is not None and (parts := cut_tree(sequence, length, keep)[0]):
@@ -150,4 +150,4 @@ def _cut(sequence: Sequence, length: int, keep: str) -> Sequence:
     kept = slice(length) if keep == "start" else slice(-length, None)
     tokens, trained = sequence.tokens[kept].copy(), sequence.trained[kept].copy()
     trained[0] = False
-    return Sequence(tokens, trained, origin=sequence.origin)
+    return TokenSequence(tokens, trained, origin=sequence.origin)

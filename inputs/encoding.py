@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 
 from ..errors import UserError, check_choice, suggest
-from .chat import common_length
-from .codec import Codec, Conversation, codec_for, stop_ids
 from .columns import check_columns
-from .control_tokens import check_unicode
+from .conversations.codec import Codec, Conversation, codec_for, stop_ids
+from .conversations.control_tokens import check_unicode
+from .conversations.messages import is_trained
+from .conversations.turns import Turn
 from .cutting import Counts, Place, Tokenized, fit, join
-from .examples import Example, Origin, Sequence
-from .messages import is_trained
-from .records import Cursor, Piece, Record, size_of
+from .examples import Example, Origin, TokenSequence
+from .readers.records import Cursor, Piece, Record, size_of
 from .rows import Row, Turns, parse_prompt, parse_row
-from .sources import Source
+from .sources import DataSource
 from .token_rows import ID_COLUMNS, parse_ids, parse_prompt_ids
-from .tokenizer import Tokenizer
+from .tokenizer.chat_template import common_length
+from .tokenizer.tokenizer import Tokenizer
 from .trees import SplitTurn, branches, grow_tree, segments_of, split_turns
-from .turns import Turn
 
 _TRAIN_ON = ("assistant", "all")
 _ROWS_PER_CALL = 256  # enough to keep the tokenizer's threads busy; its results take about 100 bytes a token
@@ -93,7 +93,7 @@ class _Read:
     dropped: str | None = None
 
 
-def make_corpus(source: Source, records: list[Record], tokenizer: Tokenizer, options: EncodeOptions) -> Corpus:
+def make_corpus(source: DataSource, records: list[Record], tokenizer: Tokenizer, options: EncodeOptions) -> Corpus:
     corpus = Corpus()
     corpus.examples += (each for _, each in encode(((None, each) for each in records), tokenizer, options, corpus))
     if not corpus.examples:
@@ -101,7 +101,7 @@ def make_corpus(source: Source, records: list[Record], tokenizer: Tokenizer, opt
     return corpus
 
 
-def nothing_left(source: Source, counts: Counts) -> UserError:
+def nothing_left(source: DataSource, counts: Counts) -> UserError:
     if not counts.rows:
         return UserError(
             f"{source.key}: {source.source} has no rows{' that pass its filter' if source.filter else ''}."
@@ -140,7 +140,7 @@ def describe(corpus: Corpus, tokenizer: Tokenizer) -> str:
         lines[0] += f". {corpus.columns_left_out()}"
     for example in corpus.examples[:1]:
         if example[0].origin and example[0].origin.prompt is not None:
-            prompt = Sequence(example[0].tokens[:-1], example[0].trained[:-1])
+            prompt = TokenSequence(example[0].tokens[:-1], example[0].trained[:-1])
             return "\n".join([lines[0], "First prompt:", _marked(prompt, tokenizer)])
         names = ("chosen", "rejected") if len(example) == 2 else ("text",)
         for name, sequence in zip(names, example, strict=True):
@@ -219,7 +219,7 @@ def _encode_prompt(tokenizer: Tokenizer, options: EncodeOptions, record: Record)
     if options.keep == "end":
         ids = ids[-max(options.max_length - options.answer_tokens, options.max_length // 2) :]
     trained = np.arange(len(ids) + 1) == len(ids)
-    return (Sequence(np.array([*ids, 0], np.int32), trained, origin=Origin(record.where, record.values, prompt)),)
+    return (TokenSequence(np.array([*ids, 0], np.int32), trained, origin=Origin(record.where, record.values, prompt)),)
 
 
 @contextlib.contextmanager
@@ -308,7 +308,7 @@ def _tokenize_plain(rows: list[_Plain], tokenizer: Tokenizer) -> Iterator[Exampl
         prompt = [] if row.prompt is None else next(ids)
         # A token may merge across the boundary, so the answers start where either one's ids leave the prompt's.
         start = max(min(common_length(prompt, whole) for whole in wholes), 1)  # nothing predicts the first token
-        yield tuple(Sequence(np.asarray(whole, np.int32), np.arange(len(whole)) >= start) for whole in wholes)
+        yield tuple(TokenSequence(np.asarray(whole, np.int32), np.arange(len(whole)) >= start) for whole in wholes)
 
 
 def _tokenize_chats(rows: list[_Chat], tokenizer: Tokenizer) -> Iterator[Example]:
@@ -334,10 +334,10 @@ def _tokenize_pieces(records: list[Record], tokenizer: Tokenizer) -> Iterator[Ex
             ids = ids[common_length(tokenizer.encode(piece.before, add_special_tokens=False), ids) :]
         elif (opening := tokenizer.encode(text[:64])[:1]) == [tokenizer.bos_id] != ids[:1]:
             ids = opening + ids
-        yield (Sequence(np.asarray(ids, np.int32), np.ones(len(ids), bool)),)
+        yield (TokenSequence(np.asarray(ids, np.int32), np.ones(len(ids), bool)),)
 
 
-def _marked(sequence: Sequence, tokenizer: Tokenizer) -> str:
+def _marked(sequence: TokenSequence, tokenizer: Tokenizer) -> str:
     pieces = []
     for start, stop in itertools.islice(branches(sequence), _SHOWN_BRANCHES):
         if start and sequence.positions is not None:

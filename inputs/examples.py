@@ -21,7 +21,7 @@ class Origin(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Sequence:
+class TokenSequence:
     """One run of tokens. `trained[i]` says that token i is predicted from those before it; `trained[0]` is False."""
 
     tokens: np.ndarray  # int32 [length]
@@ -33,27 +33,27 @@ class Sequence:
 
 
 # The sequences that one loss term needs together: one for SFT; chosen, then rejected, for a preference pair.
-Example = tuple[Sequence, ...]
+Example = tuple[TokenSequence, ...]
 Edit = Callable[[list[Example], int], Any]  # the user's `data.edit`
 
 
-def at_end(tokens: Any) -> Sequence:
+def at_end(tokens: Any) -> TokenSequence:
     """A sequence whose one target lies past its end, and so is read from the last token's hidden state."""
-    return Sequence(np.asarray(tokens, np.int32), np.arange(len(tokens) + 1) == len(tokens))
+    return TokenSequence(np.asarray(tokens, np.int32), np.arange(len(tokens) + 1) == len(tokens))
 
 
-def completed(prompt: Sequence, completion: list[int], reward: float = 0.0, truncated: bool = False) -> Example:
+def completed(prompt: TokenSequence, completion: list[int], reward: float = 0.0, truncated: bool = False) -> Example:
     """The prompt, with `completion` in place of the token that stood in for it."""
     assert prompt.origin is not None
     tokens = np.concatenate([prompt.tokens[:-1], np.array(completion, np.int32)])
     origin = prompt.origin._replace(reward=reward, truncated=truncated)
-    return (Sequence(tokens, np.arange(len(tokens)) >= len(prompt.tokens) - 1, origin=origin),)
+    return (TokenSequence(tokens, np.arange(len(tokens)) >= len(prompt.tokens) - 1, origin=origin),)
 
 
 def edited(edit: Edit, examples: list[Example], step: int, max_length: int) -> list[Example]:
     """What the user's function makes of a copy of a step's examples, checked."""
 
-    def as_arrays(each: Sequence) -> Sequence:
+    def as_arrays(each: TokenSequence) -> TokenSequence:
         return dataclasses.replace(
             each, tokens=np.asarray(each.tokens, np.int32), trained=np.asarray(each.trained, bool)
         )

@@ -5,7 +5,7 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from .records import CONTENT_COLUMNS, is_blank
+from .readers.records import CONTENT_COLUMNS, is_blank
 
 
 def is_held_out(content: bytes, share: float) -> bool:

@@ -22,8 +22,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .chat import common_length
-from .examples import Example, Sequence
+from .examples import Example, TokenSequence
+from .tokenizer.chat_template import common_length
 from .trees import branches
 
 TARGETS_PER_TOKEN = 2  # a shared token predicts for each of its sequences, so a row may have more targets than tokens
@@ -63,7 +63,7 @@ class _Branches(NamedTuple):
     reach: np.ndarray
 
     @classmethod
-    def of(cls, tree: Sequence) -> "_Branches":
+    def of(cls, tree: TokenSequence) -> "_Branches":
         assert tree.positions is not None
         count, depth = len(tree.tokens), 0
         parent, reach, path = np.arange(count) - 1, np.full(count, count), np.zeros(count, int)
@@ -156,7 +156,7 @@ def _cut(row: Rows, count: int) -> list[Rows]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Microbatch:
+class PackedExamples:
     rows: list[Rows]  # or their pieces, in the order of the devices
     examples: list[int]  # their places in the step's batch
 
@@ -200,7 +200,7 @@ class Packer:
         """For each piece of a microbatch, the number of its row."""
         return np.arange(self.rows).reshape(-1, 1, self.turns).repeat(self.cuts, 1).ravel()
 
-    def pack(self, examples: collections.abc.Sequence[Example], together: int = 1) -> list[Microbatch]:
+    def pack(self, examples: collections.abc.Sequence[Example], together: int = 1) -> list[PackedExamples]:
         """Spreads the examples evenly over few microbatches. An example may span rows, but never microbatches.
 
         Each run of `together` examples has a common prompt, and stays in one row as far as it fits.
@@ -226,7 +226,7 @@ class Packer:
             count = min(max(count + 1 + count // 16, int(count / max(microbatches, 0.5))), len(examples))
         return microbatches
 
-    def _path(self, sequence: Sequence, number: int) -> _Path:
+    def _path(self, sequence: TokenSequence, number: int) -> _Path:
         trained = np.flatnonzero(sequence.trained[1:]) + 1
         own_tree = None if sequence.positions is None else _Branches.of(sequence)
         predictors = own_tree.parent[trained] if own_tree else trained - 1
@@ -239,7 +239,7 @@ class Packer:
         targets = sequence.tokens.take(trained, mode="clip")
         return _Path(tree, inputs.tobytes(), number, inputs, predictors, targets, documents, own_tree)
 
-    def _spread(self, groups: dict[tuple[int, ...], list[_Path]], count: int) -> list[Microbatch] | float:
+    def _spread(self, groups: dict[tuple[int, ...], list[_Path]], count: int) -> list[PackedExamples] | float:
         """Puts each example, largest first, in the emptiest row.
 
         If `count` microbatches are too few, it returns the share of the tokens that they held.
@@ -261,7 +261,9 @@ class Packer:
                         return sum(sizes[:done]) / sum(sizes)
                 load[row] = max(rows[row].tokens, 1)
             heapq.heapreplace(emptiest, (int(load.min()), int(load.sum()), microbatch))
-        return [Microbatch(self._pieces(rows), places) for rows, places in zip(forests, members, strict=True) if places]
+        return [
+            PackedExamples(self._pieces(rows), places) for rows, places in zip(forests, members, strict=True) if places
+        ]
 
     def _pieces(self, forests: list[_Forest]) -> list[Rows]:
         rows = [forest.lay_out() for forest in forests]

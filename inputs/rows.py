@@ -6,9 +6,16 @@ from typing import Any
 
 from ..errors import UserError
 from .bookkeeping import Used
-from .chat import Message, common_length
 from .columns import Columns, is_empty
-from .messages import holds_messages, is_trained, read_messages, read_structure, read_text, read_transcript
+from .conversations.messages import (
+    holds_messages,
+    is_trained,
+    read_messages,
+    read_structure,
+    read_text,
+    read_transcript,
+)
+from .tokenizer.chat_template import Message, common_length
 
 Turns = str | list[Message]
 _FORMS = "text; messages; prompt and completion; instruction and output; or chosen and rejected"

@@ -10,17 +10,17 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from ml_collections import ConfigDict
 
+from ..configs.base import DataConfig
 from ..errors import UserError, suggest
-from .ahead import check_stop
-from .code_pages import check_code_page
 from .columns import check_columns
 from .held_out import content_of, is_held_out
-from .libraries import InMemory
-from .records import Cursor, ReadOptions, Record, Shard, check_nesting, size_of, too_large
-from .shards import is_empty, open_shards
-from .spool import Spool
+from .readers.code_pages import check_code_page
+from .readers.libraries import InMemory
+from .readers.prefetch import check_stop
+from .readers.records import Cursor, ReadOptions, Record, Shard, check_nesting, size_of, too_large
+from .readers.shards import is_empty, open_shards
+from .readers.spool import Spool
 
 log = logging.getLogger(__name__)
 _MIXED_SHARDS = 8  # their blocks are shuffled together; listing those of all shards would open every file
@@ -49,7 +49,7 @@ class Shuffle:
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class DataSource:
     source: str | InMemory
     key: str = "data.train"  # the config key that named it
     split: str = "train"
@@ -193,12 +193,12 @@ def permuted(items: list[Any], seed: tuple[int, ...]) -> list[Any]:
     return [items[index] for index in np.random.RandomState(seed).permutation(len(items))]
 
 
-def has_eval(data: ConfigDict) -> bool:
+def has_eval(data: DataConfig) -> bool:
     """Returns whether there are held-out rows, from `data.eval` or by `data.eval_share`."""
     return bool(data.eval or data.eval_share)
 
 
-def find_sources(data: ConfigDict, part: str = "train") -> list[Source]:
+def find_sources(data: DataConfig, part: str = "train") -> list[DataSource]:
     """Returns the sources of `part`: "train" for `data.train` or `data.mixture`, and "eval" for the held-out rows."""
     if not isinstance(data.eval_share, int | float) or not 0 <= data.eval_share < 1:
         raise UserError(f"data.eval_share is {data.eval_share!r}; it must be from 0 to below 1, such as 0.05.")
@@ -208,16 +208,13 @@ def find_sources(data: ConfigDict, part: str = "train") -> list[Source]:
         return [dataclasses.replace(each, key=f"{each.key} (held out)", held_out=True) for each in find_sources(data)]
     if data.encoding:
         check_code_page(data.encoding)
-    for name in ("max_row_bytes", "shuffle_tokens"):
-        if data[name] < 1:
-            raise UserError(f"data.{name} is {data[name]}; it must be above 0.")
     separator = data.separator.replace("\\n", "\n").replace("\\t", "\t")  # as a shell passes them
     key = f"data.{part}"
     check_columns(data.columns)
-    plain = Source(
-        source=data[part],
+    plain = DataSource(
+        source=getattr(data, part),
         key=key,
-        split=data[f"{part}_split"],
+        split=getattr(data, f"{part}_split"),
         columns=dict(data.columns),
         map=data.format or None,
         options=ReadOptions(data.max_row_bytes, separator, encoding=data.encoding),
@@ -227,13 +224,13 @@ def find_sources(data: ConfigDict, part: str = "train") -> list[Source]:
         if data.train:
             raise UserError("data.train and data.mixture are both set. Clear one, as with --config.data.train=''.")
         return [_member(plain, f"data.mixture[{index}]", entry) for index, entry in enumerate(data.mixture)]
-    if not data[part]:
+    if not getattr(data, part):
         raise UserError(f"{key} is not set. Give a file, folder, glob or hub data set with --config.{key}=…")
     return [plain]
 
 
-def _member(defaults: Source, key: str, entry: Any) -> Source:
-    if not isinstance(entry, Mapping | ConfigDict) or ("source" in entry) == ("path" in entry):
+def _member(defaults: DataSource, key: str, entry: Any) -> DataSource:
+    if not isinstance(entry, Mapping) or ("source" in entry) == ("path" in entry):
         raise UserError(f'{key} is {entry!r}; it must be like {{"source": "a.jsonl", "weight": 2}}.')
     fields = {"source" if name == "path" else name: value for name, value in entry.items() if value is not None}
     for name, value in fields.items():
@@ -253,7 +250,7 @@ def _is_valid(name: str, value: Any) -> bool:
     if name == "limit":
         return isinstance(value, int) and value >= 0
     if name == "columns":
-        return isinstance(value, Mapping | ConfigDict) and all(isinstance(each, str) for each in value.values())
+        return isinstance(value, Mapping) and all(isinstance(each, str) for each in value.values())
     return (
         callable(value) if name in ("filter", "map") else isinstance(value, str | InMemory if name == "source" else str)
     )

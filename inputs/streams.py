@@ -15,12 +15,12 @@ from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 from ..errors import UserError
-from .ahead import ahead
 from .cutting import Counts, Place
 from .encoding import Corpus, EncodeOptions, encode, nothing_left
 from .examples import Example
-from .sources import Shuffle, Source, permuted
-from .tokenizer import Tokenizer
+from .readers.prefetch import prefetch
+from .sources import DataSource, Shuffle, permuted
+from .tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 Position = dict[str, Any]  # of one source; "epoch" counts its finished passes
@@ -42,7 +42,7 @@ def hash_examples(examples: Iterable[Example]) -> str:
 class Loaded:
     """A small source in a mixture."""
 
-    source: Source
+    source: DataSource
     corpus: Corpus
     seed: tuple[int, ...] | None
 
@@ -66,7 +66,7 @@ class Loaded:
 class Stream:
     """Shuffled by blocks, then within windows. A position names a window's start, so a resume reads just that again."""
 
-    source: Source
+    source: DataSource
     tokenizer: Tokenizer
     options: EncodeOptions
     seed: tuple[int, ...] | None
@@ -92,7 +92,7 @@ class Stream:
     def examples(self, position: Position | None) -> Examples:
         position = position or {"epoch": 0}
         taken, expected = position.get("taken", 0), position.get("hash")
-        with contextlib.closing(ahead(self._windows(position), 1)) as windows:
+        with contextlib.closing(prefetch(self._windows(position), 1)) as windows:
             for examples, start, following in windows:
                 if expected not in (None, start["hash"]):
                     raise UserError(

@@ -17,7 +17,7 @@ from .. import hosts, storage
 from .cutting import Counts
 from .encoding import encode
 from .examples import Example
-from .records import Cursor, Record
+from .readers.records import Cursor, Record
 from .sources import Shuffle
 from .streams import Loaded, Stream
 

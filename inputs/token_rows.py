@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import UserError
-from .chat import common_length
-from .examples import Example, Sequence
+from .examples import Example, TokenSequence
+from .tokenizer.chat_template import common_length
 
 _MASKS = ("completion_mask", "assistant_masks")
 _PAIR = ("prompt_ids", "chosen_ids", "rejected_ids")
@@ -74,8 +74,8 @@ def _integers(row: Mapping[str, Any], name: str) -> np.ndarray:
     raise UserError(f"{name} must be a list of whole numbers, not {str(value)[:60]}.")
 
 
-def _sequence(tokens: np.ndarray, trained: np.ndarray) -> Sequence:
+def _sequence(tokens: np.ndarray, trained: np.ndarray) -> TokenSequence:
     if (wrong := tokens[(tokens < 0) | (tokens >= 2**31)]).size:
         raise UserError(f"{wrong[0]} is not a token id.")
     trained[:1] = False
-    return Sequence(tokens.astype(np.int32), trained)
+    return TokenSequence(tokens.astype(np.int32), trained)

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .chat import common_length
-from .control_tokens import ControlTokens
-from .examples import Origin, Sequence
-from .turns import Turn
+from .conversations.control_tokens import ControlTokens
+from .conversations.turns import Turn
+from .examples import Origin, TokenSequence
+from .tokenizer.chat_template import common_length
 
 
 class SplitTurn(NamedTuple):
@@ -49,7 +49,7 @@ def grow_tree(
     tokens: ControlTokens,
     stop_ids: Collection[int],
     trains_trailing: bool,
-) -> Sequence:
+) -> TokenSequence:
     """Returns the turns as a tree, given the `ids` of each segment."""
     tree = _Tree()
     text_ids: list[int] = []  # of the previous turn's text, with each segment tokenized whole
@@ -76,13 +76,13 @@ def grow_tree(
     return tree.sequence()
 
 
-def branches(sequence: Sequence) -> Iterator[tuple[int, int]]:
+def branches(sequence: TokenSequence) -> Iterator[tuple[int, int]]:
     """Yields the start and stop of each stretch in which every token follows the one before it."""
     forks = [] if sequence.positions is None else (np.flatnonzero(np.diff(sequence.positions) != 1) + 1).tolist()
     return itertools.pairwise([0, *forks, len(sequence.tokens)])
 
 
-def cut_tree(tree: Sequence, length: int, keep: str) -> tuple[list[Sequence], bool]:
+def cut_tree(tree: TokenSequence, length: int, keep: str) -> tuple[list[TokenSequence], bool]:
     """Returns trees of at most `length` tokens that train each token once, and whether any context was too long.
 
     `keep` says which end of the last turn's path stays.
@@ -135,7 +135,7 @@ class _Tree:
     def train(self, start: int, stop: int) -> None:
         self._trained += self._path[max(start, 1) : stop]  # nothing comes before the first token to predict it from
 
-    def sequence(self) -> Sequence:
+    def sequence(self) -> TokenSequence:
         trained = np.zeros(len(self._tokens), bool)
         trained[self._trained] = True
         return _as_sequence(np.array(self._tokens, np.int32), trained, np.array(self._positions, np.int32))
@@ -143,6 +143,6 @@ class _Tree:
 
 def _as_sequence(
     tokens: np.ndarray, trained: np.ndarray, positions: np.ndarray, origin: Origin | None = None
-) -> Sequence:
+) -> TokenSequence:
     is_path = not len(tokens) or positions[-1] == len(tokens) - 1
-    return Sequence(tokens, trained, origin=origin, positions=None if is_path else positions)
+    return TokenSequence(tokens, trained, origin=origin, positions=None if is_path else positions)

@@ -15,7 +15,7 @@ from .context import Context
 from .dense import Dense
 from .norms import Norm
 from .positions import rotate
-from .weight import Use
+from .weight import MatmulOptions
 
 NO_WINDOW = 2**30
 
@@ -26,7 +26,7 @@ class LayerData(NamedTuple):
     number: jax.Array
     window: jax.Array | None  # None where no layer of the model has one
     cos_sin: jax.Array | None
-    use: Use  # for its dense layers
+    use: MatmulOptions  # for its dense layers
 
 
 # (q, k, v, layer, cache) -> (output, cache). q is [batch, tokens, heads, head_dim]; k and v have the KV heads.

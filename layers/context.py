@@ -7,15 +7,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from ml_collections import ConfigDict
 
+from ..configs.base import ModelConfig
 from ..errors import UserError, check_choice
 from ..kernels.choice import Needs, choose_attention, choose_matmul
 from ..kernels.gpu import INTERPRETER, Gpu, read_tiles
 from ..kernels.options import AttentionOptions
 from ..sharding import Layout, divisors
 from .architecture import NO_DROPOUT, Architecture, Dropout
-from .weight import Use
+from .weight import MatmulOptions
 
 # What each remat policy keeps of a layer for the backward pass, beside its input. "none" keeps everything.
 REMAT: dict[str, tuple[str, ...] | None] = {
@@ -52,8 +52,8 @@ class Context:
             offload_dst="pinned_host",
         )
 
-    def use(self, **fields: Any) -> Use:
-        return Use(self.dtype, self.matmuls or self.layout.platform, self.layout)._replace(**fields)
+    def use(self, **fields: Any) -> MatmulOptions:
+        return MatmulOptions(self.dtype, self.matmuls or self.layout.platform, self.layout)._replace(**fields)
 
     def kv_heads(self, arch: Architecture) -> int:
         """Where there are fewer key-value heads than shards, each is repeated until the shards divide them."""
@@ -61,7 +61,7 @@ class Context:
 
 
 def make_context(
-    model: ConfigDict, arch: Architecture, layout: Layout, pipeline_rows: int = 0, dropout: Dropout = NO_DROPOUT
+    model: ModelConfig, arch: Architecture, layout: Layout, pipeline_rows: int = 0, dropout: Dropout = NO_DROPOUT
 ) -> Context:
     """Settles the `auto` values of the config's `model` section for the platform that `layout` is on."""
     accelerated, stages = layout.platform != "cpu", layout.shards("layers")

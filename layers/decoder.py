@@ -22,7 +22,7 @@ from .positions import rotation
 from .vision import Vision
 
 
-class Output(NamedTuple):
+class DecoderOutput(NamedTuple):
     hidden: jax.Array  # [batch, tokens, hidden]
     cache: Any  # as `attend` left it
     routing: Routing | None  # of the layers that have experts
@@ -45,7 +45,7 @@ class Block(nnx.Module):
         self.mlp = MoE(arch, experts) if experts else MLP(arch, arch.mlp_size)
         self.mlp_post_norm = Norm(arch) if arch.post_norms else None
 
-    def __call__(self, x: jax.Array, layer: LayerData, attend: Attend, cache: Any, context: Context) -> Output:
+    def __call__(self, x: jax.Array, layer: LayerData, attend: Attend, cache: Any, context: Context) -> DecoderOutput:
         def add(stream: jax.Array, branch: jax.Array, norm: Norm | None) -> jax.Array:
             return context.layout.constrain(stream + (branch if norm is None else norm(branch)), "batch", None, None)
 
@@ -63,7 +63,7 @@ class Block(nnx.Module):
         mixed, routing = in_chunks(feed_forward, (normed, layer.use.tag), context.mlp_chunk)
         mask_name = "attention_output" if rates.shared_mask else "mlp_output"
         mixed = noise.dropout(mixed, rates.mlp_output, layer.use, mask_name)
-        return Output(add(stream, mixed, self.mlp_post_norm), cache, routing)
+        return DecoderOutput(add(stream, mixed, self.mlp_post_norm), cache, routing)
 
 
 class Decoder(nnx.Module):
@@ -90,7 +90,7 @@ class Decoder(nnx.Module):
         context: Context,
         cache: Any = None,
         tag: jax.Array | None = None,  # [batch, tokens]
-    ) -> Output:
+    ) -> DecoderOutput:
         x, beside = self.begin(tokens, position, rope_length, context, tag)
         routings = []
         for run, blocks in zip(self.arch.runs, self.blocks, strict=True):
@@ -99,7 +99,7 @@ class Decoder(nnx.Module):
             x, cache, routing = runner(blocks, jnp.array(run), x, beside, attend, cache, context)
             routings += [] if routing is None else [routing]
         routing = jax.tree.map(lambda *runs: jnp.concatenate(runs), *routings) if routings else None
-        return Output(self.norm(x), cache, routing)
+        return DecoderOutput(self.norm(x), cache, routing)
 
     def begin(
         self, tokens: jax.Array, position: jax.Array, rope_length: jax.Array, context: Context, tag: Any = None
@@ -142,7 +142,7 @@ def run_layers(
     attend: Attend,
     cache: Any,
     context: Context,
-) -> Output:
+) -> DecoderOutput:
     """Scans stacked blocks, which are the model's layers `numbers`; a single number goes with one unstacked block.
 
     The cache is the carry, so it is not copied.
@@ -163,11 +163,11 @@ def run_layers(
 
     if not numbers.ndim:
         (x, cache), routing = step((x, cache), (blocks, numbers))
-        return Output(x, cache, routing)
+        return DecoderOutput(x, cache, routing)
     # A loop already keeps the compiler from merging recomputation with the forward pass; one layer makes no loop.
     body = step if policy is None else jax.checkpoint(step, policy=policy, prevent_cse=len(numbers) == 1)
     (x, cache), routing = jax.lax.scan(body, (x, cache), (blocks, numbers))
-    return Output(x, cache, routing)
+    return DecoderOutput(x, cache, routing)
 
 
 def _run_in_stages(
@@ -178,7 +178,7 @@ def _run_in_stages(
     attend: Attend,
     cache: Any,
     context: Context,
-) -> Output:
+) -> DecoderOutput:
     assert cache is None, "serving has no pipeline"
 
     def stage(layers: tuple[Block, jax.Array], x: jax.Array, beside: Any) -> tuple[jax.Array, Routing | None]:
@@ -186,4 +186,4 @@ def _run_in_stages(
         return x, routing
 
     x, routing = pipeline(stage, (blocks, numbers), x, (beside, attend), context)
-    return Output(x, None, routing)
+    return DecoderOutput(x, None, routing)

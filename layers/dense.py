@@ -14,12 +14,12 @@ from jax.typing import DTypeLike
 from ..kernels.grouped import grouped_matmul
 from ..sharding import Axes
 from .parameters import parameter
-from .weight import Use, Weight
+from .weight import MatmulOptions, Weight
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Leading(Weight):
+class LeftOperand(Weight):
     """A weight that is the left operand of its products.
 
     A CPU repacks the right operand for each product, which for a few tokens costs more than the arithmetic.
@@ -38,7 +38,7 @@ class Leading(Weight):
     def materialize(self) -> jax.Array:
         return self.array
 
-    def matmul(self, x: jax.Array, use: Use) -> jax.Array:
+    def matmul(self, x: jax.Array, use: MatmulOptions) -> jax.Array:
         apart = jax.lax.optimization_barrier  # or the compiler folds the transposes back in
         columns = apart(x.reshape(-1, x.shape[-1]).T)
         y = jnp.matmul(cast(self.array, x.dtype), columns, precision=_precision(x), preferred_element_type=use.dtype)
@@ -67,7 +67,7 @@ class Redirected(Weight):
     def materialize(self) -> jax.Array:
         return _redirect(self.array, self.sink)
 
-    def matmul(self, x: jax.Array, use: Use) -> jax.Array:
+    def matmul(self, x: jax.Array, use: MatmulOptions) -> jax.Array:
         if use.sizes is not None:
             return matmul(x, self.materialize(), use)
         return _dense_matmul(x, self.array, self.sink.astype(x.dtype), use)
@@ -84,7 +84,7 @@ def _redirect(array: jax.Array, sink: jax.Array) -> jax.Array:
 _redirect.defjvp(lambda primals, tangents: (_redirect(*primals), tangents[1]))
 
 
-def matmul(x: jax.Array, weight: jax.Array | Weight, use: Use) -> jax.Array:
+def matmul(x: jax.Array, weight: jax.Array | Weight, use: MatmulOptions) -> jax.Array:
     """x [..., in] times weight [out, in], in x's dtype. Every dense product of the model goes through here."""
     if isinstance(weight, Weight):
         return weight.matmul(x, use)
@@ -93,7 +93,7 @@ def matmul(x: jax.Array, weight: jax.Array | Weight, use: Use) -> jax.Array:
     return _dense_matmul(x, weight, None, use)
 
 
-def _dense_matmul(x: jax.Array, weight: jax.Array, sink: jax.Array | None, use: Use) -> jax.Array:
+def _dense_matmul(x: jax.Array, weight: jax.Array, sink: jax.Array | None, use: MatmulOptions) -> jax.Array:
     home = use.layout.sharding(weight.shape, use.axes) if use.layout and use.layout.shards("embed") > 1 else None
     return _matmul(x, cast(weight, x.dtype), sink, use.dtype, home, use.platform == "cpu")
 
@@ -157,7 +157,7 @@ class Dense(nnx.Module):
         self.weight = parameter((outputs, inputs), self.axes, std)
         self.bias = parameter((outputs,), axes[1:]) if bias else None
 
-    def __call__(self, x: jax.Array, use: Use) -> jax.Array:
+    def __call__(self, x: jax.Array, use: MatmulOptions) -> jax.Array:
         y = checkpoint_name(matmul(x, self.weight.get_value(), use._replace(axes=self.axes)), "dense")
         return y if self.bias is None else y + self.bias.get_value().astype(y.dtype)
 
@@ -167,7 +167,7 @@ class Embedding(nnx.Module):
         self.axes = (axis, "embed")
         self.weight = parameter((entries, width), self.axes, std)
 
-    def __call__(self, ids: jax.Array, use: Use) -> jax.Array:
+    def __call__(self, ids: jax.Array, use: MatmulOptions) -> jax.Array:
         """Returns the rows of ids [batch, tokens], as [batch, tokens, width] in `use.dtype`.
 
         Devices that share the table's width each look up their columns for all their ids, and then exchange them. That

@@ -12,7 +12,7 @@ from .architecture import Architecture
 from .context import Context
 from .dense import matmul
 from .token_rows import TokenRows
-from .weight import Use, Weight, is_weight, materialize
+from .weight import MatmulOptions, Weight, is_weight, materialize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Head:
         return {name: scores[name] for name in ("log_prob", *more)}
 
     def _product(self, hidden: jax.Array, weight: Any, bias: jax.Array | None, context: Context | None) -> jax.Array:
-        use = context.use(dtype=jnp.float32, axes=("vocab", "embed")) if context else Use(jnp.float32)
+        use = context.use(dtype=jnp.float32, axes=("vocab", "embed")) if context else MatmulOptions(jnp.float32)
         product = matmul(hidden, weight, use)
         logits = (product if bias is None else product + bias) * self.arch.logit_scale
         cap = self.arch.logit_cap

@@ -15,7 +15,7 @@ from . import noise
 from .dense import matmul
 from .parameters import Params, Spec
 from .token_rows import TokenRows
-from .weight import Use, Weight, axes_of, materialize
+from .weight import MatmulOptions, Weight, axes_of, materialize
 
 
 @functools.partial(
@@ -46,7 +46,7 @@ class Adapted(Weight):
             self.dtype
         )
 
-    def matmul(self, x: jax.Array, use: Use) -> jax.Array:
+    def matmul(self, x: jax.Array, use: MatmulOptions) -> jax.Array:
         kept, gate = x, self.scale
         if self.dropout and use.tag is not None:
             kept = jnp.where(

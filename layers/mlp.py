@@ -11,7 +11,7 @@ from ..kernels.mask import pad_to_blocks
 from .architecture import Architecture
 from .context import Context
 from .dense import Dense
-from .weight import Use
+from .weight import MatmulOptions
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
@@ -29,7 +29,7 @@ class MLP(nnx.Module):
         self.up = dense(arch.hidden_size, size, ("embed", "mlp"))
         self.down = dense(size, arch.hidden_size, ("mlp", "embed"))
 
-    def __call__(self, x: jax.Array, context: Context, use: Use) -> jax.Array:
+    def __call__(self, x: jax.Array, context: Context, use: MatmulOptions) -> jax.Array:
         activation = ACTIVATIONS[self.arch.activation]
         up = context.layout.constrain(self.up(x, use), "batch", None, "mlp")
         return self.down(activation(up) if self.gate is None else activation(self.gate(x, use)) * up, use)

@@ -14,7 +14,7 @@ from .context import Context
 from .dense import Dense, cast, matmul
 from .mlp import ACTIVATIONS, MLP
 from .parameters import stack
-from .weight import Use, axes_of
+from .weight import MatmulOptions, axes_of
 
 
 class Routing(NamedTuple):
@@ -32,7 +32,7 @@ class MoE(nnx.Module):
         self.shared = MLP(arch, experts.shared_size) if experts.shared_size else None
         self.shared_gate = Dense(arch.hidden_size, 1, ("embed", None), arch.init_std) if experts.shared_size else None
 
-    def __call__(self, x: jax.Array, context: Context, use: Use) -> tuple[jax.Array, Routing]:
+    def __call__(self, x: jax.Array, context: Context, use: MatmulOptions) -> tuple[jax.Array, Routing]:
         x = noise.jitter(x, context.dropout.router_jitter, use)  # as in transformers, the experts get it too
         logits = self.router(x, use._replace(dtype=jnp.float32))
         probabilities, rows = jax.nn.softmax(logits), context.layout.spec(x.shape, ("batch",))
@@ -47,7 +47,9 @@ class MoE(nnx.Module):
             y += jax.nn.sigmoid(self.shared_gate(x, use)) * self.shared(x, context, use)
         return y, Routing(logits, chosen)
 
-    def _mix(self, x: jax.Array, share: jax.Array, chosen: jax.Array, context: Context, use: Use) -> jax.Array:
+    def _mix(
+        self, x: jax.Array, share: jax.Array, chosen: jax.Array, context: Context, use: MatmulOptions
+    ) -> jax.Array:
         """Σ share × expert(x) over each token's chosen experts. Each device sorts its own tokens."""
         layout, active, owners = context.layout, self.settings.active, context.layout.shards("experts")
         split_over = layout.spec((self.settings.size,), ("mlp",))[0]  # these each hold a part of every expert's units

@@ -15,7 +15,7 @@ from ..kernels import quant_leading
 from ..kernels.quant_formats import Format, Parts, decode, encode, in_blocks
 from ..kernels.quant_matmul import quantized_matmul
 from ..sharding import Axes, Layout
-from .weight import Use, Weight
+from .weight import MatmulOptions, Weight
 
 _HOST_CHUNK = 2**17  # weights rounded at a time, so that NumPy's many passes stay in the cache
 
@@ -40,7 +40,7 @@ class Quantized(Weight):
     def materialize(self) -> jax.Array:
         return decode(self.parts, self.format)[..., : self.inputs, :].swapaxes(-1, -2).astype(self.dtype)
 
-    def matmul(self, x: jax.Array, use: Use) -> jax.Array:
+    def matmul(self, x: jax.Array, use: MatmulOptions) -> jax.Array:
         """The gradient reaches x only. On a mesh the weight is gathered in its packed form."""
         layout, out, blocks = use.layout, self.shape[0], self.format.blocks(self.inputs)
         x = in_blocks(x, self.format.block).reshape(*x.shape[:-1], blocks * self.format.block)
@@ -70,7 +70,7 @@ class Quantized(Weight):
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["parts"], meta_fields=["format", "inputs", "plain"])
 @dataclasses.dataclass(frozen=True)
-class LeadingQuantized(Weight):
+class QuantizedLeftOperand(Weight):
     """A quantized weight with its outputs first, as one CPU device serves it. It has no gradient."""
 
     parts: Parts  # as kernels/quant_leading.py arranges them
@@ -79,7 +79,7 @@ class LeadingQuantized(Weight):
     plain: np.dtype
 
     @classmethod
-    def of(cls, weight: Quantized) -> "LeadingQuantized":
+    def of(cls, weight: Quantized) -> "QuantizedLeftOperand":
         return cls(quant_leading.arrange(weight.parts, weight.format), weight.format, weight.inputs, weight.plain)
 
     @property
@@ -93,7 +93,7 @@ class LeadingQuantized(Weight):
     def materialize(self) -> jax.Array:
         return self._restored().materialize()
 
-    def matmul(self, x: jax.Array, use: Use) -> jax.Array:
+    def matmul(self, x: jax.Array, use: MatmulOptions) -> jax.Array:
         if use.platform != "cpu":  # model.matmul=triton, in its interpreter
             return self._restored().matmul(x, use)
         rows = in_blocks(x.reshape(-1, x.shape[-1]).astype(jnp.float32), self.format.block)

@@ -13,7 +13,7 @@ from ..sharding import Axes
 from . import noise
 from .dense import cast, matmul
 from .quantized import quantize
-from .weight import Use, Weight
+from .weight import MatmulOptions, Weight
 
 LARGEST = {"int8": 127, "int6": 31, "int4": 7, "fp8": 448}  # code of each kind of arithmetic
 
@@ -42,7 +42,7 @@ class StraightThrough(_OnMaster):
         fixed = jax.lax.stop_gradient(self.master)
         return quantize(fixed, self.format).materialize() + (self.master - fixed)
 
-    def matmul(self, x: jax.Array, use: Use) -> jax.Array:
+    def matmul(self, x: jax.Array, use: MatmulOptions) -> jax.Array:
         return matmul(x, self.materialize(), use)
 
     def rows(self, start: jax.Array, count: int) -> "StraightThrough":
@@ -63,7 +63,7 @@ class Rounded(_OnMaster):
     def materialize(self) -> jax.Array:
         return self.master
 
-    def matmul(self, x: jax.Array, use: Use) -> jax.Array:
+    def matmul(self, x: jax.Array, use: MatmulOptions) -> jax.Array:
         seeds = None if use.tag is None else noise.seeds(use, self.name)
         y = _product(self.kind, use.platform, x, cast(self.master, x.dtype), use.sizes, seeds)
         return y.astype(use.dtype)

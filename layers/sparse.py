@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .weight import Use, Weight
+from .weight import MatmulOptions, Weight
 
 FORMATS = ("bcoo", "bcsr", "coo", "csr")  # the last two are the first two without stacked axes, as one layer's are
 
@@ -74,7 +74,7 @@ class Sparse(Weight):
     def materialize(self) -> jax.Array:
         return self._array(self.dtype).todense()
 
-    def matmul(self, x: jax.Array, use: Use) -> jax.Array:
+    def matmul(self, x: jax.Array, use: MatmulOptions) -> jax.Array:
         y = self._array(jnp.float32) @ x.reshape(-1, x.shape[-1]).T.astype(jnp.float32)
         return y.T.reshape(*x.shape[:-1], -1).astype(use.dtype)
 

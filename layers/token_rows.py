@@ -10,7 +10,7 @@ import numpy as np
 
 from .dense import matmul
 from .parameters import Params
-from .weight import Use, Weight, materialize
+from .weight import MatmulOptions, Weight, materialize
 
 
 @functools.partial(
@@ -47,7 +47,7 @@ class TokenRows(Weight):
         matches = (ids[..., None] == np.array(self.ids)) & self._owned
         return jnp.where(matches.any(-1, keepdims=True), self.values[matches.argmax(-1)], rows)
 
-    def matmul(self, x: jax.Array, use: Use) -> jax.Array:
+    def matmul(self, x: jax.Array, use: MatmulOptions) -> jax.Array:
         y, ids = matmul(x, self.base, use), np.array(self.ids)
         own = matmul(x, self.values, use._replace(axes=(None, use.axes[1])))
         return y.at[..., ids].add(jnp.where(self._owned, own - y[..., ids], 0))  # adapters may have the same ids

@@ -9,7 +9,7 @@ from flax import nnx
 from .architecture import Architecture
 from .dense import Dense, Embedding
 from .head import Head
-from .weight import Use
+from .weight import MatmulOptions
 
 
 class Vision(nnx.Module):
@@ -20,7 +20,7 @@ class Vision(nnx.Module):
         self.embed = Embedding(arch.vision_codes, arch.hidden_size, "vocab", arch.init_std)
         self.head = Dense(arch.hidden_size, arch.vision_codes, ("embed", "vocab"), arch.init_std)
 
-    def __call__(self, tokens: jax.Array, text: Embedding, use: Use) -> jax.Array:
+    def __call__(self, tokens: jax.Array, text: Embedding, use: MatmulOptions) -> jax.Array:
         code = tokens - self.arch.vocab_size
         words, codes = text(jnp.where(code < 0, tokens, 0), use), self.embed(jnp.maximum(code, 0), use)
         return jnp.where(code[..., None] < 0, words, codes)

@@ -12,7 +12,7 @@ from ..kernels.gpu import Gpu
 from ..sharding import Axes, Layout
 
 
-class Use(NamedTuple):
+class MatmulOptions(NamedTuple):
     """What a weight may need to know of a product, beside its other operand."""
 
     dtype: DTypeLike  # of the result
@@ -41,7 +41,7 @@ class Weight(abc.ABC):
         """The plain array that it stands for."""
 
     @abc.abstractmethod
-    def matmul(self, x: jax.Array, use: Use) -> jax.Array:
+    def matmul(self, x: jax.Array, use: MatmulOptions) -> jax.Array:
         """x [..., in] times the weight, as [..., out]."""
 
     def __getitem__(self, ids: jax.Array) -> jax.Array:
@@ -53,7 +53,7 @@ class Weight(abc.ABC):
         return jax.lax.dynamic_slice_in_dim(self.materialize(), start, count)
 
     def for_experts(self, axes: Axes) -> tuple[Any, list[Axes]]:
-        """A stack of experts as a weight that takes `Use.sizes`, and the logical axes of each of its arrays."""
+        """Returns the experts as a weight that takes `MatmulOptions.sizes`, and each of its arrays' logical axes."""
         return self.materialize(), [axes]
 
 

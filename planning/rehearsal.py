@@ -16,34 +16,36 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ml_collections import ConfigDict
-
 from .. import storage
+from ..configs.base import Config
 from ..errors import UserError
 from ..inputs.survey import Survey, survey
-from ..training import disk, memory
-from ..training.data_record import DataRecord
-from ..training.disk import DiskNeed, format_bytes
-from ..training.feed import check_largest_id, make_feeds
-from ..training.job import check_held_out_data, deadline_from_now, open_models
-from ..training.models import build_program
+from ..training import memory
+from ..training.batches import check_largest_id
+from ..training.datasets import make_loaders
+from ..training.job import check_settings
+from ..training.models import open_models
 from ..training.objective import make_objective
-from ..training.planner import make_plan, open_sources
-from ..training.rewards import open_reward_models
-from ..training.run_folder import RunFolder
+from ..training.program_builder import build_program
+from ..training.rl.rewards import open_reward_models
+from ..training.saving import disk
+from ..training.saving.data_record import DataRecord
+from ..training.saving.disk import DiskNeed, format_bytes
+from ..training.saving.run_folder import RunFolder
 from ..training.schedules import make_schedule
-from ..training.topologies import Topology, find_topology
 from ..weights.checkpoints import saved_steps
 from ..weights.sources import open_source
 from . import small_job
 from .checklist import Checklist
+from .planner import make_plan, open_sources
 from .processes import Processes, cluster_flags, launch
+from .topologies import Topology, find_topology
 
 log = logging.getLogger(__name__)
 TPU_BOOT_DISK = 80 * 2**30  # every Cloud TPU VM has 100 GiB, of which this leaves 20 to the system and the packages
 
 
-def rehearse(config: ConfigDict, slice_name: str, recipe: str, overrides: Mapping[str, Any]) -> bool:
+def rehearse(config: Config, slice_name: str, recipe: str, overrides: Mapping[str, Any]) -> bool:
     """Runs every check, prints the results, and returns whether the job would run.
 
     `config` is `recipe` with `overrides`, from which the child processes load it again.
@@ -76,7 +78,7 @@ def rehearse(config: ConfigDict, slice_name: str, recipe: str, overrides: Mappin
 class Rehearsal:
     """Each check returns what it found, or raises `UserError`, and keeps what the later ones need."""
 
-    def __init__(self, config: ConfigDict, topology: Topology, recipe: str, overrides: Mapping[str, Any], folder: Path):
+    def __init__(self, config: Config, topology: Topology, recipe: str, overrides: Mapping[str, Any], folder: Path):
         self.config, self.topology, self.folder = config, topology, folder
         self.recipe, self.overrides = recipe, overrides
         self.steps: int | None = config.train.steps or None
@@ -85,9 +87,8 @@ class Rehearsal:
 
     def check_config(self) -> str:
         """Builds the program of full size. A preset stands in for a model that is out of reach."""
-        deadline_from_now(self.config)
-        check_held_out_data(self.config)  # the small job has stand-ins for it
-        self.layout = self.topology.layout(self.config.mesh)
+        check_settings(self.config)
+        self.layout = self.topology.layout(self.config.mesh.to_dict())
         self.models = open_sources(self.config)
         self.program = build_program(self.config, self.layout, self.models)
         context = self.program.context
@@ -111,7 +112,7 @@ class Rehearsal:
         """Opens the real sources and the tokenizer, and asks for the weights without downloading them."""
         self.models, self.tokenizer = open_models(self.config, make_objective(self.config), self.layout)
         self.program = build_program(self.config, self.layout, self.models)
-        reward_models = open_reward_models(self.config) if self.models.objective.rewarded else []
+        reward_models = open_reward_models(self.config.objective.rewards) if self.models.objective.rewarded else []
         self.sources = [self.models.source, self.models.reference, *reward_models]
         self.downloads = disk.download_needs(self.sources, as_new_host=True)
         names = ", ".join(each.name for each in disk.repositories(self.sources))
@@ -137,21 +138,22 @@ class Rehearsal:
             key = member.source.key
             if key not in surveys:
                 surveys[key] = survey(member)
-                check_largest_id(key, surveys[key].largest_id, self.program)
+                check_largest_id(key, surveys[key].largest_id, self.program.vocab_size)
             return surveys[key].examples
 
         try:
             record = self.run_folder.data if self.run_folder else DataRecord()
-            feeds, self.steps = make_feeds(self.config, self.tokenizer, self.program, record, count=read_all)
-            for member in (member for feed in feeds.values() for member in feed.mixture.members):
+            loaders = make_loaders(self.config, self.tokenizer, self.program, record, count_examples=read_all)
+            self.steps = loaders["data.train"].sampler.steps
+            for member in (member for loader in loaders.values() for member in loader.sampler.mixture.members):
                 read_all(member)
         except KeyboardInterrupt:
             raise UserError("The reading was interrupted, so a later row may be bad.") from None
         make_schedule(self.config.optimizer, self.steps)
         if self.run_folder:
-            self.run_folder.check_data({key: feed.fingerprint() for key, feed in feeds.items()})
+            self.run_folder.check_data({key: loader.sampler.fingerprint() for key, loader in loaders.items()})
 
-        mixture, train = feeds["data.train"].mixture.with_sizes(read_all), self.config.train
+        mixture, train = loaders["data.train"].sampler.mixture.with_sizes(read_all), self.config.train
         self.steps = self.steps or math.ceil((mixture.length(train.epochs) or 0) / train.batch_size)
         lines = [f"{key}: {found}." for key, found in surveys.items()]
         return "\n".join([*lines, f"{self.steps:,} steps with batches of {train.batch_size:,}."])
@@ -159,7 +161,9 @@ class Rehearsal:
     def check_disk(self) -> str:
         """Only a TPU VM's boot disk has a known size. The job itself checks any other before its first step."""
         run = storage.path(self.config.run_dir, "run_dir")
-        checkpoints = disk.checkpoint_needs(self.config, self.program, run, self.steps)
+        checkpoints = disk.checkpoint_needs(
+            self.config.checkpoint, self.program, run, self.config.train.start_step, self.steps
+        )
         on_boot_disk: list[DiskNeed] = []
         moved = [name for name in ("HF_HUB_CACHE", "HF_HOME") if os.environ.get(name)]
         if self.topology.platform == "tpu" and not moved:

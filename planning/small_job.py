@@ -14,13 +14,14 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from meshlm.configs.loading import load_config
+from meshlm.configs.base import Config
+from meshlm.configs.loading import edit_recipe
 from meshlm.inputs.sources import has_eval
 from meshlm.planning.small_model import small_fields, write_small_model
+from meshlm.planning.topologies import Topology
 from meshlm.training.models import Models
 from meshlm.training.program import Program
-from meshlm.training.rewards import open_reward_models
-from meshlm.training.topologies import Topology
+from meshlm.training.rl.rewards import open_reward_models
 
 _VARIABLE = "MESHLM_REHEARSAL"  # the environment carries the job, since a data link may hold a secret
 STEP_TOKENS = 2**14  # a step's batch is cut down to about this many tokens, if every sequence had full length
@@ -49,7 +50,7 @@ class SmallJob:
         }
 
     def config(self) -> ConfigDict:
-        config = load_config(self.recipe, self.overrides)
+        config = edit_recipe(self.recipe, self.overrides)
         config.objective.rewards = [
             {**entry, "model": self.reward_models[entry["model"]]}
             if isinstance(entry, Mapping) and entry.get("model")
@@ -68,7 +69,7 @@ def get_config() -> ConfigDict:
 def make_small_job(
     recipe: str,
     overrides: Mapping[str, Any],
-    config: ConfigDict,
+    config: Config,
     models: Models,
     program: Program,
     topology: Topology,
@@ -101,7 +102,7 @@ def make_small_job(
         changes |= {"model.attention": "blockwise", "model.matmul": "xla"}
 
     reward_models = {}
-    for number, source in enumerate(open_reward_models(config) if models.objective.rewarded else []):
+    for number, source in enumerate(open_reward_models(config.objective.rewards) if models.objective.rewarded else []):
         write_small_model(source, copy := folder / f"reward_model_{number}", stages=mesh["stage"])
         reward_models[source.name] = str(copy)
     # A whole mapping must come after the entries that the user has set in it, so an earlier value is moved.
@@ -125,7 +126,7 @@ def small_mesh(shape: Mapping[str, int]) -> dict[str, int]:
     return mesh
 
 
-def _small_models(config: ConfigDict, models: Models, folder: Path, stages: int) -> dict[str, Any]:
+def _small_models(config: Config, models: Models, folder: Path, stages: int) -> dict[str, Any]:
     """Returns the overrides that replace the model, and its reference or teacher."""
     source = models.source.without_heads or models.source
     keep_depth = bool(config.train.freeze)  # its pattern may name any layer
@@ -136,21 +137,21 @@ def _small_models(config: ConfigDict, models: Models, folder: Path, stages: int)
         if config.lora.rank and config.quant.weights == "none" and source.formats:
             changes["quant.weights"] = next(iter(source.formats.values())).kind  # the copy is not stored quantized
     else:
-        fields = config.model.fields.to_dict() | small_fields(source, stages, keep_depth)
+        fields = dict(config.model.fields) | small_fields(source, stages, keep_depth)
         changes = {"model.fields": json.dumps(fields)}
     key = models.objective.reference_key
-    if models.reference and config.objective[key]:
+    if models.reference and getattr(config.objective, key):
         write_small_model(models.reference, folder / key, stages)
         changes[f"objective.{key}"] = str(folder / key)
     return changes
 
 
-def _small_batch(config: ConfigDict, program: Program, mesh: Mapping[str, int]) -> dict[str, Any]:
+def _small_batch(config: Config, program: Program, mesh: Mapping[str, int]) -> dict[str, Any]:
     """Returns the overrides that cut a step down. A device's share of a row keeps its length."""
     real_ring = program.layout.shards("length")
     ring = math.prod(mesh[axis] for axis in program.layout.mesh_axes("length"))
     length = config.data.max_length
-    if program.objective.joins_documents:  # other objectives would lose rows to a shorter limit
+    if program.objective.data.joins_documents:  # other objectives would lose rows to a shorter limit
         length = math.ceil(length * ring / real_ring)
     example_tokens = length * program.objective.sequences * (program.objective.group or 1)
     batch_size = min(config.train.batch_size, max(STEP_TOKENS // example_tokens, 2))

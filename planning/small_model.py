@@ -14,7 +14,7 @@ from ..weights.family import read_architecture
 from ..weights.hub import write_json
 from ..weights.mapping import Index, export_tensors
 from ..weights.safetensors_io import write_tensors
-from ..weights.sources import Source
+from ..weights.sources import ModelSource
 from ..weights.tokenizer_files import own_tokenizer
 
 HEADS = 4
@@ -38,7 +38,7 @@ _FIELD_NAMES = {
 }
 
 
-def small_fields(source: Source, stages: int = 1, keep_depth: bool = False) -> dict[str, Any]:
+def small_fields(source: ModelSource, stages: int = 1, keep_depth: bool = False) -> dict[str, Any]:
     """Returns the fields of the source's config.json that must change to shrink it. The vocabulary stays whole.
 
     Heads and experts can still be split in two, and the layers among `stages` pipeline stages.
@@ -72,7 +72,7 @@ def small_fields(source: Source, stages: int = 1, keep_depth: bool = False) -> d
     return changes
 
 
-def write_small_model(source: Source, folder: Path, stages: int = 1, keep_depth: bool = False) -> None:
+def write_small_model(source: ModelSource, folder: Path, stages: int = 1, keep_depth: bool = False) -> None:
     """Writes a Hugging Face folder with the source's own tokenizer, and random weights of the small sizes."""
     source = source.resized_from or source  # the small job adds its tokens itself
     config = source.config | small_fields(source, stages, keep_depth)

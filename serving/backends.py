@@ -1,18 +1,18 @@
 """Loads the back end that `serve.backend` names. Neither waits for the other's libraries."""
 
-from ml_collections import ConfigDict
-
 from .. import runtime
-from .request import Backend
+from ..configs.base import Config
+from .engine.config import EngineConfig
+from .engine.request import Backend
 
 
-def load_backend(config: ConfigDict) -> Backend:
+def load_backend(config: Config) -> Backend:
     if config.serve.backend == "torch":
         from .torch_backend import load_torch_backend
 
-        return load_torch_backend(config)
-    from .engine import load_engine
+        return load_torch_backend(EngineConfig.of(config))
+    from .engine.engine import load_engine
 
     runtime.start(config.platform)
     runtime.devices()
-    return load_engine(config)
+    return load_engine(EngineConfig.of(config))

@@ -13,14 +13,14 @@ import os
 from pathlib import Path
 from typing import Any, Self
 
-from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from .. import storage
+from ..configs.base import Config
 from ..errors import UserError
-from ..inputs.shards import nearest_path
-from ..inputs.tokenizer import Tokenizer
-from ..weights import marks
+from ..inputs.readers.shards import nearest_path
+from ..inputs.tokenizer.tokenizer import Tokenizer
+from ..weights import file_fingerprints
 from ..weights.checkpoints import saved_steps
 from ..weights.sources import split_step
 from .batch_input import (
@@ -35,7 +35,7 @@ from .batch_input import (
     scored_tokens,
 )
 from .beam import MAX_WIDTH, beam_search
-from .request import Backend, BadRequest, TokenLogprob, Update, check_number, text_format
+from .engine.request import Backend, BadRequest, TokenLogprob, Update, check_number, text_format
 from .scoring import RewardModel
 
 _SCORED_AT_ONCE = 256  # lines
@@ -86,7 +86,7 @@ class BatchJob:
     how a later run knows that the lines it finds are its own.
     """
 
-    def __init__(self, input: Path, output: Path, config: ConfigDict):
+    def __init__(self, input: Path, output: Path, config: Config):
         self._model = config.model.source
         if not input.exists():
             nearest = nearest_path(input)
@@ -237,7 +237,7 @@ class BatchJob:
             )
 
 
-def _settings(config: ConfigDict) -> str:
+def _settings(config: Config) -> str:
     """Returns what decides the answers, besides the requests.
 
     Weights that were replaced in their folder are another model, and so is RUN@best once it stands for another step.
@@ -248,7 +248,11 @@ def _settings(config: ConfigDict) -> str:
         folder = storage.path(run, "model.source")
         if step is not None or storage.is_remote(folder):
             step = max(saved_steps(folder), default=None) if step is None else step
-            mark = marks.mark(marks.matching_files(folder) if step is None else marks.checkpoint_files(folder, step))
+            mark = file_fingerprints.mark(
+                file_fingerprints.matching_files(folder)
+                if step is None
+                else file_fingerprints.checkpoint_files(folder, step)
+            )
             return [str(storage.absolute(folder)), step, {name: each["crc32c"] for name, each in mark.items()}]
         if not folder.is_dir():
             return source
@@ -256,8 +260,8 @@ def _settings(config: ConfigDict) -> str:
         return [str(folder.resolve()), sorted((path.name, int(path.stat().st_mtime)) for path in weights)]
 
     models = {name: files(source) for name, source in {"": config.model.source, **config.serve.adapters}.items()}
-    sections = {name: config[name].to_dict() for name in ("sampling", "tokenizer", "quant", "prune")}
-    serve = [config.serve[name] for name in ("backend", "max_length", "cache_dtype")]
+    sections = {name: getattr(config, name).to_dict() for name in ("sampling", "tokenizer", "quant", "prune")}
+    serve = [getattr(config.serve, name) for name in ("backend", "max_length", "cache_dtype")]
     return json.dumps(
         [models, config.model.dtype, config.model.param_dtype, config.seed, serve, sections], sort_keys=True
     )

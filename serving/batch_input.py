@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import UserError, suggest
-from ..inputs.code_pages import check_code_page, find_code_page
-from ..inputs.opening import open_bytes
-from ..inputs.records import ReadOptions, check_nesting, too_large
-from ..inputs.text import Text
-from ..inputs.text_formats import read_json
-from ..inputs.tokenizer import Tokenizer
+from ..inputs.readers.code_pages import check_code_page, find_code_page
+from ..inputs.readers.opening import open_bytes
+from ..inputs.readers.records import ReadOptions, check_nesting, too_large
+from ..inputs.readers.text import Text
+from ..inputs.readers.text_formats import read_json
+from ..inputs.tokenizer.tokenizer import Tokenizer
+from .engine.request import FIELDS, MAX_TOP_LOGPROBS, BadRequest, Sampling, check_number
 from .prompts import encode_chat, encode_prompt, encode_text
-from .request import FIELDS, MAX_TOP_LOGPROBS, BadRequest, Sampling, check_number
 from .scoring import RewardModel, as_plain_text
 
 PASSED_ON = ("id", "custom_id")

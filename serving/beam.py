@@ -1,7 +1,7 @@
 """Beam search on any back end. Each round asks for every beam's next tokens; the prefix cache holds their past."""
 
-from .output import Output
-from .request import (
+from .engine.detokenizer import Output
+from .engine.request import (
     MAX_TOP_LOGPROBS,
     Backend,
     BadRequest,

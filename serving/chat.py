@@ -8,8 +8,8 @@ from collections.abc import Collection
 
 from ..errors import UserError
 from ..runtime import deferred_interrupt
+from .engine.request import Backend, Sampling, Update, text_format
 from .prompts import encode_chat
-from .request import Backend, Sampling, Update, text_format
 
 # A terminal would obey these: they move the cursor, retitle the window or write to the clipboard.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ml_collections import ConfigDict
 from tqdm import tqdm
 
+from ..configs.base import Config
 from ..errors import UserError, suggest
-from ..inputs.codec import Conversation, codec_for
-from ..inputs.control_tokens import has_placeholders
-from ..inputs.messages import read_messages
-from .request import FIELDS, Backend, BadRequest, Sampling, Update, complete
+from ..inputs.conversations.codec import Conversation, codec_for
+from ..inputs.conversations.control_tokens import has_placeholders
+from ..inputs.conversations.messages import read_messages
+from .engine.request import FIELDS, Backend, BadRequest, Sampling, Update, complete
 
 try:
     from lm_eval import evaluator, utils
@@ -173,7 +173,7 @@ def load_tasks(names: list[str], folder: str = "") -> Tasks:
 def evaluate(
     backend: Backend,
     tasks: Tasks,
-    config: ConfigDict,
+    config: Config,
     num_fewshot: int | None = None,
     limit: int | None = None,
     chat_template: bool = False,

@@ -3,14 +3,14 @@
 from typing import Any
 
 from ..errors import UserError
-from ..inputs.chat import Message
-from ..inputs.codec import Conversation, codec_for
-from ..inputs.control_tokens import check_unicode
-from ..inputs.messages import read_messages
-from ..inputs.records import check_nesting
-from ..inputs.tokenizer import Tokenizer
-from ..inputs.turns import LostTools
-from .request import BadRequest
+from ..inputs.conversations.codec import Conversation, codec_for
+from ..inputs.conversations.control_tokens import check_unicode
+from ..inputs.conversations.messages import read_messages
+from ..inputs.conversations.turns import LostTools
+from ..inputs.readers.records import check_nesting
+from ..inputs.tokenizer.chat_template import Message
+from ..inputs.tokenizer.tokenizer import Tokenizer
+from .engine.request import BadRequest
 
 # A longer text is first counted in parts of this size, since tokenizing takes 100 bytes or more for each token.
 _COUNTED_CHARACTERS = 2**16

@@ -1,5 +1,6 @@
 """Scores whole sequences with a reward model: one forward pass over packed prefix trees, and no cache."""
 
+import dataclasses
 import itertools
 import logging
 import math
@@ -9,35 +10,43 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from ml_collections import ConfigDict
 
 from .. import hosts
+from ..configs.base import Config
 from ..errors import UserError
-from ..inputs.chat import Message, common_length
-from ..inputs.examples import Sequence, at_end
-from ..inputs.packing import Microbatch, Packer, Rows
-from ..inputs.tokenizer import Tokenizer
+from ..inputs.examples import TokenSequence, at_end
+from ..inputs.packing import PackedExamples, Packer, Rows
+from ..inputs.tokenizer.chat_template import Message, common_length
+from ..inputs.tokenizer.tokenizer import Tokenizer
 from ..layers.attention import attend_in_rows
 from ..layers.context import make_context
 from ..layers.decoder import Decoder
-from ..layers.forms import Forms
 from ..layers.parameters import Params, bind
+from ..layers.weight_plan import WeightPlan
 from ..runtime import compiler_options
 from ..sharding import Layout, make_layout
 from ..weights.reward_input import trained_with_template
 from ..weights.selection import choose_formats, pruned_source
-from ..weights.sources import Source
+from ..weights.sources import ModelSource
+from .engine.config import EngineConfig
 from .prompts import encode_for_reward
 
 _LEAST_TOKENS = 128  # a device's piece of a row is padded to this, or to a power of two above it
 _ROW_TOKENS = 2048
-_NOTHING = Sequence(np.zeros(0, np.int32), np.zeros(0, bool))
+_NOTHING = TokenSequence(np.zeros(0, np.int32), np.zeros(0, bool))
 
 
 class RewardModel:
     """On a mesh over several hosts, all of them must make the same calls."""
 
-    def __init__(self, config: ConfigDict, source: Source, layout: Layout, key: str = "model.source"):
+    def __init__(
+        self,
+        config: EngineConfig,
+        source: ModelSource,
+        layout: Layout,
+        key: str = "model.source",
+        pipeline_rows: int = 0,
+    ):
         if not source.arch.scores:
             raise UserError(
                 f"{key}: {source.name} is no reward model. Give a run with objective.name=reward, or a model whose"
@@ -47,20 +56,22 @@ class RewardModel:
         self.max_length, self.vocab_size = source.arch.max_positions, source.arch.vocab_size
         # Whether it reads text through its chat template, which is assumed of a model that does not say.
         self.templated = trained_with_template(source) is not False
-        plain = ConfigDict({**config.model, "remat": "none", "offload": False})
-        context, model = make_context(plain, source.arch, layout, config.train.pipeline_rows), Decoder(source.arch)
+        plain = dataclasses.replace(config.model, remat="none", offload=False)
+        context, model = make_context(plain, source.arch, layout, pipeline_rows), Decoder(source.arch)
         self._turns, self._cuts = context.pipeline_rows, layout.shards("length")
         self._rows, self._row_tokens = layout.shards("rows") * self._turns, config.serve.step_tokens or _ROW_TOKENS
 
         formats = choose_formats(config.quant, source)
         lora = source.adapter.lora if source.adapter and formats else None  # rounding would undo a merge
-        forms = Forms(lora, quantized={name: formats[name] for name in formats if not lora or name not in lora.whole})
-        like = forms.like(model, layout, context.dtype, jnp.float32)
+        weight_plan = WeightPlan(
+            lora, quantized={name: formats[name] for name in formats if not lora or name not in lora.whole}
+        )
+        like = weight_plan.like(model, layout, context.dtype, jnp.float32)
         self._params = (source.load_apart if lora else source.load)(like)
 
         def forward(params: Params, rows: Rows) -> jax.Array:
             """The score of every token, which costs next to nothing and leaves a batch one size to vary in."""
-            bound = bind(model, forms.assemble(params))
+            bound = bind(model, weight_plan.assemble(params))
             attend = attend_in_rows(rows.position, rows.reach, source.arch, context, rows.place)
             return bound.reward(bound(rows.tokens, rows.position, rows.rope_length, attend, context).hidden)
 
@@ -89,7 +100,7 @@ class RewardModel:
                 scores[numbers[row.target_sequence]] = each[row.slot_index[row.target_slot]]
         return scores
 
-    def _pack(self, sequences: list[list[int]]) -> Iterator[tuple[Microbatch, np.ndarray]]:
+    def _pack(self, sequences: list[list[int]]) -> Iterator[tuple[PackedExamples, np.ndarray]]:
         """Microbatches, each with the places in `sequences` of its own. Sorting brings shared prompts into one row."""
         keys = [(self._arch.rope_length(len(tokens)), list(tokens)) for tokens in sequences]
         order = sorted(range(len(keys)), key=keys.__getitem__)
@@ -119,7 +130,7 @@ class RewardModel:
             ]
             yield from ((batch, numbers.ravel()) for batch in packer.pack(examples))
 
-    def _launch(self, batch: Microbatch) -> jax.Array:
+    def _launch(self, batch: PackedExamples) -> jax.Array:
         def place(array: np.ndarray) -> jax.Array:
             sharding = self._layout.sharding(array.shape, ("batch",))
             return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
@@ -129,11 +140,16 @@ class RewardModel:
         return self._forward(self._params, jax.tree.map(place, inputs))
 
 
-def load_reward_model(config: ConfigDict, source: Source) -> RewardModel:
+def load_reward_model(config: Config, source: ModelSource) -> RewardModel:
     """For `serve.py batch`, on this host's devices."""
     if config.serve.adapters or config.prune.format != "none" or config.quant.kv_cache != "none":
         raise UserError(f"{source.name} is a reward model, so leave out serve.adapters, prune.format, quant.kv_cache.")
-    model = RewardModel(config, pruned_source(config.prune, source), make_layout(config.mesh, jax.local_devices()))
+    model = RewardModel(
+        EngineConfig.of(config),
+        pruned_source(config.prune, source),
+        make_layout(config.mesh.to_dict(), jax.local_devices()),
+        pipeline_rows=config.train.pipeline_rows,
+    )
     if trained_with_template(source) is None:
         model.templated = config.data.chat_template
     elif model.templated and not config.data.chat_template:

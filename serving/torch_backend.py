@@ -13,17 +13,16 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from ml_collections import ConfigDict
-
 from ..errors import UserError
-from ..inputs.tokenizer import NO_TOKENIZER, SET_SOURCE, Tokenizer
+from ..inputs.tokenizer.tokenizer import NO_TOKENIZER, SET_SOURCE, Tokenizer
 from ..weights.family import CLASSIFIER
 from ..weights.hub import locate, read_json
 from ..weights.safetensors_io import fetch_weights
 from ..weights.sources import is_ours
 from ..weights.tokenizer_files import find_tokenizer, named_tokenizer
-from .output import Output
-from .request import (
+from .engine.config import EngineConfig
+from .engine.detokenizer import Output
+from .engine.request import (
     BadRequest,
     Sampling,
     Stats,
@@ -57,8 +56,13 @@ class _Request:
 
 
 class TorchBackend:
-    def __init__(self, model: Any, tokenizer: Tokenizer, eos: set[int], config: ConfigDict):
-        self._model, self.tokenizer, self.eos_ids, self.defaults = model, tokenizer, eos, default_sampling(config)
+    def __init__(self, model: Any, tokenizer: Tokenizer, eos: set[int], config: EngineConfig):
+        self._model, self.tokenizer, self.eos_ids, self.defaults = (
+            model,
+            tokenizer,
+            eos,
+            default_sampling(config.sampling),
+        )
         self.adapters: Mapping[str, TextFormat] = {}
         text = model.config.get_text_config()
         self.vocab_size: int = min(text.vocab_size, tokenizer.vocab_size)
@@ -162,7 +166,7 @@ def _sample(logits: torch.Tensor, request: _Request) -> int:
     return int(ids[torch.multinomial(chances * keep, 1, generator=request.generator)])
 
 
-def load_torch_backend(config: ConfigDict) -> TorchBackend:
+def load_torch_backend(config: EngineConfig) -> TorchBackend:
     source, quant, prune = config.model.source, config.quant, config.prune
     if (
         config.serve.adapters

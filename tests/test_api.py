@@ -18,7 +18,7 @@ from tiny import column, random_tokens, run, script, their_logits, their_model
 
 import meshlm
 from meshlm import runtime
-from meshlm.configs.loading import flatten
+from meshlm.configs.loading import flatten, freeze
 from meshlm.training.job import prepare
 
 ONE = {"devices": jax.devices()[:1]}
@@ -66,8 +66,8 @@ def test_configs_are_merged_checked_saved_and_read_again(tmp_path):
 
 def test_rows_in_memory_and_the_users_functions_give_the_files_examples(settings, rows):
     def examples(**arguments):
-        feed = meshlm.Trainer(settings, **arguments, **ONE).job.feeds["data.train"]
-        return [(each.tokens.tolist(), each.trained.tolist()) for example in feed.examples for each in example]
+        sampler = meshlm.Trainer(settings, **arguments, **ONE).job.loaders["data.train"].sampler
+        return [(each.tokens.tolist(), each.trained.tolist()) for example in sampler.examples for each in example]
 
     def tokenize(row, tokenizer):
         prompt = tokenizer.render(row["prompt"], add_generation_prompt=True)
@@ -112,7 +112,7 @@ def test_an_own_loop_and_then_fit_are_the_scripts_run_and_free_the_devices(setti
     np.testing.assert_array_equal(column(trainer.fit()), column(expected))
     assert losses == column(expected)[:2].tolist()
     saved = meshlm.make_config(tmp_path / "script" / "config.json")
-    assert prepare(saved, **ONE).config.objective.name == "dpo"
+    assert prepare(freeze(saved), **ONE).config.objective.name == "dpo"
 
 
 @pytest.mark.slow
@@ -122,7 +122,9 @@ def test_an_interrupt_saves_and_a_notebooks_habits_lose_nothing(settings, rows, 
     trainer = meshlm.Trainer(settings, **ONE)  # the cell is run again
     trainer.config.train.steps = 3
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("meshlm.training.watch.Profiler.before", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(
+            "meshlm.training.callbacks.logger.Logger.before_step", lambda *_: signal.raise_signal(signal.SIGINT)
+        )
         trainer.fit()
     models = [trainer.model()]
     for batch in trainer.batches():
@@ -207,7 +209,7 @@ def test_a_section_given_as_a_value_is_called_a_section():
 @pytest.mark.slow
 def test_the_time_limit_counts_from_fit(settings, monkeypatch):
     with monkeypatch.context() as long_ago:
-        long_ago.setattr("meshlm.training.job.time", types.SimpleNamespace(monotonic=lambda: -1e6))
+        long_ago.setattr("meshlm.training.callbacks.stopping.time", types.SimpleNamespace(monotonic=lambda: -1e6))
         trainer = meshlm.Trainer(settings | {"train.time_limit": "1h"}, **ONE)
     assert len(trainer.fit()) == 4
     assert len(meshlm.Trainer(settings | {"train.time_limit": "0.001s", "train.steps": 2}, **ONE).fit()) == 1

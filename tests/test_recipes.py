@@ -14,7 +14,7 @@ from meshlm.configs.loading import load_config
 from meshlm.inputs.streams import Stream
 from meshlm.planning.small_model import small_fields
 from meshlm.training.job import prepare
-from meshlm.training.loop import Loop
+from meshlm.training.run import Run
 from meshlm.weights.sources import open_preset
 
 pytestmark = pytest.mark.slow
@@ -47,17 +47,18 @@ def test_a_recipe_takes_steps(name, models, tmp_path):
         changes |= {key: models[preset.family.model_type]} if shipped[section][field] else {}
     if public := shipped.data.train in SETS:
         changes["data.train"] = str(write_like(shipped.data.train, tmp_path / "train.parquet"))
-    config = load_config(name, changes)
+    config = load_config(name, changes | {"checkpoint.last": False})
 
-    job = prepare(config, jax.devices()[: abs(math.prod(size for size in config.mesh.values() if type(size) is int))])
+    job = prepare(
+        config, jax.devices()[: abs(math.prod(size for size in config.mesh.to_dict().values() if type(size) is int))]
+    )
     large = public and SETS[shipped.data.train][1] is not None
-    assert isinstance(job.feeds["data.train"].mixture.members[0], Stream) == large
+    assert isinstance(job.loaders["data.train"].sampler.mixture.members[0], Stream) == large
     if large and not shipped.train.steps:
         assert job.steps == 256 / shipped.train.batch_size
-    job = dataclasses.replace(job, feeds={"data.train": job.feeds["data.train"]})  # held-out rows have their own tests
+    job = dataclasses.replace(job, loaders={"data.train": job.loaders["data.train"]})  # evaluation has its own tests
     with contextlib.ExitStack() as cleanup:
-        loop = Loop(job, cleanup)
-        loop.config.checkpoint.last = False
-        lines = [loop.step(work) for work in itertools.islice(loop.works(), 2)]
+        run = Run(job, cleanup)
+        lines = [run.step(batch) for batch in itertools.islice(run.remaining_batches(), 2)]
     assert [line["step"] for line in lines] == [1, 2]
     assert all(math.isfinite(line["loss"]) and not line["skipped_steps"] for line in lines)

@@ -15,8 +15,8 @@ from tiny import ROOT
 
 from meshlm import runtime
 from meshlm.errors import UserError
+from meshlm.planning.topologies import find_topology
 from meshlm.sharding import Layout, abstract_layout
-from meshlm.training.topologies import find_topology
 
 FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 VMEM = "xla_tpu_scoped_vmem_limit_kib"

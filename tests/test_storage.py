@@ -34,10 +34,10 @@ assert (folder / storage.LOCK_FILE).exists()
 READING = f"""
 import pytest
 from meshlm.errors import UserError
-from meshlm.inputs.sources import Source
+from meshlm.inputs.sources import DataSource
 from meshlm.weights.sources import open_source
 def read_records(source):
-    return [record for _, record in Source(source, "data.train", "train").records()]
+    return [record for _, record in DataSource(source, "data.train", "train").records()]
 def texts(source):
     return "".join(record.values["text"] for record in read_records("{URL}/" + source))
 assert texts("data/a.jsonl") == "a"

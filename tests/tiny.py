@@ -17,14 +17,14 @@ from tiny_tokenizer import VOCAB_SIZE, write_tokenizer
 
 from meshlm.configs.loading import load_config
 from meshlm.inputs.encoding import make_corpus
-from meshlm.inputs.sources import Source
+from meshlm.inputs.sources import DataSource
 from meshlm.layers.attention import attend_in_rows
 from meshlm.layers.context import make_context
 from meshlm.layers.decoder import Decoder
 from meshlm.layers.parameters import abstract, bind
 from meshlm.sharding import make_layout
 from meshlm.training.job import prepare
-from meshlm.training.loop import train
+from meshlm.training.run import train
 from meshlm.weights.sources import open_source
 
 ROOT = Path(__file__).parent.parent
@@ -80,7 +80,7 @@ def write_rows(file, paired, count=14, seed=0):
 
 def run(settings, devices=1):
     """Trains in this process, and returns the lines of metrics."""
-    return train(prepare(load_config(overrides=settings), jax.devices()[:devices])).lines
+    return train(prepare(load_config(overrides=settings), jax.devices()[:devices]))
 
 
 def column(lines, name="loss"):
@@ -104,7 +104,7 @@ def script(name, *arguments, fails=False, **environment):
 def load(source, **overrides):
     """A source's model, weights and context on one device."""
     source, config = open_source(str(source)), load_config(overrides=overrides)
-    model, layout = Decoder(source.arch), make_layout(config.mesh, jax.devices()[:1])
+    model, layout = Decoder(source.arch), make_layout(config.mesh.to_dict(), jax.devices()[:1])
     return model, source.load(abstract(model, layout, "float32")), make_context(config.model, source.arch, layout)
 
 
@@ -141,8 +141,8 @@ def random_tokens(rows=2, length=48, vocabulary=VOCAB_SIZE):
 
 
 def read_records(source, split="train", key="data.train"):
-    return [record for _, record in Source(source, key, split).records()]
+    return [record for _, record in DataSource(source, key, split).records()]
 
 
 def load_corpus(source, tokenizer, options):
-    return make_corpus(Source(source, "data.train", "train"), read_records(source), tokenizer, options)
+    return make_corpus(DataSource(source, "data.train", "train"), read_records(source), tokenizer, options)

@@ -8,10 +8,9 @@ from typing import Any
 import datasets
 import transformers
 import trl
-from ml_collections import ConfigDict
 
 
-def preference_loss_with_trl(config: ConfigDict, model: Any, output: Path) -> Any:
+def preference_loss_with_trl(config, model: Any, output: Path) -> Any:
     """The ORPO or reward loss of all of `data.train`, whose rows have prompt_ids, chosen_ids and rejected_ids."""
     rows = [json.loads(line) for line in Path(config.data.train).read_text().splitlines()]
     objective, tokenizer = config.objective, transformers.AutoTokenizer.from_pretrained(config.model.source)

@@ -18,11 +18,11 @@ def on_chip(tree: Any) -> int:
 def resident(program: Program) -> dict[str, int]:
     """Bytes per device that a step holds whatever its batch."""
     return {
-        "weights": bytes_per_device((program.state_like.params, program.frozen_like)),
-        "optimizer": on_chip(program.state_like.optimizer),
-        "gradients": bytes_per_device(program.state_like.gradient),
-        "reference": bytes_per_device(program.fixed_like.reference),
-        **program.beside,
+        "weights": bytes_per_device((program.abstract_state.params, program.abstract_state.frozen.policy)),
+        "optimizer": on_chip(program.abstract_state.optimizer),
+        "gradients": bytes_per_device(program.abstract_state.gradient),
+        "reference": bytes_per_device(program.abstract_state.frozen.reference),
+        **program.other_bytes,
     }
 
 
@@ -48,13 +48,13 @@ def saved_activations(program: Program, tokens: int) -> int:
 
 def advice(program: Program) -> str:
     options = ["more devices (try --plan=v6e-8)", "a smaller model.source"]
-    if not program.policy.forms.quantized:
+    if not program.policy.weight_plan.quantized:
         options.append("--config.lora.rank=16, which trains an adapter, and then --config.quant.weights=nf4")
     if program.objective.group:
         options.append("a lower serve.max_sequences or serve.cache_bytes, for the engine that writes the rollouts")
-    if program.objective.reference_key == "teacher":
+    if program.objective.has_teacher:
         options.append("--config.objective.teacher_quant=int8")
-    if program.fixed_like.reference and "precompute_reference" in program.objective.keys:
+    if program.abstract_state.frozen.reference and "precompute_reference" in program.objective.keys:
         options.append("--config.objective.precompute_reference=true, which keeps no reference model in memory")
     if program.layout.on_cpu and program.layout.mesh.size > 1:
         options.append("JAX_NUM_CPU_DEVICES=1, since every virtual device holds a microbatch")

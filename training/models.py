@@ -1,47 +1,63 @@
-"""The models that a config names, and the program for them. Training and the planner share these steps."""
+"""Opens the models and the tokenizer that a config names, without loading any weights."""
 
-import dataclasses
 import logging
 from typing import NamedTuple
 
-from ml_collections import ConfigDict
-
+from ..configs.base import Config, ModelConfig, ObjectiveConfig, TokenizerConfig
 from ..configs.loading import plain
 from ..configs.presets import PRESETS
 from ..errors import UserError, check_choice
-from ..inputs.tokenizer import Tokenizer
-from ..layers.forms import Forms
+from ..inputs.tokenizer.tokenizer import Tokenizer
+from ..inputs.tokenizer.training import train_tokenizer
 from ..sharding import Layout
 from ..weights.hub import Unreachable
-from ..weights.selection import choose_formats, choose_forms
-from ..weights.sources import Source, open_preset, open_source
+from ..weights.sources import ModelSource, open_preset, open_source
+from ..weights.tokenizer_files import open_tokenizer
+from .new_tokens import add_tokens, make_room
 from .objective import Objective
-from .program import Model, Program
-from .rewards import reward_model_bytes
-from .rollouts import size_rollouts
+from .tokenizer_corpus import sample_texts
 
 log = logging.getLogger(__name__)
+TOKENIZER_BYTES = 8_000_000  # a new tokenizer is trained on this much text
 
 
 class Models(NamedTuple):
     objective: Objective
-    source: Source  # with the heads that the objective needs
-    reference: Source | None  # or the teacher; `source` itself where the model is its own
+    source: ModelSource  # with the heads that the objective needs
+    reference: ModelSource | None  # or the teacher; it is `source` itself if the model is its own reference
 
 
-def open_model(config: ConfigDict) -> Source:
+def open_models(config: Config, objective: Objective, layout: Layout) -> tuple[Models, Tokenizer]:
+    """Opens the models of a new run, and opens or trains its tokenizer."""
+    source = open_model(config.model, config.tokenizer)
+    if config.tokenizer.train_vocab and not config.tokenizer.source and not config.model.source:
+        tokenizer = train_tokenizer(sample_texts(config.data, TOKENIZER_BYTES), config.tokenizer.train_vocab)
+        tokenizer = tokenizer.with_template(config.tokenizer.chat_template)
+        log.info("Trained a tokenizer of %d pieces.", tokenizer.vocab_size)
+        ids = {"vocab_size": tokenizer.vocab_size, "bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
+        source = open_preset(config.model.preset, ids | dict(config.model.fields))
+    else:
+        tokenizer = open_tokenizer(config.tokenizer, source)
+    tokenizer = add_tokens(config.tokenizer, source, objective.data.fit_tokenizer(tokenizer))
+    models = models_for(config.objective, objective, make_room(source, tokenizer, layout), tokenizer)
+    if models.reference and models.reference is not models.source:
+        models = models._replace(reference=make_room(models.reference, tokenizer, layout))
+    return models, tokenizer
+
+
+def open_model(model: ModelConfig, tokenizer: TokenizerConfig) -> ModelSource:
     """Returns the model that `model.source` names, or else the preset with `model.fields`."""
-    if not config.model.source and config.model.preset:
-        trains = config.tokenizer.train_vocab and not config.tokenizer.source
-        vocabulary = {"vocab_size": config.tokenizer.train_vocab} if trains else {}
-        return open_preset(config.model.preset, vocabulary | dict(config.model.fields))
-    if config.model.fields and not config.model.preset:
+    if not model.source and model.preset:
+        trains_tokenizer = tokenizer.train_vocab and not tokenizer.source
+        vocabulary = {"vocab_size": tokenizer.train_vocab} if trains_tokenizer else {}
+        return open_preset(model.preset, vocabulary | dict(model.fields))
+    if model.fields and not model.preset:
         raise UserError(
             "model.fields changes a preset. Set model.preset, or leave it empty to use model.source as it is."
         )
-    source = open_source(config.model.source)
-    # Beside a source, the preset and its fields only describe it, for a plan that cannot reach it.
-    for field, value in plain(config.model.fields).items():
+    source = open_source(model.source)
+    # With a source, the preset and its fields only describe that source, for a plan that cannot reach it.
+    for field, value in plain(model.fields).items():
         if (own := source.config.get(field)) != value:
             has = f"has {own!r}" if field in source.config else "does not set it"
             raise UserError(
@@ -52,43 +68,30 @@ def open_model(config: ConfigDict) -> Source:
     return source
 
 
-def models_for(config: ConfigDict, objective: Objective, source: Source, tokenizer: Tokenizer | None) -> Models:
-    """A plan has no tokenizer. It needs only sizes, so there a teacher's preset serves if that is out of reach."""
-    if source.arch.scores and not objective.trains_scores:
+def models_for(
+    config: ObjectiveConfig, objective: Objective, source: ModelSource, tokenizer: Tokenizer | None
+) -> Models:
+    """Gives `source` the heads that the objective needs, and opens its reference or teacher.
+
+    A plan passes no tokenizer. It needs only sizes, so it may use a preset for a teacher that is out of reach.
+    """
+    if source.arch.scores and not objective.model.trains_reward_head:
         raise UserError(f"model.source: {source.name} is a reward model, which only objective.name=reward trains.")
-    source, key = source.with_fields(objective.model_fields(source, tokenizer)), objective.reference_key
-    if not objective.uses_reference or not config.objective[key]:
-        return Models(objective, source, source if objective.uses_reference else None)
+    source = source.with_fields(objective.model.config_fields(source, tokenizer))
+    if not objective.uses_reference:
+        return Models(objective, source, reference=None)
+    if not (name := getattr(config, objective.reference_key)):
+        return Models(objective, source, reference=source)
+
+    key = f"objective.{objective.reference_key}"
     try:
-        second = open_source(config.objective[key], f"objective.{key}")
+        reference = open_source(name, key)
     except Unreachable as error:
-        if tokenizer or key != "teacher" or not (preset := config.objective.teacher_preset):
+        if tokenizer or not objective.has_teacher or not config.teacher_preset:
             raise
-        check_choice("objective.teacher_preset", preset, PRESETS)
-        log.warning("%s\nGoing by objective.teacher_preset=%s instead.", error, preset)
-        second = open_preset(preset)
-    if second.arch.scores:
-        raise UserError(f"objective.{key}: {second.name} is a reward model, and predicts no tokens.")
-    return Models(objective, source, second)
-
-
-def build_program(config: ConfigDict, layout: Layout, models: Models, began_adapted: bool | None = None) -> Program:
-    """`began_adapted` is for a resumed run, whose source is its own folder."""
-    (objective, source, reference), theirs = models, None
-    forms = choose_forms(config, source)
-    if reference and objective.reference_key == "teacher":
-        formats = choose_formats(ConfigDict({**config.quant, "weights": config.objective.teacher_quant}), reference)
-        merged = reference.adapter and config.objective.teacher_quant == "none"
-        theirs = Model(reference.arch, Forms(quantized={} if merged else formats), config.objective.teacher_dtype)
-    elif reference and config.objective.reference:
-        formats = {} if reference.adapter else choose_formats(config.quant, reference)  # rounding would undo a merge
-        theirs = Model(reference.arch, Forms(quantized=formats))
-    elif reference:  # a new adapter changes nothing at first, so the reference does without it
-        adapted = source.adapter is not None if began_adapted is None else began_adapted
-        theirs = Model(source.arch, forms if adapted else dataclasses.replace(forms, lora=None))
-    program = Program(config, layout, objective, Model(source.arch, forms), theirs)
-    if objective.group:
-        program.beside |= size_rollouts(config, program).bytes
-    if objective.rewarded:
-        program.beside |= reward_model_bytes(config, program)
-    return program
+        check_choice("objective.teacher_preset", config.teacher_preset, PRESETS)
+        log.warning("%s\nGoing by objective.teacher_preset=%s instead.", error, config.teacher_preset)
+        reference = open_preset(config.teacher_preset)
+    if reference.arch.scores:
+        raise UserError(f"{key}: {reference.name} is a reward model, and predicts no tokens.")
+    return Models(objective, source, reference)

@@ -3,24 +3,23 @@
 import dataclasses
 import logging
 
-from ml_collections import ConfigDict
-
+from ..configs.base import TokenizerConfig
 from ..errors import UserError
-from ..inputs.tokenizer import Tokenizer
+from ..inputs.tokenizer.tokenizer import Tokenizer
 from ..sharding import Layout
-from ..weights.sources import Source
+from ..weights.sources import ModelSource
 from ..weights.tokenizer_files import optional_tokenizer
 from ..weights.vocabulary import untrained_tokens
 
 log = logging.getLogger(__name__)
 
 
-def add_tokens(config: ConfigDict, source: Source, tokenizer: Tokenizer) -> Tokenizer:
-    """Adds `tokenizer.add_tokens`, and the control tokens of `tokenizer.chat_template`. `config` is that section."""
+def add_tokens(config: TokenizerConfig, source: ModelSource, tokenizer: Tokenizer) -> Tokenizer:
+    """Adds `tokenizer.add_tokens`, and the control tokens of `tokenizer.chat_template`."""
     if bad := [each for each in config.add_tokens if not isinstance(each, str) or not each.strip()]:
         raise UserError(f'tokenizer.add_tokens has {bad[0]!r}. Give a list of texts, such as ["<city>", "</city>"].')
     control = tokenizer.missing_control_tokens() if config.chat_template else []
-    if control and (own := optional_tokenizer(ConfigDict({**config, "chat_template": ""}), source)):
+    if control and (own := optional_tokenizer(dataclasses.replace(config, chat_template=""), source)):
         # The model has learned these as plain text, as Llama 2 has [INST].
         control = [token for token in control if not own.template_writes(token)]
     if not control and not config.add_tokens:
@@ -32,7 +31,7 @@ def add_tokens(config: ConfigDict, source: Source, tokenizer: Tokenizer) -> Toke
     return tokenizer
 
 
-def make_room(source: Source, tokenizer: Tokenizer, layout: Layout) -> Source:
+def make_room(source: ModelSource, tokenizer: Tokenizer, layout: Layout) -> ModelSource:
     """Returns the model with a row for each new token. Its vocabulary splits over the mesh as it did before."""
     if not tokenizer.new_tokens:
         return source
@@ -45,7 +44,7 @@ def make_room(source: Source, tokenizer: Tokenizer, layout: Layout) -> Source:
     return dataclasses.replace(source, tokens_to_train=tuple(sorted(new)))
 
 
-def with_untrained_tokens(config: ConfigDict, source: Source, tokenizer: Tokenizer) -> Source:
+def with_untrained_tokens(config: TokenizerConfig, source: ModelSource, tokenizer: Tokenizer) -> ModelSource:
     """Marks for an adapter the tokens that the run needs and that the model has never learned. This reads weights."""
     needed = {
         index: token

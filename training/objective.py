@@ -1,166 +1,147 @@
-"""What an objective is: a pure function from what the model makes of a microbatch's targets to sums."""
+"""An objective is a pure function from a microbatch's scores to sums, which the step adds up and divides once.
+
+That is why it needs to know nothing of packing, meshes or adapters. `objectives/` has a file for each one.
+"""
 
 import dataclasses
 import importlib
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from ml_collections import ConfigDict
 
-from ..configs import base
+from ..configs.base import Config, ObjectiveConfig
 from ..errors import UserError, check_choice
 from ..inputs.examples import Example
-from ..inputs.packing import Rows
-from ..inputs.records import Record
-from ..inputs.tokenizer import Tokenizer
+from ..inputs.readers.records import Record
+from ..inputs.tokenizer.tokenizer import Tokenizer
 from ..layers.architecture import Architecture
-from ..layers.context import Context
-from ..layers.decoder import Decoder
-from ..layers.head import Head
-from ..weights.sources import Source
+from ..weights.sources import ModelSource
+from .batches import Prepare
+from .forward import ModelOutput, PerTarget
+from .means import Means
 
-PerTarget = dict[str, jax.Array]  # each [rows, targets]; the values of padding are dropped, but must be finite
-
-
-class Batch(NamedTuple):
-    """One microbatch."""
-
-    rows: Rows
-    present: Any  # float32 [examples of the step]: 1 for those in this microbatch
-    reference: Any  # float32 [examples, sequences]: log-probabilities that were computed beforehand, or None
-    given: Any = None  # by name, float32 [examples]: see `Objective.prepare`
-    before: Any = None  # float32 [rows, targets]: log-probabilities before the step's first update, if it has several
-
-
-class Readout(NamedTuple):
-    """A model that has run on a microbatch."""
-
-    model: Decoder
-    hidden: jax.Array  # [rows, slots, hidden]
-    batch: Batch
-    context: Context
-
-    def head(self, temperature: float = 1.0) -> Head:
-        return dataclasses.replace(self.model.output_head(), temperature=temperature)
-
-    def scores(self, more: Collection[str] = (), temperature: float = 1.0) -> PerTarget:
-        """See `Head.scores`."""
-        rows = self.batch.rows
-        return self.head(temperature).scores(self.hidden, rows.target_slot, rows.target_token, self.context, more)
-
-    def at_targets(self, values: jax.Array) -> jax.Array:
-        """[rows, slots] -> [rows, targets]"""
-        return jnp.take_along_axis(values, self.batch.rows.target_slot, 1, mode="promise_in_bounds")
-
-    @property
-    def positions(self) -> jax.Array:
-        """Of each target's token in its sequence."""
-        return 1 + self.at_targets(jnp.take_along_axis(self.batch.rows.position, self.batch.rows.slot_index, 1))
-
-    def given(self, name: str, sequences: int = 1) -> jax.Array:
-        """For each target, its example's value."""
-        return self.batch.given[name][self.batch.rows.target_sequence // sequences]
+log = logging.getLogger(__name__)
 
 
 class Scores(NamedTuple):
-    """Per sequence of the step's batch, as [examples, sequences]. Examples of other microbatches have zeros."""
+    """Sums over each sequence's targets, as [examples, sequences].
 
-    log_prob: Any  # summed over the trained tokens; None where `Objective.read` gives none
-    length: jax.Array  # how many tokens are trained
+    "examples" counts those of the whole step. The ones that are in other microbatches have zeros here.
+    """
+
+    log_prob: Any  # under the model that is trained; None if `Objective.read` returns no "log_prob"
+    length: jax.Array  # the number of targets
     reference: jax.Array | None  # `log_prob` under the reference model
-    present: jax.Array  # [examples]: 1.0 for those in this microbatch
-    sums: Mapping[str, jax.Array] = MappingProxyType({})  # over the trained tokens, of all that is read
-    given: Mapping[str, jax.Array] = MappingProxyType({})  # each [examples]
+    present: jax.Array  # [examples]: 1.0 for the examples that are in this microbatch
+    sums: Mapping[str, jax.Array] = MappingProxyType({})  # of each value that `Objective.read` returns
+    given: Mapping[str, jax.Array] = MappingProxyType({})  # each [examples], from `Objective.prepare`
 
 
-class Mean(NamedTuple):
-    """A mean, as two sums. They add up over microbatches and devices, and are divided once."""
-
-    total: jax.Array
-    weight: Any
-
-    @property
-    def divisor(self) -> Any:
-        """The weight, however small. A mean of nothing is divided by 1, so that it is 0."""
-        return self.weight + (self.weight == 0)
-
-
-Means = dict[str, Mean]  # "loss" is the one that is minimised; the rest are logged, "perplexity" after exp
-
-
-def mean_over(present: jax.Array, values: jax.Array) -> Mean:
-    return Mean(jnp.sum(present * values), present.sum())
-
-
-def _equal_parts(scores: Scores) -> jax.Array:
+def weigh_examples_equally(scores: Scores) -> jax.Array:
+    """Returns sequence weights for a loss that is a mean over examples."""
     return jnp.broadcast_to(scores.present[:, None], scores.length.shape) / scores.length.shape[1]
+
+
+def weigh_tokens_equally(scores: Scores) -> jax.Array:
+    """Returns sequence weights for a loss that is a mean over targets."""
+    return scores.length
+
+
+@dataclasses.dataclass(frozen=True)
+class DataOptions:
+    """What an objective needs of the data."""
+
+    joins_documents: bool = False  # documents are joined and cut into full rows, as in pretraining
+    keeps_origins: bool = False  # each sequence keeps its row as `TokenSequence.origin`, for `prepare`
+    fit_tokenizer: Callable[[Tokenizer], Tokenizer] = lambda tokenizer: tokenizer  # adapts a new run's tokenizer
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelOptions:
+    """What an objective needs of the model."""
+
+    # Returns the config.json fields that give a new run's model another head. A plan has no tokenizer to pass.
+    config_fields: Callable[[ModelSource, Tokenizer | None], Mapping[str, Any]] = lambda source, tokenizer: {}
+    trains_reward_head: bool = False  # so the source may be a reward model already
+
+
+@dataclasses.dataclass(frozen=True)
+class StepOptions:
+    """How a step uses an objective."""
+
+    # Returns each sequence's share of the loss's denominator, as [examples, sequences]. The router losses of a MoE
+    # model are weighted by it, so that they are averaged as the loss is.
+    sequence_weights: Callable[[Scores], jax.Array] = weigh_examples_equally
+    updates: int = 1  # of the weights, all on the step's one batch
+    progress_metrics: tuple[str, ...] = ()  # the progress bar shows these after the loss
 
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
+    # Returns the "loss" and any other metrics of a microbatch, each as a `Mean`.
     compute: Callable[[Scores], Means]
-    sequences: int = 1  # per example; 2 reads rows as (chosen, rejected)
-    uses_reference: bool = False
-    # Each sequence's part in the loss's weight, [examples, sequences]. Further terms of the loss are weighted by it.
-    parts: Callable[[Scores], jax.Array] = _equal_parts
-    sums: tuple[str, ...] = ()  # what it needs of `Head.scores`, beside log_prob
-    optional_sums: tuple[str, ...] = ()  # and for metrics that `log.lean` leaves out
-    joins_documents: bool = False  # an example is a full row of text
-    shown: tuple[str, ...] = ()  # metrics for the progress bar, beside the loss
-    keys: tuple[str, ...] = ()  # those of the config's `objective` section that it uses
+    sequences: int = 1  # in an example; with 2, rows are read as (chosen, rejected)
+    uses_reference: bool = False  # a frozen second model scores the same tokens
+    keys: tuple[str, ...] = ()  # the keys of the config's `objective` section that it reads
 
-    # From the policy, and the reference if there is one, to values that `compute` gets the sums of. None reads
-    # log-probabilities.
-    read: Callable[[Readout, Readout | None], PerTarget] | None = None
-    # On the host, from a whole step's examples to those that are packed, and the values that `given` names: one for
-    # each example, or one for all. That is how a term gets a denominator of its own, or an example its advantage.
-    prepare: Callable[[list[Example]], tuple[list[Example], Mapping[str, Any]]] = lambda examples: (examples, {})
+    # From the policy's output, and the reference's if there is one, to values for each target. `compute` gets their
+    # sums as `Scores.sums`. By default both models' log-probabilities are read.
+    read: Callable[[ModelOutput, ModelOutput | None], PerTarget] | None = None
+    # Runs on the host, on a whole step's examples. It returns the examples to train on, and a dict with the names in
+    # `given`, each with one value for each example or one for all. That is how an example gets its advantage.
+    prepare: Prepare = lambda examples: (examples, {})
     given: tuple[str, ...] = ()
-    origins: bool = False  # `prepare` needs `Sequence.origin`
 
-    group: int = 0  # above 0, rows are prompts, and the examples are this many of the model's completions of each
-    updates: int = 1  # of the weights, in one step
-    rewarded: bool = False  # `objective.rewards` judges those completions
-    reference_key: str = "reference"  # or "teacher": the key in `objective` that names the second model
-    trains_scores: bool = False  # it can go on from a reward model
-
-    # For a new run: a tokenizer that is fitted to the data, then config.json fields that give the model other heads.
-    fit_tokenizer: Callable[[Tokenizer], Tokenizer] = lambda tokenizer: tokenizer
-    model_fields: Callable[[Source, Tokenizer | None], Mapping[str, Any]] = lambda source, tokenizer: {}
-    # Of rows that are not text. The flag is false for those of data.eval.
+    reference_key: str = "reference"  # the key that names the second model: objective.reference or objective.teacher
+    group: int = 0  # above 0, the rows are prompts, and the model trains on this many of its own completions of each
+    rewarded: bool = False  # `objective.rewards` scores those completions
+    # For rows that are not text, it returns the function that encodes one. The flag is False for held-out rows.
     encoder: Callable[[Tokenizer, Architecture, bool], Callable[[Record], Example]] | None = None
+
+    data: DataOptions = DataOptions()
+    model: ModelOptions = ModelOptions()
+    step: StepOptions = StepOptions()
+
+    @property
+    def has_teacher(self) -> bool:
+        """Whether the second model is a teacher, which has a dtype and a format of its own."""
+        return self.reference_key == "teacher"
 
     @property
     def uses_dropout(self) -> bool:
         """What `model.dropout=auto` means. TRL turns dropout off in DPO, ORPO, reward modelling and GKD."""
-        return self.sequences == 1 and self.reference_key != "teacher"
+        return self.sequences == 1 and not self.has_teacher
 
 
-def make_objective(config: ConfigDict) -> Objective:
-    """Every file in `objectives/` defines `build(config)`, and its name is the objective's."""
-    if callable(config.objective.name):
-        if not isinstance(objective := config.objective.name(config), Objective):
+def make_objective(config: Config) -> Objective:
+    """Builds the objective that `objective.name` names: a file in `objectives/` with `build(config)`, or a function."""
+    name = config.objective.name
+    if callable(name):
+        if not isinstance(objective := name(config), Objective):
             raise UserError(f"objective.name: the function must return an Objective, not {str(objective)[:60]}.")
         return objective
     names = sorted(file.stem for file in (Path(__file__).parent / "objectives").glob("*.py"))
-    check_choice("objective.name", config.objective.name, names)
-    return importlib.import_module(f".objectives.{config.objective.name}", __package__).build(config)
+    check_choice("objective.name", name, names)
+    return importlib.import_module(f".objectives.{name}", __package__).build(config)
 
 
-def warn_of_unused_keys(objective: Objective, config: ConfigDict) -> None:
-    given, defaults = config.objective, base.get_config().objective
-    changed = [key for key in defaults if key not in ("name", *objective.keys) and given[key] != defaults[key]]
-    if changed and not callable(given.name):  # which may read any
-        keys = ", ".join(f"objective.{key}" for key in changed)
-        logging.getLogger(__name__).warning("objective.name=%s does not use %s here.", given.name, keys)
+def warn_of_unused_keys(objective: Objective, config: ObjectiveConfig) -> None:
+    """Warns of keys that were changed although the objective does not read them."""
+    if callable(config.name):  # a user's function may read any key
+        return
+    used = ("name", *objective.keys)
+    defaults = ObjectiveConfig().to_dict()
+    if unused := [key for key, default in defaults.items() if key not in used and getattr(config, key) != default]:
+        keys = ", ".join(f"objective.{key}" for key in unused)
+        log.warning("objective.name=%s does not use %s here.", config.name, keys)
 
 
-def choose_loss(config: ConfigDict, *kinds: str) -> str:
-    """`objective.loss`, where auto is the first."""
-    check_choice("objective.loss", config.objective.loss, ("auto", *kinds))
-    return kinds[0] if config.objective.loss == "auto" else config.objective.loss
+def choose_loss(config: ObjectiveConfig, *choices: str) -> str:
+    """Returns `objective.loss`, which must be one of `choices`. auto means the first."""
+    check_choice("objective.loss", config.loss, ("auto", *choices))
+    return choices[0] if config.loss == "auto" else config.loss

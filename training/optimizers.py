@@ -10,9 +10,8 @@ from typing import Any, TypeAlias
 
 import jax
 import optax
-from ml_collections import ConfigDict
 
-from ..configs import base
+from ..configs.base import OptimizerConfig
 from ..errors import UserError, check_choice, suggest
 from ..layers.parameters import Params, Spec
 
@@ -42,7 +41,9 @@ _OURS = (
 )
 
 
-def make_optimizer(config: ConfigDict, specs: Mapping[str, Spec], decayed: Collection[str] | None = None) -> Transform:
+def make_optimizer(
+    config: OptimizerConfig, specs: Mapping[str, Spec], decayed: Collection[str] | None = None
+) -> Transform:
     """`specs` are those of the weights that train. By default the matrices decay."""
     if config.eps < 1e-30:
         raise UserError(f"optimizer.eps is {config.eps}; it must be at least 1e-30.")
@@ -61,13 +62,13 @@ def make_optimizer(config: ConfigDict, specs: Mapping[str, Spec], decayed: Colle
     return optax.chain(direction, optax.add_decayed_weights(config.weight_decay, mask))
 
 
-def _direction(config: ConfigDict) -> Transform:
+def _direction(config: OptimizerConfig) -> Transform:
     check_choice("optimizer.name", config.name, _OPTIMIZERS)
     make, dtype_argument, arguments = _OPTIMIZERS[config.name]
-    defaults, parameters = base.get_config().optimizer, inspect.signature(make).parameters
+    defaults, parameters = OptimizerConfig(), inspect.signature(make).parameters
     if config.name != "muon":  # there they are for the weights that take Adam
-        changed = [key for key in ("b1", "b2", "eps") if config[key] != defaults[key]]
-        arguments = arguments | {key: config[key] for key in changed if key in parameters}
+        changed = [key for key in ("b1", "b2", "eps") if getattr(config, key) != getattr(defaults, key)]
+        arguments = arguments | {key: getattr(config, key) for key in changed if key in parameters}
         if unused := [f"optimizer.{key}" for key in changed if key not in parameters]:
             logging.getLogger(__name__).warning("optimizer.name=%s does not use %s.", config.name, ", ".join(unused))
     if config.momentum_dtype != "auto":

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..inputs.packing import Rows
 from ..layers.moe import Routing
-from .objective import Mean, Means
+from .means import Mean, Means
 
 
 def router_means(routing: Routing, rows: Rows, same_row: np.ndarray, weights: jax.Array) -> Means:

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Callable
 
-from ml_collections import ConfigDict
-
+from ..configs.base import OptimizerConfig
 from ..errors import UserError, check_choice
 
 # From the share of the decay that is done to the share of the way from the final rate to the peak.
@@ -16,7 +15,7 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 }
 
 
-def needs_last_step(config: ConfigDict) -> bool:
+def needs_last_step(config: OptimizerConfig) -> bool:
     """Returns whether the schedule in the `optimizer` section depends on the length of the run."""
     if callable(config.schedule):
         return False
@@ -24,15 +23,15 @@ def needs_last_step(config: ConfigDict) -> bool:
     return decays_to_the_end or 0 < config.warmup_steps < 1
 
 
-def make_schedule(config: ConfigDict, steps: int | None) -> Callable[[int], float]:
+def make_schedule(config: OptimizerConfig, steps: int | None) -> Callable[[int], float]:
     """Returns the rate as a function of the updates already made. A warm-up starts at zero.
 
     `steps` may be None unless `needs_last_step`.
     """
-    if callable(config.schedule):
-        return lambda step: _call(config.schedule, step)
-    check_choice("optimizer.schedule", config.schedule, _DECAYS)
-    peak, final, decay = config.learning_rate, config.final_rate, _DECAYS[config.schedule]
+    if callable(schedule := config.schedule):
+        return lambda step: _call(schedule, step)
+    check_choice("optimizer.schedule", schedule, _DECAYS)
+    peak, final, decay = config.learning_rate, config.final_rate, _DECAYS[schedule]
     if config.schedule == "constant" and (final or config.decay_steps):
         raise UserError("optimizer.final_rate and optimizer.decay_steps need an optimizer.schedule that decays.")
     assert steps is not None or not needs_last_step(config)

@@ -1,7 +1,10 @@
-"""The one training step, as functions to compile."""
+"""The mathematics of a training step, as pure functions. `program.py` compiles and calls them.
+
+A step is `accumulate` for each microbatch, and then one `update`. Clipping needs the whole gradient before any weight
+moves, so fusing the two would save no memory.
+"""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,260 +13,226 @@ import numpy as np
 import optax
 
 from ..layers.architecture import NO_DROPOUT
-from ..layers.attention import attend_in_rows
-from ..layers.context import Context
-from ..layers.decoder import Decoder
 from ..layers.dense import Redirected
-from ..layers.forms import Forms
 from ..layers.moe import Routing
-from ..layers.parameters import Params, bind, specs
-from ..sharding import Layout
-from .objective import Batch, Mean, Means, Objective, PerTarget, Readout, Scores
+from ..layers.parameters import Params, specs
+from .batches import Microbatch
+from .forward import PerTarget, Scorer
+from .loss_scale import LossScaleState
+from .means import Mean, Means
+from .objective import Objective, Scores
 from .replicas import Replicas
 from .router_losses import router_means
-
-LEAST_LOSS_SCALE = 2.0**-14
-_CALM_STEPS = 1000
+from .state import FrozenParams
 
 
-class Scaled(NamedTuple):
-    """An optimizer's state, with the dynamic loss scale that keeps float16 gradients in range (arXiv 1710.03740)."""
+class _ForwardResult(NamedTuple):
+    """What the models compute for a microbatch. Every array begins with the axis of rows."""
 
-    state: Any
-    scale: jax.Array
-    calm: jax.Array  # steps since it last changed
-
-    def next(self, state: Any, finite: jax.Array) -> "Scaled":
-        grows = finite & (self.calm + 1 >= _CALM_STEPS)
-        scale = jnp.maximum(self.scale * jnp.where(grows, 2, jnp.where(finite, 1, 0.5)), LEAST_LOSS_SCALE)
-        return Scaled(state, scale, jnp.where(finite & ~grows, self.calm + 1, 0))
-
-
-class State(NamedTuple):
-    params: Params
-    optimizer: Any
-    gradient: Params  # each replica's own (see `Replicas`); zero between steps
-
-
-class Fixed(NamedTuple):
-    """The weights that do not train."""
-
-    frozen: Params
-    reference: Params | None = None  # a run that is its own reference keeps here only the start of what trains
-    loss_scale: Any = None
-
-
-class _Forward(NamedTuple):
-    """What the models make of a microbatch. Every array begins with the rows' axis."""
-
-    values: PerTarget  # the policy's, as the objective reads them
+    values: PerTarget  # what the objective reads of the policy
     reference: jax.Array | None  # the reference's log-probabilities, unless the objective reads that model itself
     routing: Routing | None
 
 
 @dataclasses.dataclass(frozen=True)
-class Scorer:
-    """A model's summed log-probability of each sequence in a microbatch."""
-
-    model: Decoder
-    context: Context
-    sequences: int  # per example
-    forms: Forms = dataclasses.field(default_factory=Forms)
-
-    def __call__(self, params: Params, batch: Batch) -> tuple[jax.Array, Routing | None]:
-        readout, routing = self.run(params, batch)
-        return self.per_sequence(readout.scores()["log_prob"], batch), routing
-
-    def run(self, params: Params, batch: Batch, training: bool = False) -> tuple[Readout, Routing | None]:
-        rows, model = batch.rows, bind(self.model, self.forms.assemble(params))
-        tag = rows.tag.astype(jnp.uint32) if training else None
-        attend = attend_in_rows(rows.position, rows.reach, model.arch, self.context, rows.place)
-        hidden, _, routing = model(rows.tokens, rows.position, rows.rope_length, attend, self.context, tag=tag)
-        hidden = jnp.take_along_axis(hidden, rows.slot_index[..., None], 1, mode="promise_in_bounds")
-        return Readout(model, self.context.layout.constrain(hidden, "batch", None, None), batch, self.context), routing
-
-    def on(self, layout: Layout) -> "Scorer":
-        """Returns the same scorer with its arrays placed by `layout`."""
-        return dataclasses.replace(self, context=dataclasses.replace(self.context, layout=layout))
-
-    def per_sequence(self, values: jax.Array, batch: Batch) -> jax.Array:
-        """Sums [rows, targets] into [examples, sequences]. Padding has the number -1, and is dropped."""
-        count = len(batch.present) * self.sequences
-        by_row = jax.vmap(functools.partial(jax.ops.segment_sum, num_segments=count))
-        return by_row(values, batch.rows.target_sequence).sum(0).reshape(-1, self.sequences)
-
-
-@dataclasses.dataclass(frozen=True)
-class Step:
-    """A step is `accumulate` for each microbatch, and then `update`.
-
-    Clipping needs the whole gradient before any weight moves, so fusing the two would save no memory. The gradient's
-    buffer lives from step to step, which on a CPU spares the page faults of a new one.
-    """
-
+class StepFunctions:
     policy: Scorer
-    reference: Scorer | None  # None without a reference model in memory
+    reference: Scorer | None
     objective: Objective
-    optimizer: optax.GradientTransformation
-    clip_norm: float
-    router_weights: dict[str, float]  # by the name of the loss
-    same_row: np.ndarray  # see `Packer.same_row`
-    offloaded: bool = False  # the optimizer's state is in host memory
-    loss_scale: float = 0.0  # at the start; 0 for none
-    lean: bool = False
+    optimizer: optax.GradientTransformation  # it gives the direction, without clipping or the learning rate
+    clip_norm: float  # 0 for no clipping
+    router_weights: dict[str, float]  # of each auxiliary loss of a MoE model, by name
+    row_of_piece: np.ndarray  # see `Packer.same_row`
+    offloads_optimizer: bool = False  # the optimizer's state is in host memory between updates
+    initial_loss_scale: float | None = None  # only float16 has one
+    logs_layer_norms: bool = True  # of the gradient
 
     @property
     def replicas(self) -> Replicas:
         return Replicas(self.policy.context.layout)
 
-    def evaluate(self, params: Params, fixed: Fixed, batch: Batch) -> Means:
-        return self._means(params, fixed, batch)
-
-    def log_probs(self, params: Params, fixed: Fixed, batch: Batch) -> jax.Array:
-        """Returns each target's log-probability, as the objective reads it.
-
-        The model's dropout has the masks of the step's updates, so that the first one's ratios to these are 1.
-        """
-        fixed, noisy = fixed._replace(reference=None), self.policy.context.dropout != NO_DROPOUT
-        return self._forward(params, fixed, batch, noisy=noisy).values["log_prob"]
-
-    def accumulate(self, gradient: Params, params: Params, fixed: Fixed, batch: Batch) -> tuple[Params, Means]:
-        """Adds each layer's gradient straight into `gradient`; a sum of two trees would hold the weights once more."""
-
-        def loss(copies: Params) -> tuple[jax.Array, Means]:
-            means = self._means(params, fixed, batch, copies)
-            extra = (weight * means[name].total for name, weight in self.router_weights.items() if name in means)
-            return means["loss"].total + sum(extra), means
-
-        backward: Any
-        seed = jnp.float32(1) if fixed.loss_scale is None else fixed.loss_scale
-        _, backward, means = jax.vjp(loss, self.replicas.broadcast(params), has_aux=True)
-        # In place, JAX's scan is right only if each stacked weight reaches it once and untouched. Fused layers share A.
-        if self.policy.forms.lora:
-            return optax.tree.add(gradient, backward(seed)[0]), means
-        sums = jax.tree.map(jax.new_ref, gradient)
-        backward.with_refs(sums)(seed)
-        return jax.tree.map(jax.freeze, sums), means
-
     def init_optimizer(self, params: Params) -> Any:
         state = self.optimizer.init(params)
-        return Scaled(state, jnp.float32(self.loss_scale), jnp.int32(0)) if self.loss_scale else state
+        if self.initial_loss_scale is None:
+            return state
+        return LossScaleState(state, scale=jnp.float32(self.initial_loss_scale), calm=jnp.int32(0))
 
-    def update(self, state: State, loss: Mean, rate: jax.Array) -> tuple[State, dict[str, jax.Array]]:
-        """The next state, and figures to log. The gradient is a sum, and is divided by the loss's weight here.
+    def accumulate(
+        self, gradient: Params, params: Params, frozen: FrozenParams, batch: Microbatch, loss_scale: Any = None
+    ) -> tuple[Params, Means]:
+        """Adds the gradient of a microbatch's summed loss to `gradient`, and returns that with the metrics."""
 
-        This is the one place where gradients pass between replicas.
+        def summed_loss(replica_params: Params) -> tuple[jax.Array, Means]:
+            means = self._means(params, frozen, batch, replica_params)
+            auxiliary = [weight * means[name].total for name, weight in self.router_weights.items() if name in means]
+            return means["loss"].total + sum(auxiliary), means
 
-        If the loss or the gradient is not finite, neither is the gradient's norm, and the weights stay as they are.
+        backward: Any
+        _, backward, means = jax.vjp(summed_loss, self.replicas.broadcast(params), has_aux=True)
+        cotangent = jnp.float32(1) if loss_scale is None else loss_scale
+        if self.policy.weight_plan.lora:
+            # JAX's scan adds in place correctly only if each stacked weight reaches it once and unchanged, but fused
+            # layers share one LoRA factor. An adapter's gradient is small enough to be held twice.
+            return optax.tree.add(gradient, backward(cotangent)[0]), means
+        # Each layer's gradient goes straight into the buffer. Adding two trees would hold all weights once more.
+        buffers = jax.tree.map(jax.new_ref, gradient)
+        backward.with_refs(buffers)(cotangent)
+        return jax.tree.map(jax.freeze, buffers), means
+
+    def update(
+        self, params: Params, optimizer_state: Any, gradient: Params, loss: Mean, learning_rate: jax.Array
+    ) -> tuple[Params, Any, Params, dict[str, jax.Array]]:
+        """Applies the accumulated gradient. Returns the new weights, optimizer state and buffer, and the metrics.
+
+        The gradient is that of the summed loss, and is divided by the loss's weight here. If the loss or the gradient
+        is not finite, the weights and the optimizer's state stay as they are, and "gradient_norm" is not finite.
         """
-        scaled = state.optimizer if self.loss_scale else None
-        before = scaled.state if scaled else state.optimizer
-        scale = 1 / loss.divisor / (scaled.scale if scaled else 1)
-        summed = self.replicas.sum(state.gradient)
-        gradient = self._unless_held(summed, state.params)
-        squares = _squares(gradient)
-        norm = jnp.where(jnp.isfinite(loss.total), scale * jnp.sqrt(sum(map(jnp.sum, squares.values()))), jnp.nan)
-        figures = {"gradient_norm": norm}
-        if not self.lean:
-            figures |= {
-                f"gradient_norm/{name}": scale * jnp.sqrt(each) for name, each in self._by_layer(squares).items()
-            }
+        loss_scale = None if self.initial_loss_scale is None else optimizer_state
+        old_state = loss_scale.state if loss_scale else optimizer_state
+
+        summed = self.replicas.sum(gradient)  # the only place where gradients pass between data-parallel replicas
+        gradient = self._mask_untrained(summed, params)
+        factor = 1 / loss.divisor / (loss_scale.scale if loss_scale else 1)
+        squares = _sums_of_squares(gradient)
+        norm = factor * jnp.sqrt(sum(map(jnp.sum, squares.values())))
+        norm = jnp.where(jnp.isfinite(loss.total), norm, jnp.nan)
+        metrics = {"gradient_norm": norm}
+        if self.logs_layer_norms:
+            for module, square in self._sum_by_module(squares).items():
+                metrics[f"gradient_norm/{module}"] = factor * jnp.sqrt(square)
         if self.clip_norm:
-            scale *= jnp.minimum(1, self.clip_norm / (norm + 1e-6))
+            factor *= jnp.minimum(1, self.clip_norm / (norm + 1e-6))
+        gradient = jax.tree.map(lambda each: (factor * each).astype(each.dtype), gradient)
 
-        gradient = jax.tree.map(lambda each: (scale * each).astype(each.dtype), gradient)
-        if self.offloaded:
-            before = jax.tree.map(lambda x: jax.device_put(x, jax.memory.Space.Device) if x.ndim else x, before)
-        direction, after = self.optimizer.update(gradient, before, state.params)
-        direction = self._unless_held(direction, state.params)
-        params = jax.tree.map(lambda old, change: (old - rate * change).astype(old.dtype), state.params, direction)
-        params, after = optax.tree.where(jnp.isfinite(norm), (params, after), (state.params, before))
-        if scaled:
-            figures["loss_scale"], after = scaled.scale, scaled.next(after, jnp.isfinite(norm))
-        # The sum takes the place of its terms, so that it needs no memory of its own.
-        return State(params, after, self.replicas.broadcast(summed)), figures
+        if self.offloads_optimizer:
+            old_state = jax.tree.map(lambda x: jax.device_put(x, jax.memory.Space.Device) if x.ndim else x, old_state)
+        direction, new_state = self.optimizer.update(gradient, old_state, params)
+        direction = self._mask_untrained(direction, params)
+        new_params = jax.tree.map(
+            lambda old, change: (old - learning_rate * change).astype(old.dtype), params, direction
+        )
 
-    def _unless_held(self, tree: Params, params: Params) -> Params:
-        """Zeros for frozen layers and for pruned weights. Those are the ones that are zero, so they need no mask."""
-        forms = self.policy.forms
-        tree = tree | {name: jnp.where(params[name] == 0, 0, tree[name]) for name in forms.pruned}
-        return tree | {name: jnp.where(held, 0, tree[name]) for name, held in forms.frozen_layers.items()}
+        is_finite = jnp.isfinite(norm)
+        new_params, new_state = optax.tree.where(is_finite, (new_params, new_state), (params, old_state))
+        if loss_scale:
+            metrics["loss_scale"] = loss_scale.scale
+            new_state = loss_scale.next(new_state, is_finite)
+        # Returning the sum in the buffer's place lets the compiler put it there, so it needs no memory of its own.
+        return new_params, new_state, self.replicas.broadcast(summed), metrics
 
-    def _by_layer(self, squares: Params) -> Params:
-        """ "layer_" has an entry for each layer, and the other modules have one each."""
-        arch = self.policy.model.arch
-        sums: Params = {}
-        for name, each in squares.items():
-            module, number, *_ = name.split(".")
-            if module == "blocks":
-                run = arch.runs[int(number)]
-                module, each = "layer_", jnp.pad(each, (run.start, arch.num_layers - run.stop))
-            sums[module] = sums.get(module, 0) + each
-        return sums
+    def evaluate(self, params: Params, frozen: FrozenParams, batch: Microbatch) -> Means:
+        """Returns a microbatch's metrics, without dropout."""
+        return self._means(params, frozen, batch)
 
-    def _means(self, params: Params, fixed: Fixed, batch: Batch, copies: Params | None = None) -> Means:
-        """Returns the objective's sums. It sees all replicas' rows, since an example's sequences may lie in several."""
-        values, reference, routing = self._forward(params, fixed, batch, copies, noisy=copies is not None)
-        sums = {name: self.policy.per_sequence(each, batch) for name, each in values.items()}
+    def log_probs(self, params: Params, frozen: FrozenParams, batch: Microbatch) -> jax.Array:
+        """Returns each target's log-probability as the objective reads it, as [rows, targets].
+
+        Dropout has the same masks as in the step's updates, so the first update's ratios to these values are 1.
+        """
+        has_dropout = self.policy.context.dropout != NO_DROPOUT
+        return self._forward(params, frozen._replace(reference=None), batch, training=has_dropout).values["log_prob"]
+
+    def _means(
+        self, params: Params, frozen: FrozenParams, batch: Microbatch, replica_params: Params | None = None
+    ) -> Means:
+        """Runs the models and the objective. The objective sees all replicas' rows, since a pair may lie in several."""
+        result = self._forward(params, frozen, batch, replica_params, training=replica_params is not None)
+
+        def per_sequence(values: jax.Array) -> jax.Array:
+            return self.policy.sum_per_sequence(values, batch)
+
+        sums = {name: per_sequence(values) for name, values in result.values.items()}
         scores = Scores(
             log_prob=sums.get("log_prob"),
-            length=self.policy.per_sequence(jnp.ones(batch.rows.target_token.shape), batch),
-            reference=batch.reference if reference is None else self.policy.per_sequence(reference, batch),
+            length=per_sequence(jnp.ones(batch.rows.target_token.shape)),
+            reference=batch.reference if result.reference is None else per_sequence(result.reference),
             present=batch.present,
             sums=sums,
             given=batch.given or {},
         )
-        parts = self.objective.parts(scores).ravel()
-        router = router_means(_swap_axes(routing), batch.rows, self.same_row, parts) if routing else {}
-        return self.objective.compute(scores) | router
+        means = self.objective.compute(scores)
+        if result.routing:
+            weights = self.objective.step.sequence_weights(scores).ravel()
+            means = means | router_means(_swap_layers_and_rows(result.routing), batch.rows, self.row_of_piece, weights)
+        return means
 
     def _forward(
-        self, params: Params, fixed: Fixed, batch: Batch, copies: Params | None = None, *, noisy: bool
-    ) -> _Forward:
-        """Runs the reference and the policy on each replica's rows.
+        self,
+        params: Params,
+        frozen: FrozenParams,
+        batch: Microbatch,
+        replica_params: Params | None = None,
+        *,
+        training: bool,
+    ) -> _ForwardResult:
+        """Runs the reference and the policy on each data-parallel replica's rows.
 
-        Training gives `copies`, which is `params` for each replica, and differentiates with respect to those.
-        `noisy` gives the policy its dropout and its stochastic rounding.
+        `replica_params` is `params` with an axis of replicas. Training differentiates with respect to it, which gives
+        each replica a gradient of its own (see `Replicas`).
         """
         layout, read = self.replicas.inner_layout, self.objective.read
-        more = self.objective.sums + (() if self.lean else self.objective.optional_sums)
 
-        def replica(own_copies: Params, per_row: dict[str, Any]) -> _Forward:
-            own, theirs = batch._replace(**per_row), None
-            if self.reference is not None and fixed.reference is not None:
-                theirs = self.reference.on(layout).run(fixed.frozen | fixed.reference, own)[0]
-            reference = None if theirs is None or read else theirs.scores()["log_prob"]
-            weights = fixed.frozen | params | self._differentiable(params, own_copies)
-            ours, routing = self.policy.on(layout).run(weights, own, training=noisy)
-            return _Forward(read(ours, theirs) if read else ours.scores(more), reference, _swap_axes(routing))
+        def on_replica(own_params: Params, own_arrays: dict[str, Any]) -> _ForwardResult:
+            own_batch = batch._replace(**own_arrays)
+            reference, reference_log_probs = None, None
+            if self.reference is not None and frozen.reference is not None:
+                reference, _ = self.reference.with_layout(layout).forward(frozen.policy | frozen.reference, own_batch)
+                reference_log_probs = None if read else reference.scores()["log_prob"]
+            weights = frozen.policy | params | self._differentiable(params, own_params)
+            policy, routing = self.policy.with_layout(layout).forward(weights, own_batch, training)
+            return _ForwardResult(
+                values=read(policy, reference) if read else policy.scores(),
+                reference=reference_log_probs,
+                routing=_swap_layers_and_rows(routing),
+            )
 
-        return self.replicas.map(replica, copies or {}, {"rows": batch.rows, "before": batch.before})
+        per_row = {"rows": batch.rows, "old_log_prob": batch.old_log_prob}
+        return self.replicas.map(on_replica, replica_params or {}, per_row)
 
-    def _differentiable(self, params: Params, copies: Params) -> Params:
-        """Returns the weights that a replica multiplies by, whose gradient goes to its `copies`.
+    def _differentiable(self, params: Params, own_params: Params) -> Params:
+        """Returns the weights that a replica multiplies by, such that their gradient goes to its `own_params`.
 
-        The blocks' matrices are read from `params`, because the compiler may really copy a stack that is broadcast.
+        The blocks' matrices are still read from `params`, because the compiler might really copy a broadcast stack.
         """
         if not self.replicas.axes:
-            return copies
-        return copies | {
-            name: Redirected(params[name], copies[name])
+            return own_params
+        return own_params | {
+            name: Redirected(params[name], own_params[name])
             for name, spec in specs(self.policy.model).items()
-            if name in copies
+            if name in own_params
             and name.startswith("blocks.")
             and spec.is_matrix
-            and name not in self.policy.forms.rounded
+            and name not in self.policy.weight_plan.rounded
         }
 
+    def _mask_untrained(self, tree: Params, params: Params) -> Params:
+        """Sets `tree` to zero for frozen layers and for pruned weights, which are exactly the ones that are zero."""
+        plan = self.policy.weight_plan
+        tree = tree | {name: jnp.where(params[name] == 0, 0, tree[name]) for name in plan.pruned}
+        return tree | {name: jnp.where(is_frozen, 0, tree[name]) for name, is_frozen in plan.frozen_layers.items()}
 
-def _swap_axes(routing: Any) -> Any:
+    def _sum_by_module(self, squares: Params) -> Params:
+        """Adds up the weights' sums of squares: "layer_" is [layers], and every other module is a scalar."""
+        arch = self.policy.model.arch
+        sums: Params = {}
+        for name, square in squares.items():
+            module, stack, *_ = name.split(".")
+            if module == "blocks":
+                layers = arch.runs[int(stack)]
+                module, square = "layer_", jnp.pad(square, (layers.start, arch.num_layers - layers.stop))
+            sums[module] = sums.get(module, 0) + square
+        return sums
+
+
+def _swap_layers_and_rows(routing: Any) -> Any:
     """Turns the router's decisions from [layers, rows, ...] to [rows, layers, ...], or back."""
     return jax.tree.map(lambda each: each.swapaxes(0, 1), routing)
 
 
-def _squares(gradient: Params) -> Params:
-    """The sum of each weight's squares; in the blocks, for each layer."""
-    return {
-        name: jnp.sum(jnp.square(each.astype(jnp.float32)), tuple(range(name.startswith("blocks."), each.ndim)))
-        for name, each in gradient.items()
-    }
+def _sums_of_squares(gradient: Params) -> Params:
+    """Returns each weight's sum of squares: [layers] for a stacked weight of the blocks, and else a scalar."""
+    sums = {}
+    for name, array in gradient.items():
+        first_axis = 1 if name.startswith("blocks.") else 0
+        sums[name] = jnp.sum(jnp.square(array.astype(jnp.float32)), tuple(range(first_axis, array.ndim)))
+    return sums

@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from ..inputs.tokenizer import Tokenizer
+from ..inputs.tokenizer.tokenizer import Tokenizer
 from ..kernels.quant_formats import Format
 from ..layers.parameters import Params
 from ..layers.quantized import Quantized, quantize, quantize_on_host
@@ -17,7 +17,7 @@ from .export import whole_or_nothing
 from .mapping import Index
 from .reward_input import write_reward_input
 from .safetensors_io import read_in_range
-from .sources import Source
+from .sources import ModelSource
 
 
 def stored_arrays(params: Params) -> Params:
@@ -28,7 +28,11 @@ def stored_arrays(params: Params) -> Params:
 
 
 def export_orbax(
-    source: Source, tokenizer: Tokenizer | None, output: Path, dtype: str, formats: Mapping[str, Format] | None = None
+    source: ModelSource,
+    tokenizer: Tokenizer | None,
+    output: Path,
+    dtype: str,
+    formats: Mapping[str, Format] | None = None,
 ) -> None:
     """Holds one layer's, or one expert's, matrix in memory at a time. The dtype "auto" keeps the stored ones."""
     formats = formats or {}

@@ -14,16 +14,16 @@ import tokenizers
 
 from .. import storage
 from ..errors import UserError
-from ..inputs.codec import stop_ids
-from ..inputs.tokenizer import Tokenizer
-from ..inputs.tokenizer_classes import is_qwen2
+from ..inputs.conversations.codec import stop_ids
+from ..inputs.tokenizer.tokenizer import Tokenizer
+from ..inputs.tokenizer.transformers_classes import is_qwen2
 from .hub import ids_in, read_json, write_json
 from .mapping import export_tensors
 from .padding import choose_pad
 from .peft import write_peft
 from .reward_input import write_reward_input
 from .safetensors_io import write_tensors
-from .sources import BASE_FORMATS, Source, formats_as_json
+from .sources import BASE_FORMATS, ModelSource, formats_as_json
 
 log = logging.getLogger(__name__)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -64,7 +64,7 @@ def whole_or_nothing(output: Path) -> Iterator[Path]:
                 parent.rmdir()
 
 
-def export_hf(source: Source, tokenizer: Tokenizer | None, output: Path, dtype: str, shard_bytes: int) -> None:
+def export_hf(source: ModelSource, tokenizer: Tokenizer | None, output: Path, dtype: str, shard_bytes: int) -> None:
     model_class = source.family.class_for(source.arch)
     with whole_or_nothing(output) as folder:
         tensors = export_tensors(source.weights, source.family, source.arch, dtype)
@@ -85,7 +85,7 @@ def export_hf(source: Source, tokenizer: Tokenizer | None, output: Path, dtype: 
         write_json(folder / "config.json", config)
 
 
-def export_peft(source: Source, tokenizer: Tokenizer | None, output: Path) -> None:
+def export_peft(source: ModelSource, tokenizer: Tokenizer | None, output: Path) -> None:
     if source.adapter is None:
         raise UserError(f"--to=peft needs a run with lora.rank above 0, and {source.name} is a whole model.")
     if source.arch.vision_codes:
@@ -132,7 +132,7 @@ def _generation_config(config: dict[str, Any], tokenizer: Tokenizer | None) -> d
     return own | {"eos_token_id": [*more, *ends]}
 
 
-def _config(source: Source, model_class: str, dtype: str) -> dict[str, Any]:
+def _config(source: ModelSource, model_class: str, dtype: str) -> dict[str, Any]:
     """The source's config, in a form that transformers 4 and 5 read alike."""
     stale = ("auto_map", "_name_or_path", "transformers_weights", "tokenizer_class")
     config = {name: value for name, value in source.config.items() if name not in stale}

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import tokenizers
 
-from ..inputs.tokenizer import Tokenizer
+from ..inputs.tokenizer.tokenizer import Tokenizer
 from .hub import ids_in, read_json, write_json
-from .sources import Source
+from .sources import ModelSource
 
 
-def choose_pad(source: Source, tokenizer: Tokenizer | None, folder: Path) -> int | None:
+def choose_pad(source: ModelSource, tokenizer: Tokenizer | None, folder: Path) -> int | None:
     """The pad token's id. The tokenizer, which is saved in `folder`, is made to pad with it on the right."""
     ends: set[int | None] = set(ids_in(source.config, "eos_token_id"))
     named = [each for name in ("pad_token_id", "bos_token_id") for each in ids_in(source.config, name)]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import UserError
-from ..inputs.tokenizer import TOKENIZER_FILES, VOCABULARY_FILES, Tokenizer
+from ..inputs.tokenizer.tokenizer import TOKENIZER_FILES, VOCABULARY_FILES, Tokenizer
 from ..layers.architecture import Architecture
 from ..layers.decoder import Decoder
 from ..layers.lora import Lora, rows_name

@@ -1,21 +1,23 @@
 """What each quantized format would cost a model, in bytes and in error."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
 import numpy as np
-from ml_collections import ConfigDict
 
+from ..configs.base import QuantConfig
 from ..layers.quantized import dequantize_on_host, quantize_on_host
 from .derived import matrix_of
 from .selection import choose_formats
-from .sources import Source
+from .sources import ModelSource
 
 
-def report_formats(source: Source, quant: ConfigDict, kinds: Sequence[str]) -> str:
+def report_formats(source: ModelSource, quant: QuantConfig, kinds: Sequence[str]) -> str:
     """A table. The error is ‖rounded − exact‖ / ‖exact‖ over the quantized matrices, which are read one at a time."""
-    settings = quant.to_dict() | {"int8_activations": False}
-    formats = {kind: choose_formats(ConfigDict(settings | {"weights": kind}), source) for kind in kinds}
+    formats = {
+        kind: choose_formats(dataclasses.replace(quant, weights=kind, int8_activations=False), source) for kind in kinds
+    }
     sizes, errors = dict.fromkeys(kinds, 0), dict.fromkeys(kinds, 0.0)
     count, square, rest = 0, 0.0, 0
     for name, spec in source.specs.items():

@@ -4,12 +4,12 @@ from pathlib import Path
 
 from ..errors import UserError
 from .hub import read_json, write_json
-from .sources import Source
+from .sources import ModelSource
 
 REWARD_INPUT = "reward_input.json"
 
 
-def trained_with_template(source: Source) -> bool | None:
+def trained_with_template(source: ModelSource) -> bool | None:
     """Returns the `data.chat_template` of a reward model's training, or None for a model that another tool wrote."""
     if source.repository is None or not source.arch.scores:
         return None
@@ -22,7 +22,7 @@ def trained_with_template(source: Source) -> bool | None:
     return trained_with_template(source.adapter.base) if source.adapter else None
 
 
-def write_reward_input(source: Source, folder: Path) -> None:
+def write_reward_input(source: ModelSource, folder: Path) -> None:
     """Records in an export what its source was trained on, where that is known."""
     if (templated := trained_with_template(source)) is not None:
         write_json(folder / REWARD_INPUT, {"chat_template": templated})

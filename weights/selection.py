@@ -7,24 +7,23 @@ from collections.abc import Callable, Container
 
 import jax
 import numpy as np
-from ml_collections import ConfigDict
 
-from ..configs import base
+from ..configs.base import LoraConfig, PruneConfig, QuantConfig
 from ..errors import UserError, check_choice
 from ..kernels.quant_formats import Format
-from ..layers.forms import Forms
+from ..layers import sparse
 from ..layers.lora import Lora, rows_name
 from ..layers.rounded import LARGEST
-from ..layers.sparse import prune
+from ..layers.weight_plan import WeightPlan
 from .derived import Derived, matrix_of
 from .mapping import ADDED_HEADS, Index, Weights, links
 from .peft import default_groups
-from .sources import Source
+from .sources import ModelSource
 
 _GATES = "router,shared_gate"  # small, and a slight change in them changes which experts run
 
 
-def select(source: Source, patterns: str, key: str = "") -> list[str]:
+def select(source: ModelSource, patterns: str, key: str = "") -> list[str]:
     """The weights that one of the comma-separated regular expressions matches, in whole parts of a dotted name.
 
     Our names count, and the checkpoint's. With `key`, a pattern that matches nothing is an error.
@@ -48,7 +47,7 @@ def _searches(patterns: str, key: str) -> dict[str, Callable[[str], object]]:
     return searches
 
 
-def _no_match(key: str, pattern: str, source: Source, layers: str) -> UserError:
+def _no_match(key: str, pattern: str, source: ModelSource, layers: str) -> UserError:
     known = dict.fromkeys(re.sub(r"^blocks\.\d+\.|\.\w+$", "", name) for name in source.specs)
     return UserError(
         f"{key}: {pattern!r} matches no weight of {source.name}. A pattern {layers} and may use the checkpoint's names"
@@ -56,7 +55,7 @@ def _no_match(key: str, pattern: str, source: Source, layers: str) -> UserError:
     )
 
 
-def _names(source: Source) -> dict[str, set[str]]:
+def _names(source: ModelSource) -> dict[str, set[str]]:
     """Each weight's names, without the numbers of layers and experts, which are stacked and cannot be told apart."""
     names = {name: {name} for name in source.specs}
     for link in links(source.family, source.arch):
@@ -65,7 +64,7 @@ def _names(source: Source) -> dict[str, set[str]]:
     return {name: {re.sub(r"\.\d+\.", ".N.", each) for each in aliases} for name, aliases in names.items()}
 
 
-def _matrices(source: Source, patterns: str, key: str) -> list[str]:
+def _matrices(source: ModelSource, patterns: str, key: str) -> list[str]:
     """Of the blocks. Without patterns, all but the routers."""
     chosen = select(source, patterns or "blocks", key)
     spared = [] if patterns else select(source, _GATES)
@@ -77,22 +76,22 @@ def _matrices(source: Source, patterns: str, key: str) -> list[str]:
     return [name for name in names if name not in spared]
 
 
-def _unskipped(quant: ConfigDict, source: Source) -> list[str]:
+def _unskipped(quant: QuantConfig, source: ModelSource) -> list[str]:
     # The default names modules that many models lack.
-    skipped = select(source, quant.skip, "" if quant.skip == base.get_config().quant.skip else "quant.skip")
+    skipped = select(source, quant.skip, "" if quant.skip == QuantConfig.skip else "quant.skip")
     return [name for name, spec in source.specs.items() if spec.is_matrix and name not in (*skipped, "score.weight")]
 
 
-def _added_heads(source: Source) -> set[str]:
+def _added_heads(source: ModelSource) -> set[str]:
     """A reward or vision head may be new, and so trains in full under an adapter."""
     return {f"{module}.weight" for module in ADDED_HEADS.values()} & source.specs.keys()
 
 
-def make_format(quant: ConfigDict, kind: str) -> Format:
+def make_format(quant: QuantConfig, kind: str) -> Format:
     return Format(kind, quant.block, quant.nested, quant.int8_activations)
 
 
-def choose_formats(quant: ConfigDict, source: Source) -> dict[str, Format]:
+def choose_formats(quant: QuantConfig, source: ModelSource) -> dict[str, Format]:
     """By `quant.weights`, or where that is none, as the source was stored or tuned."""
     if quant.weights == "none":
         change = {"int8_activations": True} if quant.int8_activations else {}
@@ -100,7 +99,7 @@ def choose_formats(quant: ConfigDict, source: Source) -> dict[str, Format]:
     return dict.fromkeys(_unskipped(quant, source), make_format(quant, quant.weights))
 
 
-def choose_lora(config: ConfigDict, source: Source) -> Lora | None:
+def choose_lora(config: LoraConfig, source: ModelSource) -> Lora | None:
     if not config.rank:
         return None
     if source.adapter:
@@ -110,21 +109,23 @@ def choose_lora(config: ConfigDict, source: Source) -> Lora | None:
                 f"lora.rank is {config.rank}, but {source.name} is an adapter of rank {lora.rank}. Use that to go on"
                 " training it, or merge it first with convert.py."
             )
-        asked, defaults = _new_lora(config, source), base.get_config().lora
+        asked, defaults = _new_lora(config, source), LoraConfig()
         agrees = {
             "alpha": asked.alpha == lora.alpha,
             "stabilized": asked.stabilized == lora.stabilized,
             "targets": asked.factors.keys() == lora.factors.keys(),
             "train": set(asked.whole) == set(lora.whole),
         }
-        if key := next((key for key, same in agrees.items() if not same and config[key] != defaults[key]), None):
+        if key := next(
+            (key for key, same in agrees.items() if not same and getattr(config, key) != getattr(defaults, key)), None
+        ):
             raise UserError(f"lora.{key} differs from the adapter {source.name}'s. Leave it at its default to go on.")
         whole = [name for name in lora.whole if name in source.specs] + sorted(_added_heads(source) - set(lora.whole))
         return dataclasses.replace(lora, dropout=config.dropout, whole=tuple(whole), tokens=_tokens(source, whole))
     return _new_lora(config, source)
 
 
-def _new_lora(config: ConfigDict, source: Source) -> Lora:
+def _new_lora(config: LoraConfig, source: ModelSource) -> Lora:
     whole = set(select(source, config.train, "lora.train")) | _added_heads(source)
     whole |= {name for link in links(source.family, source.arch) if whole & set(link.names) for name in link.names}
     targets = {name.removesuffix(".weight") for name in _matrices(source, config.targets, "lora.targets")}
@@ -143,15 +144,20 @@ def _new_lora(config: ConfigDict, source: Source) -> Lora:
     )
 
 
-def _tokens(source: Source, whole: Container[str]) -> tuple[tuple[str, tuple[int, ...]], ...]:
+def _tokens(source: ModelSource, whole: Container[str]) -> tuple[tuple[str, tuple[int, ...]], ...]:
     return tuple((name, ids) for name, ids in source.token_rows.items() if name not in whole)
 
 
-def choose_forms(config: ConfigDict, source: Source) -> Forms:
-    """For training."""
-    quant, lora = config.quant, choose_lora(config.lora, source)
-    frozen, frozen_layers = choose_frozen(config.train.freeze, source)
-    if lora and config.train.freeze:
+def plan_weights(
+    source: ModelSource, *, lora_config: LoraConfig, quant: QuantConfig, prune: PruneConfig, freeze: str, decayed: str
+) -> WeightPlan:
+    """Decides which of a model's weights are trained, adapted, quantized, pruned and decayed in a training run.
+
+    `freeze` and `decayed` are the patterns `train.freeze` and `optimizer.decayed`.
+    """
+    lora = choose_lora(lora_config, source)
+    frozen, frozen_layers = choose_frozen(freeze, source)
+    if lora and freeze:
         raise UserError("Under an adapter all is frozen but lora.targets and lora.train. Leave train.freeze empty.")
     if source.tokens_to_train and (stuck := frozen & source.token_rows.keys()):
         raise UserError(f"train.freeze holds {min(stuck)}, so the new tokens could not be learned. Leave it out there.")
@@ -177,16 +183,20 @@ def choose_forms(config: ConfigDict, source: Source) -> Forms:
         raise UserError(
             "quant.train_bits rounds float weights, and these are held quantized. Set one of the two to none."
         )
-    pruned = choose_pruned(config.prune, source)
+    pruned = choose_pruned(prune, source)
     if pruned and lora:
         raise UserError(
             "An adapter would fill in what pruning removes. Prune the base with convert.py, then tune that."
         )
-    decayed = None
-    if config.optimizer.decayed:
-        decayed = frozenset(with_factors(select(source, config.optimizer.decayed, "optimizer.decayed"), lora))
-    pruned = [name for name in pruned if name not in frozen]
-    return Forms(lora, frozen, quantized, rounded, tuple(pruned), frozen_layers, decayed)
+    return WeightPlan(
+        lora=lora,
+        frozen=frozen,
+        quantized=quantized,
+        rounded=rounded,
+        pruned=tuple(name for name in pruned if name not in frozen),
+        frozen_layers=frozen_layers,
+        decayed=frozenset(with_factors(select(source, decayed, "optimizer.decayed"), lora)) if decayed else None,
+    )
 
 
 def with_factors(names: list[str], lora: Lora | None) -> list[str]:
@@ -197,7 +207,7 @@ def with_factors(names: list[str], lora: Lora | None) -> list[str]:
     return list(dict.fromkeys([*names, *(each for name in names for each in own.get(name, ()))]))
 
 
-def choose_frozen(patterns: str, source: Source) -> tuple[frozenset[str], dict[str, np.ndarray]]:
+def choose_frozen(patterns: str, source: ModelSource) -> tuple[frozenset[str], dict[str, np.ndarray]]:
     """The weights that are frozen whole, and masks for those that are in some layers. Here patterns may name layers."""
     if not patterns:
         return frozenset(), {}
@@ -219,7 +229,7 @@ def choose_frozen(patterns: str, source: Source) -> tuple[frozenset[str], dict[s
     return frozen, {name: mask for name, mask in masks.items() if mask.any() and name not in frozen}
 
 
-def prune_settings(config: ConfigDict) -> tuple[float, tuple[int, int] | None]:
+def prune_settings(config: PruneConfig) -> tuple[float, tuple[int, int] | None]:
     """The final share of zeros, and N:M."""
     if not config.pattern:
         return config.sparsity, None
@@ -232,7 +242,7 @@ def prune_settings(config: ConfigDict) -> tuple[float, tuple[int, int] | None]:
     return share, (int(match[1]), int(match[2]))
 
 
-def choose_pruned(config: ConfigDict, source: Source) -> list[str]:
+def choose_pruned(config: PruneConfig, source: ModelSource) -> list[str]:
     share, pattern = prune_settings(config)
     names = prunable(config, source) if share else []
     for name in names:
@@ -243,16 +253,16 @@ def choose_pruned(config: ConfigDict, source: Source) -> list[str]:
     return names
 
 
-def prunable(config: ConfigDict, source: Source) -> list[str]:
+def prunable(config: PruneConfig, source: ModelSource) -> list[str]:
     return _matrices(source, config.targets, "prune.targets")
 
 
-def pruned_source(config: ConfigDict, source: Source) -> Source:
+def pruned_source(config: PruneConfig, source: ModelSource) -> ModelSource:
     """The source with its weights pruned at one stroke, as they are read."""
     if not (names := choose_pruned(config, source)):
         return source
     share, pattern = prune_settings(config)
-    cut = jax.jit(functools.partial(prune, share=share, pattern=pattern))
+    cut = jax.jit(functools.partial(sparse.prune, share=share, pattern=pattern))
 
     def edit(weights: Weights) -> Weights:
         def matrix(name: str, at: Index) -> np.ndarray:

@@ -22,7 +22,7 @@ from ..layers.decoder import Decoder
 from ..layers.lora import Lora, rows_name
 from ..layers.parameters import Params, Spec, initialize, specs
 from ..layers.quantized import Quantized, load_quantized
-from . import derived, marks, peft
+from . import derived, file_fingerprints, peft
 from .checkpoint_parts import CheckpointWeights
 from .checkpoints import COMMITTED, keep_step, ranked_steps, read_record, saved_steps
 from .family import Family, Fields, read_architecture
@@ -41,13 +41,13 @@ log = logging.getLogger(__name__)
 @dataclasses.dataclass(frozen=True)
 class Adapter:
     lora: Lora
-    base: "Source"
+    base: "ModelSource"
     base_name: str  # as the adapter records it
     weights: Weights | None = None  # None where they are in the source's checkpoint
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class ModelSource:
     """Opening one reads its small files only. The weights are fetched when they are first used."""
 
     name: str
@@ -61,8 +61,10 @@ class Source:
     formats: Mapping[str, Format] = dataclasses.field(default_factory=dict)  # as stored; in an adapter, as trained on
     edits: tuple[Callable[[Weights], Weights], ...] = ()
     step: int | None = None  # of a run: the one that was named, or its latest when it was opened
-    without_heads: "Source | None" = None  # what is stored, where `with_fields` has added heads
-    resized_from: "Source | None" = None  # what is stored, where `with_vocabulary` has changed the number of tokens
+    without_heads: "ModelSource | None" = None  # what is stored, where `with_fields` has added heads
+    resized_from: "ModelSource | None" = (
+        None  # what is stored, where `with_vocabulary` has changed the number of tokens
+    )
     tokens_to_train: tuple[int, ...] = ()  # new or never learned, so an adapter on this model must train their rows
 
     @functools.cached_property
@@ -80,13 +82,13 @@ class Source:
         return f"{storage.absolute(folder)}{at}"
 
     @property
-    def files(self) -> marks.Files:
+    def files(self) -> file_fingerprints.Files:
         """The files by which a change to this source is noticed. A hub model has none, as its commit vouches for it."""
         if self.repository is None or self.repository.remote:
             return {}
         if self.ours:
-            return marks.checkpoint_files(self.repository.folder, self._saved_step)
-        return marks.matching_files(self.repository.bucket or self.repository.folder)
+            return file_fingerprints.checkpoint_files(self.repository.folder, self._saved_step)
+        return file_fingerprints.matching_files(self.repository.bucket or self.repository.folder)
 
     @functools.cached_property
     def weights(self) -> Weights:
@@ -118,7 +120,7 @@ class Source:
         rows = {name: (*own.get(name, ()), *self.tokens_to_train) for name in TOKEN_MATRICES if name in self.specs}
         return {name: tuple(dict.fromkeys(ids)) for name, ids in rows.items() if ids}
 
-    def with_vocabulary(self, size: int) -> "Source":
+    def with_vocabulary(self, size: int) -> "ModelSource":
         """Returns this model with `size` rows in its embedding and head. New ones are the mean of the stored ones."""
         assert not self.without_heads and not self.edits, "the vocabulary is changed first"
         stored = self.resized_from or self
@@ -130,10 +132,10 @@ class Source:
         config, arch = stored.config | {"vocab_size": size}, dataclasses.replace(stored.arch, vocab_size=size)
         return dataclasses.replace(stored, config=config, arch=arch, adapter=adapter, resized_from=stored)
 
-    def edited(self, edit: Callable[[Weights], Weights]) -> "Source":
+    def edited(self, edit: Callable[[Weights], Weights]) -> "ModelSource":
         return dataclasses.replace(self, edits=(*self.edits, edit))
 
-    def with_fields(self, fields: Mapping[str, Any]) -> "Source":
+    def with_fields(self, fields: Mapping[str, Any]) -> "ModelSource":
         """With changes to config.json that give it other heads. Those that it lacked load as random weights."""
         if (arch := read_architecture(config := self.config | dict(fields), self.name)[1]) == self.arch:
             return dataclasses.replace(self, config=config) if fields else self
@@ -198,13 +200,13 @@ class Source:
             base = base.resized_from or base
             settings = settings | {"base_vocab_size": base.arch.vocab_size}
             base = base._kept_for(folder)
-            mark = marks.mark(base.files)
+            mark = file_fingerprints.mark(base.files)
             settings = settings | {"adapter": dataclasses.asdict(lora), "base": base.identity, "base_mark": mark}
         write_json(folder / "config.json", {"meshlm_format": FORMAT, **settings})  # first: it marks the rest as ours
         write_json(folder / "model" / "config.json", self.config)
         write_json(folder / "model" / "generation_config.json", self.generation_config)
 
-    def _kept_for(self, adapter: Path) -> "Source":
+    def _kept_for(self, adapter: Path) -> "ModelSource":
         """Returns this source, once its run can no longer delete the step; or a copy, if that run is not writable."""
         if self.repository is None or self.step is None:
             return self
@@ -305,7 +307,9 @@ def _load(weights: Weights, name: str, like: Any, layers: range | None) -> Any:
     return jax.make_array_from_callback(like.shape, like.sharding, lambda at: read(at, like.dtype)).block_until_ready()
 
 
-def open_source(source: str, key: str = "model.source", base: Source | None = None, as_base: bool = False) -> Source:
+def open_source(
+    source: str, key: str = "model.source", base: ModelSource | None = None, as_base: bool = False
+) -> ModelSource:
     """`base` stands in for the one that an adapter names. `as_base` ignores an adapter beside a whole model's files."""
     if not source:
         raise UserError(f"{key} is not set. Give a hub id or a folder with --model.")
@@ -350,7 +354,7 @@ def open_source(source: str, key: str = "model.source", base: Source | None = No
         adapter = Adapter(lora, opened, record["base"])
     # A run may go on saving. Its step is fixed here, so that the weights, the identity and the mark are of one step.
     step = max(saved_steps(repository.folder), default=None) if "fingerprints" in record else None
-    return Source(source, config, generation, family, arch, repository, ours, adapter, formats, step=step)
+    return ModelSource(source, config, generation, family, arch, repository, ours, adapter, formats, step=step)
 
 
 def split_step(source: str, key: str) -> tuple[str, int | None]:
@@ -371,7 +375,7 @@ def _find_step(run: str, step: str, key: str) -> int:
     return int(step)
 
 
-def _open_peft(repository: Repository, base: Source | None) -> Source:
+def _open_peft(repository: Repository, base: ModelSource | None) -> ModelSource:
     config = Fields(read_json(repository.folder / peft.CONFIG), f"{repository.name}/{peft.CONFIG}")
     name = config.get("base_model_name_or_path", "") + (
         f"@{revision}" if (revision := config.get("revision", "")) else ""
@@ -398,7 +402,7 @@ def _open_peft(repository: Repository, base: Source | None) -> Source:
     )
 
 
-def _open_base(name: str, place: str) -> Source:
+def _open_base(name: str, place: str) -> ModelSource:
     try:
         base = open_source(name, place, as_base=True)
     except RecursionError:
@@ -408,17 +412,17 @@ def _open_base(name: str, place: str) -> Source:
     return base
 
 
-def _is_unchanged(source: Source, mark: marks.Mark | str) -> bool:
+def _is_unchanged(source: ModelSource, mark: file_fingerprints.Mark | str) -> bool:
     if not isinstance(mark, str):
-        return marks.is_unchanged(source.files, mark)
+        return file_fingerprints.is_unchanged(source.files, mark)
     if not mark or source.repository is None:  # older runs have none for the hub or a bucket
         return True
     folder = source.repository.folder
     step = folder / "checkpoints" / str(source.step) / "_CHECKPOINT_METADATA"
-    return mark in map(marks.sampled_mark, [folder, step])  # the base was given as RUN, or as RUN@STEP
+    return mark in map(file_fingerprints.sampled_mark, [folder, step])  # the base was given as RUN, or as RUN@STEP
 
 
-def open_preset(name: str, fields: Mapping[str, Any] | None = None) -> Source:
+def open_preset(name: str, fields: Mapping[str, Any] | None = None) -> ModelSource:
     """`fields` change its config.json."""
     check_choice("model.preset", name, PRESETS)
     config = PRESETS[name] | plain(fields or {})
@@ -430,7 +434,7 @@ def open_preset(name: str, fields: Mapping[str, Any] | None = None) -> Source:
             unread = False
         if unread and not isinstance(config[field], bool):
             raise UserError(f"model.fields: {name} has no field {field}.{suggest(field, PRESETS[name])}")
-    return Source(name, config, {field: config[field] for field in _TOKEN_FIELDS if field in config}, family, arch)
+    return ModelSource(name, config, {field: config[field] for field in _TOKEN_FIELDS if field in config}, family, arch)
 
 
 def is_ours(folder: Path) -> bool:

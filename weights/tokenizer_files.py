@@ -1,12 +1,11 @@
 """Finds the tokenizer that goes with a source."""
 
-from ml_collections import ConfigDict
-
 from .. import storage
+from ..configs.base import TokenizerConfig
 from ..errors import UserError
-from ..inputs.tokenizer import NO_TOKENIZER, SET_SOURCE, TOKENIZER_FILES, VOCABULARY_FILES, Tokenizer
+from ..inputs.tokenizer.tokenizer import NO_TOKENIZER, SET_SOURCE, TOKENIZER_FILES, VOCABULARY_FILES, Tokenizer
 from .hub import Repository, locate
-from .sources import Source, is_ours
+from .sources import ModelSource, is_ours
 
 # Without a listing, further templates are found only under the names that transformers documents.
 _TEMPLATE_NAMES = ("default", "tool_use", "rag")
@@ -22,7 +21,7 @@ def find_tokenizer(repository: Repository | None, chat_template: str = "") -> To
     return Tokenizer.load(storage.local(folder), chat_template) if found else None
 
 
-def named_tokenizer(config: ConfigDict) -> Tokenizer:
+def named_tokenizer(config: TokenizerConfig) -> Tokenizer:
     """The one that `tokenizer.source` names. `config` is the `tokenizer` section."""
     if config.source.endswith(".model") and not (file := storage.path(config.source, "tokenizer.source")).is_dir():
         if not file.exists():
@@ -33,7 +32,7 @@ def named_tokenizer(config: ConfigDict) -> Tokenizer:
     return tokenizer
 
 
-def optional_tokenizer(config: ConfigDict, source: Source) -> Tokenizer | None:
+def optional_tokenizer(config: TokenizerConfig, source: ModelSource) -> Tokenizer | None:
     """The tokenizer that the config's `tokenizer` section asks for; None if it names none and the model has none."""
     if not config.source:
         return own_tokenizer(source, config.chat_template)
@@ -45,7 +44,7 @@ def optional_tokenizer(config: ConfigDict, source: Source) -> Tokenizer | None:
     return named.with_frames(own.frames) if own and own.frames else named
 
 
-def own_tokenizer(source: Source, chat_template: str = "") -> Tokenizer | None:
+def own_tokenizer(source: ModelSource, chat_template: str = "") -> Tokenizer | None:
     """Returns a source's tokenizer. An adapter without one has its base's, under any template of its own."""
     tokenizer = find_tokenizer(source.repository, chat_template)
     if tokenizer or source.adapter is None or source.repository is None:
@@ -54,7 +53,7 @@ def own_tokenizer(source: Source, chat_template: str = "") -> Tokenizer | None:
     return own_tokenizer(source.adapter.base, chat_template or (str(own_template) if own_template.is_file() else ""))
 
 
-def adapter_tokenizer(config: ConfigDict, source: Source) -> Tokenizer:
+def adapter_tokenizer(config: TokenizerConfig, source: ModelSource) -> Tokenizer:
     """Returns the tokenizer of an adapter in `serve.adapters`.
 
     The config's `tokenizer` section is written for the served model. It applies to an adapter too, unless that was
@@ -68,7 +67,7 @@ def adapter_tokenizer(config: ConfigDict, source: Source) -> Tokenizer:
     return open_tokenizer(config, source)
 
 
-def open_tokenizer(config: ConfigDict, source: Source) -> Tokenizer:
+def open_tokenizer(config: TokenizerConfig, source: ModelSource) -> Tokenizer:
     if (tokenizer := optional_tokenizer(config, source)) is None:
         raise UserError(f"{source.name} {NO_TOKENIZER} {SET_SOURCE}")
     return tokenizer

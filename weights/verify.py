@@ -19,7 +19,7 @@ from ..layers.context import make_context
 from ..layers.decoder import Decoder
 from ..layers.parameters import Params, abstract, bind
 from ..sharding import make_layout
-from .sources import Source, open_source
+from .sources import ModelSource, open_source
 
 TOKENS = 128
 TOLERANCE = 1e-4  # as a share of the largest logit, or of 1 if that is more
@@ -43,7 +43,7 @@ class Comparison:
         )
 
 
-def check_verifiable(source: Source, exports_hf: bool) -> None:
+def check_verifiable(source: ModelSource, exports_hf: bool) -> None:
     """Raises now, so that a long conversion does not end in a check that cannot be made."""
     if source.arch.vision_codes:
         raise UserError(f"--verify has nothing to compare with: transformers has no vision head, as {source.name} has.")
@@ -68,7 +68,11 @@ def check_verifiable(source: Source, exports_hf: bool) -> None:
 
 
 def verify(
-    source: Source, output: Path | None = None, dtype: str = "auto", length: int = TOKENS, tolerance: float = TOLERANCE
+    source: ModelSource,
+    output: Path | None = None,
+    dtype: str = "auto",
+    length: int = TOKENS,
+    tolerance: float = TOLERANCE,
 ) -> Comparison:
     """Compares `source` with `output`, which was made from it in `dtype`; without one, our reading of it with theirs.
 
@@ -88,9 +92,9 @@ def verify(
     return Comparison(float(np.abs(logits - expected).max()), allowed, rounding)
 
 
-def _our_logits(source: Source, tokens: np.ndarray, stored_as: str = "float32") -> np.ndarray:
+def _our_logits(source: ModelSource, tokens: np.ndarray, stored_as: str = "float32") -> np.ndarray:
     config = load_config(overrides={"model.dtype": "float32"})
-    model, layout = Decoder(source.arch), make_layout(config.mesh, jax.local_devices(backend="cpu")[:1])
+    model, layout = Decoder(source.arch), make_layout(config.mesh.to_dict(), jax.local_devices(backend="cpu")[:1])
     context = make_context(config.model, source.arch, layout)
     length = tokens.shape[1]
 

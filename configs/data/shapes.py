@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from meshlm.inputs.video_files import need_av, write_video
+from meshlm.video.files import need_av, write_video
 
 SIZE, FRAMES, FPS = 32, 6, 4.0
 COLOURS = {"red": (230, 40, 40), "green": (40, 200, 60), "blue": (60, 90, 250)}

@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from meshlm.configs.loading import load_config
+from meshlm.serving.engine.config import EngineConfig
 from meshlm.weights.sources import open_preset
 
 from .. import toy
@@ -104,7 +105,7 @@ def training(objective: str, sizes: Sizes, scratch: Path) -> Figures:
     import jax
 
     from meshlm.training.job import prepare
-    from meshlm.training.loop import train
+    from meshlm.training.run import train
 
     rows = sizes.rows(objective)
     (scratch / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -127,7 +128,7 @@ def training(objective: str, sizes: Sizes, scratch: Path) -> Figures:
     }
     job = prepare(load_config(overrides=settings), jax.local_devices()[:1])
     assert sizes is TOY or job.program.context.attention.kernel == "triton"
-    line = train(job).lines[-1]
+    line = train(job)[-1]
     return {"seconds": line["step_seconds"], "mfu": line["mfu"], "tflops": line["tflops_per_second"]}
 
 
@@ -135,16 +136,16 @@ def decode(sizes: Sizes, scratch: Path) -> Figures:
     """By batch size, the bytes a second that decoding has to read: the weights, and the cache at its mean length."""
     import jax
 
-    from meshlm.inputs.tokenizer import Tokenizer
-    from meshlm.serving.engine import Engine
-    from meshlm.serving.request import Sampling
-    from meshlm.training.chips import find_chip
+    from meshlm.chips import find_chip
+    from meshlm.inputs.tokenizer.tokenizer import Tokenizer
+    from meshlm.serving.engine.engine import Engine
+    from meshlm.serving.engine.request import Sampling
 
     source, device, count = open_preset(sizes.preset), jax.local_devices()[0], sizes.decoded
     config = load_config(
         overrides={"serve.max_length": 2 * count, "serve.max_sequences": 16, "serve.step_tokens": 16 * count}
     )
-    engine, arch = Engine(config, source, Tokenizer.load(scratch / "tokenizer"), [device]), source.arch
+    engine, arch = Engine(EngineConfig.of(config), source, Tokenizer.load(scratch / "tokenizer"), [device]), source.arch
     width = 4 if sizes is TOY else 2
     weights = width * sum(np.prod(spec.shape) for spec in source.specs.values())
     cache = width * 1.5 * count * arch.num_layers * 2 * arch.num_kv_heads * arch.head_dim

@@ -13,16 +13,16 @@ import datasets
 import torch
 import transformers
 import trl
-from ml_collections import ConfigDict
 
+from meshlm.configs.base import Config
 from meshlm.configs.loading import load_config
-from meshlm.training.reward_functions import exact_answer
+from meshlm.training.rl.reward_functions import exact_answer
 
 from .trl_settings import Recorder, trainer_arguments
 
 
 def train_with_trl(
-    config: ConfigDict,
+    config: Config,
     output: Path,
     rewards: Sequence[tuple[Callable[..., Any], float]],
     replay: Iterator[Any] | None = None,

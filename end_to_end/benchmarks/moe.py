@@ -2,7 +2,7 @@
 
 python -m end_to_end.benchmarks.moe
 
-All forms compute the same function, and take turns in one process. The ratio is to the fastest dense form.
+All weight_plan compute the same function, and take turns in one process. The ratio is to the fastest dense form.
 """
 
 import argparse
@@ -21,11 +21,11 @@ from meshlm.layers.architecture import Architecture, Experts
 from meshlm.layers.context import Context
 from meshlm.layers.moe import MoE
 from meshlm.layers.parameters import Params
-from meshlm.layers.weight import Use
+from meshlm.layers.weight import MatmulOptions
 from meshlm.runtime import compiler_options
 from meshlm.sharding import MESH_AXES, make_layout
 
-matmul = functools.partial(dense.matmul, use=Use(jnp.float32))
+matmul = functools.partial(dense.matmul, use=MatmulOptions(jnp.float32))
 Form = Callable[[Params, jax.Array], jax.Array]
 
 
@@ -86,15 +86,15 @@ def main() -> None:
     context = Context(layout, jnp.dtype("float32"), AttentionOptions("reference", 1.0), "none", 0)
     params = parameters.initialize(layer, parameters.abstract(layer, layout, jnp.float32), seed=0)
     x = jax.random.normal(jax.random.key(1), (1, options.tokens, options.hidden))
-    forms: dict[str, Form] = {
+    weight_plan: dict[str, Form] = {
         "sparse": lambda params, x: parameters.bind(layer, params)(x, context, context.use())[0],
         "dense, all at once": functools.partial(all_at_once, active=options.active),
         "dense, one by one": functools.partial(one_by_one, active=options.active),
     }
 
     jit = functools.partial(jax.jit, compiler_options=compiler_options(layout))
-    forward = {name: functools.partial(jit(form), params, x) for name, form in forms.items()}
-    backward = {name: functools.partial(jit(with_gradients(form)), params, x) for name, form in forms.items()}
+    forward = {name: functools.partial(jit(form), params, x) for name, form in weight_plan.items()}
+    backward = {name: functools.partial(jit(with_gradients(form)), params, x) for name, form in weight_plan.items()}
     for function in forward.values():
         np.testing.assert_allclose(function(), forward["sparse"](), rtol=1e-3, atol=1e-4)
     for title, functions in {"forward": forward, "forward and backward": backward}.items():

@@ -19,7 +19,7 @@ import jax
 
 from meshlm.configs.loading import load_config
 from meshlm.training.job import prepare
-from meshlm.training.watch import matmul_rate
+from meshlm.training.reporting.speed import matmul_rate
 
 from .. import toy
 from .measure import measure
@@ -45,8 +45,9 @@ def small_job(text: Path, folder: Path, steps: int) -> dict[str, Any]:
 def run_both(settings: dict[str, Any], folder: Path) -> tuple[Lines, Lines]:
     """Our metrics, and the Trainer's."""
     job = prepare(load_config(overrides=settings | {"run_dir": str(folder / "ours")}), jax.devices()[:1])
-    feed = job.feeds["data.train"]
-    rows = [feed.examples[number][0].tokens.tolist() for work in feed.steps(0, job.steps) for number in work.numbers]
+    loader = job.loaders["data.train"]
+    indices = [index for batch in loader.batches() for index in batch.example_indices]
+    rows = [loader.sampler.examples[index][0].tokens.tolist() for index in indices]
     if len(rows) < settings["train.steps"] * job.config.train.batch_size:
         raise SystemExit("The text is too short for one epoch to cover these steps.")
     (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))

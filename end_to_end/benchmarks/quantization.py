@@ -24,13 +24,14 @@ import numpy as np
 import psutil
 
 from meshlm.configs.loading import FORMATS, load_config
-from meshlm.layers.dense import Leading, matmul
-from meshlm.layers.quantized import LeadingQuantized
+from meshlm.layers.dense import LeftOperand, matmul
+from meshlm.layers.quantized import QuantizedLeftOperand
 from meshlm.layers.rounded import LARGEST
 from meshlm.layers.sparse import Sparse
-from meshlm.layers.weight import Use, is_weight
-from meshlm.serving.engine import load_engine
-from meshlm.serving.request import Sampling, complete
+from meshlm.layers.weight import MatmulOptions, is_weight
+from meshlm.serving.engine.config import EngineConfig
+from meshlm.serving.engine.engine import load_engine
+from meshlm.serving.engine.request import Sampling, complete
 
 from .measure import measure
 from .moe import median_seconds
@@ -40,9 +41,11 @@ WINDOW = 512
 
 
 def one_format(options: argparse.Namespace) -> dict[str, Any]:
-    engine: Any = load_engine(load_config(overrides={"model.source": options.model, "quant.weights": options.one}))
+    engine: Any = load_engine(
+        EngineConfig.of(load_config(overrides={"model.source": options.model, "quant.weights": options.one}))
+    )
     held = jax.tree.leaves((engine._runner._ends, [each[0] for each in engine._runner._groups]), is_leaf=is_weight)
-    quantized = [each for each in held if isinstance(each, LeadingQuantized)]
+    quantized = [each for each in held if isinstance(each, QuantizedLeftOperand)]
     memory = psutil.Process().memory_info()
     result = {
         "bytes": sum(each.nbytes for each in jax.tree.leaves(held)),
@@ -83,17 +86,19 @@ def sparse(options: argparse.Namespace) -> None:
     print("| Sparsity | BCOO, 1 row | BCSR, 1 row | BCOO, 16 rows | BCSR, 16 rows | Bytes |\n" + "|---" * 6 + "|")
     rng = np.random.default_rng(0)
     dense = rng.standard_normal((options.matrices, 2560, 960), np.float32)
-    products = jax.jit(lambda x, weights: [matmul(x, each, Use(jnp.float32)) for each in weights])
+    products = jax.jit(lambda x, weights: [matmul(x, each, MatmulOptions(jnp.float32)) for each in weights])
     for sparsity in (0.5, 0.8, 0.9, 0.95, 0.98, 0.99):
         pruned = np.where(rng.random(dense.shape, np.float32) < sparsity, 0, dense)
-        forms: Any = {kind: [Sparse.of(each, kind) for each in pruned] for kind in ("bcoo", "bcsr")}
-        forms = jax.device_put(forms | {"dense": [Leading(each) for each in pruned]})
+        weight_plan: Any = {kind: [Sparse.of(each, kind) for each in pruned] for kind in ("bcoo", "bcsr")}
+        weight_plan = jax.device_put(weight_plan | {"dense": [LeftOperand(each) for each in pruned]})
         cells = []
         for rows in (1, 16):
-            runs = {name: functools.partial(products, jnp.ones((rows, 960)), each) for name, each in forms.items()}
+            runs = {
+                name: functools.partial(products, jnp.ones((rows, 960)), each) for name, each in weight_plan.items()
+            }
             seconds = median_seconds(runs, 3)
             cells += [f"{seconds['dense'] / seconds[kind]:.2f}×" for kind in ("bcoo", "bcsr")]
-        share = sum(each.nbytes for each in jax.tree.leaves(forms["bcsr"])) / dense.nbytes
+        share = sum(each.nbytes for each in jax.tree.leaves(weight_plan["bcsr"])) / dense.nbytes
         print(f"| {sparsity:.0%} | {' | '.join(cells)} | {share:.2f} |", flush=True)
 
 

@@ -12,6 +12,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from meshlm.serving.engine.config import EngineConfig
+
 RESULT = "RESULT "  # begins the line of output that holds what the function returned
 # Takes prompts and an output length; gives the seconds to the first token, and decode tokens per second.
 Timer = Callable[[list[list[int]], int], tuple[float, float]]
@@ -35,10 +37,10 @@ def _decode(timer: Timer, batches: list[int], prompt: int, output: int, vocabula
 def warm_engine(model: str) -> Any:
     from meshlm import runtime
     from meshlm.configs.loading import load_config
-    from meshlm.serving.engine import load_engine
+    from meshlm.serving.engine.engine import load_engine
 
     runtime.cache_compilations()
-    engine = load_engine(load_config(overrides={"model.source": model, "model.dtype": "float32"}))
+    engine = load_engine(EngineConfig.of(load_config(overrides={"model.source": model, "model.dtype": "float32"})))
     engine.warm_up()
     return engine
 
@@ -52,7 +54,7 @@ def our_decode(model: str, **sizes: Any) -> dict[str, Any]:
 
 
 def engine_timer(engine: Any) -> Timer:
-    from meshlm.serving.request import Sampling
+    from meshlm.serving.engine.request import Sampling
 
     def timer(prompts: list[list[int]], length: int) -> tuple[float, float]:
         """Decoding is timed while the whole batch is at it: from the last prefill until the first request ends."""

@@ -2,7 +2,7 @@
 
 python -m end_to_end.benchmarks.streaming [--sizes=200,2000] [--tokenizer=SRC] [--steps=600] [--scratch=DIR]
 
-Each figure comes from a new process that prepares a job as train.py does, and takes steps from its feed without
+Each figure comes from a new process that prepares a job as train.py does, and takes steps from its loader without
 training on them. Sizes are in MB. The late position is reached by a jump, since tokenizing up to it takes long.
 """
 
@@ -38,14 +38,14 @@ def take_steps(file: str, tokenizer: str, steps: int, position: object) -> None:
     settings |= {"objective.name": "pretrain", "data.train": file, "data.max_length": str(LENGTH)}
     config = load_config(overrides=settings | {"data.stream_bytes": "1000000", "train.steps": "1000000"})
     began = time.perf_counter()
-    feed = prepare(config).feeds["data.train"]
-    feed.fingerprint()
+    loader = prepare(config).loaders["data.train"]
+    loader.sampler.fingerprint()
     tokens, rows, times = 0, 0, []
-    with contextlib.closing(feed.steps(0, steps, position)) as works:
-        for work in works:
-            tokens, rows = tokens + work.tokens, rows + len(work.numbers)
+    with contextlib.closing(loader.batches(0, steps, position)) as batches:
+        for batch in batches:
+            tokens, rows = tokens + sum(batch.lengths), rows + len(batch.example_indices)
             times.append(time.perf_counter() - began)
-    figures = {"first_step_seconds": times[0], "tokens_per_second": tokens / times[-1], "position": work.position}
+    figures = {"first_step_seconds": times[0], "tokens_per_second": tokens / times[-1], "position": batch.data_position}
     print("RESULT", json.dumps(figures | {"rows_full": tokens / (rows * LENGTH)}))
 
 

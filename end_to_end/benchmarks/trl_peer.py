@@ -13,14 +13,14 @@ import peft
 import torch
 import transformers
 import trl
-from ml_collections import ConfigDict
 
+from meshlm.configs.base import Config
 from meshlm.configs.loading import load_config
 
 from .trl_settings import Recorder, trainer_arguments
 
 
-def train_with_trl(config: ConfigDict, output: Path) -> tuple[list[dict[str, float]], Any]:
+def train_with_trl(config: Config, output: Path) -> tuple[list[dict[str, float]], Any]:
     """The metrics of each step, and the trained model. `data.train` is JSON Lines in one of TRL's own forms.
 
     With `lora.rank`, `model.source` may be a PEFT folder.

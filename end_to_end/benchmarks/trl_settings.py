@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from ml_collections import ConfigDict
+
+from meshlm.configs.base import Config
 
 
 class Recorder(transformers.TrainerCallback):
@@ -22,7 +23,7 @@ class Recorder(transformers.TrainerCallback):
             self.since = now
 
 
-def trainer_arguments(config: ConfigDict, output: Path) -> dict[str, Any]:
+def trainer_arguments(config: Config, output: Path) -> dict[str, Any]:
     optimizer = config.optimizer
     schedule = "constant_with_warmup" if optimizer.schedule == "constant" else optimizer.schedule
     return dict(

@@ -6,17 +6,18 @@ is averaged over the step's trained tokens. D is KL(t, s), KL(s, t) or the Jense
 not multiplied by the squared temperature. On-policy, the tokens are the student's own samples (arXiv 2306.13649).
 """
 
-from ml_collections import ConfigDict
-
+from ...configs.base import Config
 from ...errors import UserError
 from ...layers.divergence import jensen_shannon, kl
-from ..objective import Mean, Means, Objective, PerTarget, Readout, Scores, choose_loss
+from ..forward import ModelOutput, PerTarget
+from ..means import Mean, Means
+from ..objective import Objective, Scores, StepOptions, choose_loss, weigh_tokens_equally
 
 _KEYS = ("loss", "teacher", "teacher_preset", "teacher_dtype", "teacher_quant", "temperature", "alpha", "on_policy")
 
 
-def build(config: ConfigDict) -> Objective:
-    kind, settings = choose_loss(config, "forward_kl", "reverse_kl", "jsd"), config.objective
+def build(config: Config) -> Objective:
+    kind, settings = choose_loss(config.objective, "forward_kl", "reverse_kl", "jsd"), config.objective
     alpha, temperature = settings.alpha, settings.temperature
     if not settings.teacher:
         raise UserError("objective.name=distill needs objective.teacher: a hub id or a folder.")
@@ -25,7 +26,7 @@ def build(config: ConfigDict) -> Objective:
     if settings.on_policy and alpha < 1:
         raise UserError("objective.on_policy needs objective.alpha=1: the student's own tokens are no labels.")
 
-    def read(policy: Readout, teacher: Readout | None) -> PerTarget:
+    def read(policy: ModelOutput, teacher: ModelOutput | None) -> PerTarget:
         assert teacher is not None
         sides = [(each.head(temperature), each.hidden) for each in (teacher, policy)]
         p, q = sides[::-1] if kind == "reverse_kl" else sides
@@ -42,9 +43,8 @@ def build(config: ConfigDict) -> Objective:
         compute,
         uses_reference=True,
         reference_key="teacher",
-        parts=lambda scores: scores.length,
-        shown=("divergence",) if alpha < 1 else (),
         keys=_KEYS,
         read=read,
         group=int(settings.on_policy),
+        step=StepOptions(sequence_weights=weigh_tokens_equally, progress_metrics=("divergence",) if alpha < 1 else ()),
     )

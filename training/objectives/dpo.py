@@ -9,14 +9,15 @@ With r = log π(answer) − log π_ref(answer) and h = r_chosen − r_rejected, 
 
 import jax
 import jax.numpy as jnp
-from ml_collections import ConfigDict
 
+from ...configs.base import Config
 from ...errors import UserError
-from ..objective import Means, Objective, Scores, choose_loss, mean_over
+from ..means import Means, mean_over
+from ..objective import Objective, Scores, StepOptions, choose_loss
 
 
-def build(config: ConfigDict) -> Objective:
-    kind = choose_loss(config, "sigmoid", "ipo", "hinge")
+def build(config: Config) -> Objective:
+    kind = choose_loss(config.objective, "sigmoid", "ipo", "hinge")
     beta, smoothing = config.objective.beta, config.objective.label_smoothing
     if not beta:
         raise UserError("objective.beta is 0.0; it must be above 0 in DPO.")
@@ -48,5 +49,10 @@ def build(config: ConfigDict) -> Objective:
         }
         return {name: mean_over(scores.present, value) for name, value in values.items()}
 
-    keys = ("loss", "beta", "label_smoothing", "reference", "precompute_reference")
-    return Objective(compute, sequences=2, uses_reference=True, shown=("reward_accuracy",), keys=keys)
+    return Objective(
+        compute,
+        sequences=2,
+        uses_reference=True,
+        keys=("loss", "beta", "label_smoothing", "reference", "precompute_reference"),
+        step=StepOptions(progress_metrics=("reward_accuracy",)),
+    )

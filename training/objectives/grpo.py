@@ -19,11 +19,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from ml_collections import ConfigDict
 
+from ...configs.base import Config
 from ...errors import UserError, check_choice
 from ...inputs.examples import Example
-from ..objective import Mean, Means, Objective, PerTarget, Readout, Scores, choose_loss
+from ..forward import ModelOutput, PerTarget
+from ..means import Mean, Means
+from ..objective import Objective, Scores, StepOptions, choose_loss
 
 _KEYS = ("loss", "beta", "rewards", "group_size", "clip_low", "clip_high", "updates", "scale_rewards", "mask_truncated")
 _LARGEST_LOG_RATIO = 20.0  # so that no drift overflows
@@ -38,8 +40,8 @@ def advantages(rewards: np.ndarray, scale: str) -> np.ndarray:
     return centred.filled(0)
 
 
-def build(config: ConfigDict) -> Objective:
-    kind, settings = choose_loss(config, "dapo", "grpo", "dr_grpo"), config.objective
+def build(config: Config) -> Objective:
+    kind, settings = choose_loss(config.objective, "dapo", "grpo", "dr_grpo"), config.objective
     beta, temperature, scale = settings.beta, config.sampling.temperature, settings.scale_rewards
     check_choice("objective.scale_rewards", scale, ("auto", "group", "batch", "none"))
     scale = scale if scale != "auto" else "none" if kind == "dr_grpo" else "group"
@@ -60,10 +62,12 @@ def build(config: ConfigDict) -> Objective:
         ]
         return examples, {"advantage": advantages(rewards, scale).ravel()}
 
-    def read(policy: Readout, reference: Readout | None) -> PerTarget:
+    def read(policy: ModelOutput, reference: ModelOutput | None) -> PerTarget:
         log_prob, advantage = policy.scores((), temperature)["log_prob"], policy.given("advantage")
-        before = jax.lax.stop_gradient(log_prob) if policy.batch.before is None else policy.batch.before
-        ratio = jnp.exp(jnp.minimum(log_prob - before, _LARGEST_LOG_RATIO))
+        old_log_prob = (
+            jax.lax.stop_gradient(log_prob) if policy.batch.old_log_prob is None else policy.batch.old_log_prob
+        )
+        ratio = jnp.exp(jnp.minimum(log_prob - old_log_prob, _LARGEST_LOG_RATIO))
         free, bound = ratio * advantage, jnp.clip(ratio, 1 - settings.clip_low, 1 + settings.clip_high) * advantage
         clipped = bound < free
         values = {
@@ -77,25 +81,27 @@ def build(config: ConfigDict) -> Objective:
         kl = ratio * (jnp.expm1(gap) - gap)
         return values | {"loss": values["loss"] + beta * kl, "kl": kl}
 
-    def parts(scores: Scores) -> jax.Array:
+    def sequence_weights(scores: Scores) -> jax.Array:
         each = (config.sampling.max_tokens or config.data.max_length) if kind == "dr_grpo" else 1
         return scores.length if kind == "dapo" else each * scores.present[:, None]
 
     def compute(scores: Scores) -> Means:
         loss = scores.sums["loss"] / (jnp.maximum(scores.length, 1) if kind == "grpo" else 1)
         per_token = {name: Mean(each.sum(), scores.length.sum()) for name, each in scores.sums.items()}
-        return per_token | {"loss": Mean(loss.sum(), parts(scores).sum())}
+        return per_token | {"loss": Mean(loss.sum(), sequence_weights(scores).sum())}
 
     return Objective(
         compute,
         uses_reference=beta > 0,
-        parts=parts,
-        shown=("reward", "completion_length"),
         keys=_KEYS + ("reference",) * (beta > 0),
         read=read,
         prepare=prepare,
         given=("advantage",),
         group=settings.group_size,
-        updates=settings.updates,
         rewarded=True,
+        step=StepOptions(
+            sequence_weights=sequence_weights,
+            updates=settings.updates,
+            progress_metrics=("reward", "completion_length"),
+        ),
     )

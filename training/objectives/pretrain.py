@@ -2,11 +2,10 @@
 
 import dataclasses
 
-from ml_collections import ConfigDict
-
-from ..objective import Objective
+from ...configs.base import Config
+from ..objective import DataOptions, Objective
 from . import sft
 
 
-def build(config: ConfigDict) -> Objective:
-    return dataclasses.replace(sft.build(config), joins_documents=True)
+def build(config: Config) -> Objective:
+    return dataclasses.replace(sft.build(config), data=DataOptions(joins_documents=True))

@@ -8,21 +8,23 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-from ml_collections import ConfigDict
 
+from ...configs.base import Config
 from ...errors import UserError
 from ...inputs.examples import Example, Origin, at_end
-from ..objective import Means, Objective, PerTarget, Readout, Scores, mean_over
+from ..forward import ModelOutput, PerTarget
+from ..means import Means, mean_over
+from ..objective import DataOptions, ModelOptions, Objective, Scores, StepOptions
 
 
-def build(config: ConfigDict) -> Objective:
+def build(config: Config) -> Objective:
     margin, centering = config.objective.margin, config.objective.centering
 
     def prepare(examples: list[Example]) -> tuple[list[Example], Mapping[str, Any]]:
         margins = [margin + _margin(chosen.origin) for chosen, _ in examples]
         return [tuple(at_end(each.tokens) for each in pair) for pair in examples], {"margin": margins}
 
-    def read(policy: Readout, _: Readout | None) -> PerTarget:
+    def read(policy: ModelOutput, _: ModelOutput | None) -> PerTarget:
         return {"reward": policy.at_targets(policy.model.reward(policy.hidden))}
 
     def compute(scores: Scores) -> Means:
@@ -40,14 +42,13 @@ def build(config: ConfigDict) -> Objective:
     return Objective(
         compute,
         sequences=2,
-        shown=("reward_accuracy",),
         keys=("margin", "centering"),
         read=read,
         prepare=prepare,
         given=("margin",),
-        origins=True,
-        trains_scores=True,
-        model_fields=lambda source, _: source.family.reward_fields,
+        data=DataOptions(keeps_origins=True),
+        model=ModelOptions(config_fields=lambda source, _: source.family.reward_fields, trains_reward_head=True),
+        step=StepOptions(progress_metrics=("reward_accuracy",)),
     )
 
 

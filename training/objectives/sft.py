@@ -5,24 +5,34 @@
 and the step's loss is the mean over all its trained tokens.
 """
 
-from ml_collections import ConfigDict
+from ...configs.base import Config
+from ..forward import ModelOutput, PerTarget
+from ..means import Mean, Means
+from ..objective import Objective, Scores, StepOptions, weigh_tokens_equally
 
-from ..objective import Mean, Means, Objective, Scores
 
-
-def build(config: ConfigDict) -> Objective:
+def build(config: Config) -> Objective:
     smoothing, z_loss = config.objective.label_smoothing, config.objective.z_loss
 
+    # The head computes these for each target only if they are asked for.
+    wanted = {"mean_log_prob": smoothing, "z": z_loss, "correct": not config.log.lean}
+
+    def read(policy: ModelOutput, _: ModelOutput | None) -> PerTarget:
+        return policy.scores([name for name, is_wanted in wanted.items() if is_wanted])
+
     def compute(scores: Scores) -> Means:
-        count, surprise = scores.length.sum(), -scores.log_prob.sum()
-        loss = surprise
+        count, nll = scores.length.sum(), -scores.log_prob.sum()
+        loss = nll
         if smoothing:
-            loss = (1 - smoothing) * surprise - smoothing * scores.sums["mean_log_prob"].sum()
+            loss = (1 - smoothing) * nll - smoothing * scores.sums["mean_log_prob"].sum()
         if z_loss:
             loss += z_loss * scores.sums["z"].sum()
-        means = {"loss": Mean(loss, count), "perplexity": Mean(surprise, count)}
+        means = {"loss": Mean(loss, count), "perplexity": Mean(nll, count)}
         return means | ({"accuracy": Mean(scores.sums["correct"].sum(), count)} if "correct" in scores.sums else {})
 
-    sums = ("mean_log_prob",) * bool(smoothing) + ("z",) * bool(z_loss)
-    keys = ("label_smoothing", "z_loss")
-    return Objective(compute, parts=lambda scores: scores.length, sums=sums, optional_sums=("correct",), keys=keys)
+    return Objective(
+        compute,
+        keys=("label_smoothing", "z_loss"),
+        read=read,
+        step=StepOptions(sequence_weights=weigh_tokens_equally),
+    )

@@ -11,19 +11,21 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from ml_collections import ConfigDict
 
+from ...configs.base import Config, DataConfig, VideoConfig
 from ...errors import UserError
-from ...inputs.clips import Vocabulary, encode_row, fit_frames
 from ...inputs.examples import Example
-from ...inputs.records import Record
-from ...inputs.tokenizer import Tokenizer
+from ...inputs.readers.records import Record
+from ...inputs.tokenizer.tokenizer import Tokenizer
 from ...layers.architecture import Architecture
-from ...weights.sources import Source
-from ..objective import Mean, Means, Objective, PerTarget, Readout, Scores
+from ...video.clips import Vocabulary, encode_row, fit_frames
+from ...weights.sources import ModelSource
+from ..forward import ModelOutput, PerTarget
+from ..means import Mean, Means
+from ..objective import DataOptions, ModelOptions, Objective, Scores, StepOptions, weigh_tokens_equally
 
 
-def build(config: ConfigDict) -> Objective:
+def build(config: Config) -> Objective:
     video, more = config.video, () if config.log.lean else ("correct",)
     _check(video)
     weights = {"text": video.text_weight, "vision": video.vision_weight}
@@ -33,15 +35,17 @@ def build(config: ConfigDict) -> Objective:
         nonlocal first_code
         first_code = arch.vocab_size
         vocabulary = Vocabulary(tokenizer, first_code, arch.vision_codes - 2, arch.frame_codes)
-        return functools.partial(encode_row, vocabulary=vocabulary, config=config, trains=trains)
+        return functools.partial(
+            encode_row, vocabulary=vocabulary, video=video, columns=config.data.columns, seed=config.seed, trains=trains
+        )
 
     def prepare(examples: list[Example]) -> tuple[list[Example], Mapping[str, Any]]:
         """The step divides by all its tokens, so a token weighs its kind's weight over its kind's share."""
         is_code = np.concatenate([each.tokens[each.trained] for (each,) in examples]) >= first_code
         counts = {"text": np.count_nonzero(~is_code), "vision": np.count_nonzero(is_code)}
-        return examples, {kind: weights[kind] * len(is_code) / max(count, 1) for kind, count in counts.items()}
+        return examples, {kind: weights[kind] * len(is_code) / max(int(count), 1) for kind, count in counts.items()}
 
-    def read(policy: Readout, _: Readout | None) -> PerTarget:
+    def read(policy: ModelOutput, _: ModelOutput | None) -> PerTarget:
         rows, model, values = policy.batch.rows, policy.model, PerTarget()
         code = rows.target_token - model.arch.vocab_size
         for kind, head, own, token in (
@@ -63,18 +67,17 @@ def build(config: ConfigDict) -> Objective:
 
     return Objective(
         compute,
-        parts=lambda scores: scores.length,
-        shown=("text_loss", "vision_loss"),
         read=read,
         prepare=prepare,
         given=tuple(weights),
-        fit_tokenizer=functools.partial(_with_frames, config),
-        model_fields=functools.partial(_model_fields, video),
         encoder=encoder,
+        data=DataOptions(fit_tokenizer=functools.partial(_with_frames, video, config.data, config.seed)),
+        model=ModelOptions(config_fields=functools.partial(_model_fields, video)),
+        step=StepOptions(sequence_weights=weigh_tokens_equally, progress_metrics=("text_loss", "vision_loss")),
     )
 
 
-def _check(video: ConfigDict) -> None:
+def _check(video: VideoConfig) -> None:
     if video.size % video.patch:
         raise UserError(f"video.size is {video.size}; it must be a multiple of video.patch, which is {video.patch}.")
     if video.caption_dropout + video.caption_last > 1:
@@ -83,18 +86,18 @@ def _check(video: ConfigDict) -> None:
         raise UserError("video.text_weight and video.vision_weight are both 0, so nothing would be learned.")
 
 
-def _with_frames(config: ConfigDict, tokenizer: Tokenizer) -> Tokenizer:
+def _with_frames(video: VideoConfig, data: DataConfig, seed: int, tokenizer: Tokenizer) -> Tokenizer:
     """A model that has learned video keeps its frame tokenizer: to it, another's codes would mean nothing."""
-    video, frames = config.video, tokenizer.frames
+    frames = tokenizer.frames
     if frames is None:
-        return tokenizer if video.frame_codes else tokenizer.with_frames(fit_frames(config))
+        return tokenizer if video.frame_codes else tokenizer.with_frames(fit_frames(video, data, seed))
     for key, value in {"frame_codes": 0, "size": frames.size, "patch": frames.patch, "fps": frames.fps}.items():
-        if video[key] != value:
-            raise UserError(f"video.{key} is {video[key]}, but the model's own frame tokenizer needs {value}.")
+        if getattr(video, key) != value:
+            raise UserError(f"video.{key} is {getattr(video, key)}, but the model's own frame tokenizer needs {value}.")
     return tokenizer
 
 
-def _model_fields(video: ConfigDict, source: Source, tokenizer: Tokenizer | None) -> dict[str, int]:
+def _model_fields(video: VideoConfig, source: ModelSource, tokenizer: Tokenizer | None) -> dict[str, int]:
     arch, codes, frame_codes = source.arch, video.codes, video.frame_codes or (video.size // video.patch) ** 2
     if tokenizer and tokenizer.frames:
         codes = len(tokenizer.frames.codebook)

@@ -1,0 +1,30 @@
+"""The sections of the config that an engine reads."""
+
+import dataclasses
+from typing import Self
+
+from ...configs.base import (
+    Config,
+    MeshConfig,
+    ModelConfig,
+    PruneConfig,
+    QuantConfig,
+    SamplingConfig,
+    ServeConfig,
+    TokenizerConfig,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class EngineConfig:
+    model: ModelConfig
+    tokenizer: TokenizerConfig
+    quant: QuantConfig
+    prune: PruneConfig
+    sampling: SamplingConfig
+    serve: ServeConfig
+    mesh: MeshConfig
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        return cls(**{field.name: getattr(config, field.name) for field in dataclasses.fields(cls)})

@@ -1,0 +1,208 @@
+"""Opens a job's training and held-out data, and builds a loader for each."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+from collections.abc import Callable, Iterator
+
+from ..configs.base import Config, DataConfig
+from ..configs.loading import plain
+from ..errors import UserError
+from ..inputs.encoding import EncodeOptions, describe, make_corpus
+from ..inputs.examples import Edit, Example, completed
+from ..inputs.sources import DataSource, find_sources, has_eval
+from ..inputs.streams import Loaded, Mixture, Stream
+from ..inputs.tokenizer.tokenizer import Tokenizer
+from .batches import Collator, check_token_ids, sequence_lengths
+from .data_loader import BatchSampler, DataLoader
+from .objective import Objective
+from .program import Program
+from .rl.rewards import reward_columns
+from .saving.data_record import DataRecord
+from .schedules import needs_last_step
+
+log = logging.getLogger(__name__)
+# The padded shapes are fitted to this many steps at most, and for a stream to about this many tokens.
+SAMPLED_STEPS = 64
+SAMPLED_TOKENS = 2**18
+
+
+def make_loaders(
+    config: Config,
+    tokenizer: Tokenizer,
+    program: Program,
+    record: DataRecord,
+    count_examples: Callable[[Stream], int] | None = None,
+) -> dict[str, DataLoader]:
+    """Returns the loaders of "data.train" and "data.eval", as far as the job has them.
+
+    `count_examples` returns the number of examples in an epoch of a stream; by default the `record` counts them. It is
+    called only if the schedule or a fraction of an epoch needs that number. Otherwise a stream runs until it ends.
+    """
+    data, train, objective = config.data, config.train, program.objective
+    options = encode_options(config, objective, record.date)
+
+    loaders = {}
+    if not config.eval.only:
+        if data.edit and program.precomputes_reference:
+            raise UserError("data.edit changes the examples, which objective.precompute_reference scores only once.")
+        mixture = open_mixture(data, "train", options, tokenizer, program, record, seed=config.seed)
+        if not train.steps and (train.epochs % 1 or needs_last_step(config.optimizer)):
+            mixture = mixture.with_sizes(count_examples or record.count_examples)
+        epochs = math.inf if train.steps else train.epochs
+        sampler = BatchSampler(mixture, train.batch_size, epochs=epochs, max_steps=train.steps, seed=config.seed)
+        loaders["data.train"] = _make_loader(
+            "data.train",
+            sampler,
+            program,
+            options.answer_tokens,
+            shape_count=train.shapes,
+            seed=config.seed,
+            edit=data.edit,
+        )
+    if has_eval(data):
+        mixture = open_mixture(data, "eval", options, tokenizer, program, record, seed=config.seed)
+        sampler = BatchSampler(
+            mixture, config.eval.batch_size or train.batch_size, epochs=1, max_steps=config.eval.steps
+        )
+        loaders["data.eval"] = _make_loader("data.eval", sampler, program, options.answer_tokens, shape_count=1)
+    return loaders
+
+
+def encode_options(config: Config, objective: Objective, date: str) -> EncodeOptions:
+    """Returns how rows become examples. `date` is the day that the chat template takes for today."""
+    data = config.data
+    return EncodeOptions(
+        paired=objective.sequences == 2,
+        max_length=data.max_length,
+        train_on=data.train_on,
+        chat_template=data.chat_template,
+        joined=objective.data.joins_documents,
+        keep=data.keep,
+        origins=objective.data.keeps_origins,
+        answer_tokens=(config.sampling.max_tokens or data.max_length) if objective.group else 0,
+        tokenize=data.tokenize or None,
+        scored=objective.model.trains_reward_head,
+        ignored=tuple(data.ignore_columns.split(",")),
+        for_rewards=reward_columns(config.objective.rewards) if objective.rewarded else (),
+        template_kwargs=plain(data.chat_template_kwargs),
+        date=date,
+    )
+
+
+def open_mixture(
+    data: DataConfig,
+    part: str,
+    options: EncodeOptions,
+    tokenizer: Tokenizer,
+    program: Program,
+    record: DataRecord,
+    seed: int,
+) -> Mixture:
+    """Opens the sources of `part`, "train" or "eval", and logs what they hold. Small ones are loaded whole."""
+    sources = [record.pin(source) for source in find_sources(data, part)]
+    if data.eval_share:
+        sources = _nonempty_after_split(sources)
+    if make_encoder := program.objective.encoder:
+        encoder = make_encoder(tokenizer, program.policy.model.arch, part == "train")
+        options = dataclasses.replace(options, encoder=encoder)
+
+    members: list[Loaded | Stream] = []
+    for index, source in enumerate(sources):
+        options = dataclasses.replace(options, columns=source.columns, keeps_rows=record.is_first_version(source.key))
+        shuffle_seed = (seed, index) if data.shuffle and part == "train" else None
+        records = source.load(data.stream_bytes)  # None if the source is too large to load
+        if program.precomputes_reference:
+            _check_precomputable(source, is_mixed=len(sources) > 1, is_streamed=records is None)
+        if records is None:
+            stream = Stream(source, tokenizer, options, shuffle_seed, data.shuffle_tokens)
+            corpus, title = stream.head(), f"{source.key} is streamed. At its start"
+            members.append(stream)
+        else:
+            corpus, title = make_corpus(source, records, tokenizer, options), source.key
+            members.append(Loaded(source, corpus, shuffle_seed))
+        check_token_ids(source.key, corpus.examples, program.vocab_size)
+        summary = describe(corpus, tokenizer)
+        log.info("%s: %s", title, summary if part == "train" else summary.partition("\n")[0])
+    return Mixture(members, uses_all=part == "eval")
+
+
+def _make_loader(
+    key: str,
+    sampler: BatchSampler,
+    program: Program,
+    answer_tokens: int,
+    shape_count: int,
+    seed: int = 0,
+    edit: Edit | None = None,
+) -> DataLoader:
+    """Packs the first steps on trial, fits the padded shapes to them, and returns a loader that pads to those."""
+    objective, group_size = program.objective, program.objective.group or 1
+    batch_format = dataclasses.replace(program.batch_format, batch_size=sampler.batch_size * group_size)
+    needs = []
+    for step, examples in enumerate(_first_steps(sampler)):
+        if objective.group:
+            examples = _with_dummy_completions(examples, step, group_size, answer_tokens, batch_format.max_length)
+        needs += [packed.need for packed in batch_format.packer.pack(objective.prepare(examples)[0], group_size)]
+    collator = Collator(
+        format=batch_format,
+        shapes=batch_format.fit_shapes(needs, shape_count),
+        prepare=objective.prepare,
+        vocab_size=program.vocab_size,
+        group_size=group_size,
+        seed=seed,
+        edit=edit,
+    )
+    return DataLoader(key, sampler, collator, gives_prompts=bool(objective.group))
+
+
+def _first_steps(sampler: BatchSampler) -> Iterator[list[Example]]:
+    """Yields the examples of the first steps. Streams are not shuffled, so that no shuffle buffer has to be filled."""
+    stop, tokens = min(sampler.steps or SAMPLED_STEPS, SAMPLED_STEPS), 0
+    with contextlib.closing(sampler.sample(stop=stop, shuffle_streams=False)) as samples:
+        for _, examples in samples:
+            yield examples
+            tokens += sum(sequence_lengths(examples))
+            if tokens > SAMPLED_TOKENS and not sampler.order:
+                return
+
+
+def _with_dummy_completions(
+    prompts: list[Example], step: int, group_size: int, answer_tokens: int, max_length: int
+) -> list[Example]:
+    """Returns the prompts with placeholder completions, whose length varies from step to step as real ones' does."""
+    share = (1, 1, 0.75, 0.5)[step % 4]
+    return [
+        completed(prompt, [member] * math.ceil(share * min(answer_tokens, max_length + 1 - len(prompt.tokens))))
+        for (prompt,) in prompts
+        for member in range(group_size)
+    ]
+
+
+def _check_precomputable(source: DataSource, is_mixed: bool, is_streamed: bool) -> None:
+    rule = "objective.precompute_reference keeps a score for every example of one loaded source"
+    if is_mixed:
+        raise UserError(f"{rule}, but {source.key} is part of a mixture. Turn it off.")
+    if is_streamed:
+        raise UserError(
+            f"{rule}, but {source.key} is larger than data.stream_bytes, and so streamed. Turn it off, or raise"
+            " data.stream_bytes."
+        )
+
+
+def _nonempty_after_split(sources: list[DataSource]) -> list[DataSource]:
+    """Refuses a data.eval_share that leaves no rows on one side.
+
+    A small source in a mixture may have no held-out rows, as long as another has some. It is then left out.
+    """
+    empty = [source for source in sources if next(source.records(), None) is None]
+    if sources[0].held_out and len(empty) < len(sources):
+        return [source for source in sources if source not in empty]
+    for source in empty:
+        if next(dataclasses.replace(source, eval_share=0).records(), None):  # else the source itself is empty
+            raise UserError(
+                f"data.eval_share={source.eval_share} holds out {'none' if source.held_out else 'all'} of the rows of"
+                f" {source.source}. Change the share, or give data.eval. Without data.separator, a text file is a row."
+            )
+    return sources

@@ -1,0 +1,67 @@
+"""What a run records of its reward models, so that a resume is judged by the same ones.
+
+Unlike the model and the reference, they are not copied into the run folder, and every start reads them again.
+"""
+
+import dataclasses
+from typing import Any
+
+from ...weights import file_fingerprints
+from ...weights.reward_input import REWARD_INPUT
+from ...weights.sources import ModelSource, open_source
+
+Pin = dict[str, Any]  # the name in the config, `ModelSource.identity`, the commits of what is on the hub, and a mark
+_SETTINGS = ("config.json", "adapter_config.json", REWARD_INPUT)
+
+
+def open_pinned(key: str, name: str, pin: Pin | None) -> ModelSource:
+    """Opens a reward model. One on the hub is opened at the commit that its name stood for when it was pinned."""
+    if pin and pin["name"] == name and pin["commits"][0]:
+        return dataclasses.replace(open_source(pin["identity"], key), name=name)
+    return open_source(name, key)
+
+
+def make_pin(source: ModelSource, earlier: Pin | None = None) -> Pin:
+    """Returns the record of a reward model. Files that `earlier` has seen and that are untouched are not read."""
+    mark = file_fingerprints.mark(files_of(source), earlier["mark"] if earlier else None)
+    return {"name": source.name, "identity": source.identity, "commits": _commits(source), "mark": mark}
+
+
+def difference(key: str, source: ModelSource, pin: Pin) -> str:
+    """Returns how the reward model differs from the pinned one, or "" if it is the same, wherever it is now."""
+    if _commits(source) == pin["commits"] and file_fingerprints.is_unchanged(files_of(source), pin["mark"]):
+        return ""
+    if source.identity == pin["identity"]:
+        return f"the files of the reward model {source.name} ({key}) have changed"
+    return f"the reward model of {key} was {pin['identity']} and is now {source.identity}"
+
+
+def version(source: ModelSource) -> list[Any]:
+    """Returns what hosts must agree on: a run's step, and the commits."""
+    return [source.step, *_commits(source)]
+
+
+def files_of(source: ModelSource) -> file_fingerprints.Files:
+    """Returns the files that decide the scores: weights, tokenizer and settings, and those of an adapter's base."""
+    files = dict(source.files)
+    if (repository := source.repository) and source.ours:  # its own config.json is written anew when a run goes on
+        for folder, patterns in (("tokenizer", file_fingerprints.TOKENIZER_FILES), ("model", _SETTINGS)):
+            found = file_fingerprints.matching_files(repository.folder / folder, patterns)
+            files |= {f"{folder}/{name}": file for name, file in found.items()}
+        files |= file_fingerprints.matching_files(repository.folder, [REWARD_INPUT])
+    elif repository and not repository.remote:
+        files |= file_fingerprints.matching_files(repository.bucket or repository.folder, _SETTINGS)
+    if source.adapter:
+        files |= {f"base/{name}": file for name, file in files_of(source.adapter.base).items()}
+    return files
+
+
+def without_sources(rewards: list[Any]) -> list[Any]:
+    """Returns `objective.rewards` with one word in place of each reward model's source."""
+    return [each | {"model": "MODEL"} if isinstance(each, dict) and each.get("model") else each for each in rewards]
+
+
+def _commits(source: ModelSource) -> list[str | None]:
+    """Returns the commit of the source and of any base, with None for one that is not on the hub."""
+    own = source.repository.folder.name if source.repository and source.repository.remote else None
+    return [own, *(_commits(source.adapter.base) if source.adapter else [])]
