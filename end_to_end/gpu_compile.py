@@ -164,7 +164,7 @@ def lower_steps(architecture: str = "sm_90") -> dict[str, int]:
         return function.trace(*arguments).lower(lowering_platforms=("cuda" if "sm" in architecture else "rocm",))
 
     config, source = load_config("llama8b_dpo"), open_preset("llama3.1-8b")
-    program = build_program(config, layout(config.mesh), Models(make_objective(config), source, source))
+    program = build_program(config, layout(config.mesh.to_dict()), Models(make_objective(config), source, source))
     batch = program.batch_format.abstract_microbatch()
     lowered = {
         "accumulate": lower(program.accumulate, *program.accumulate_arguments(batch)),

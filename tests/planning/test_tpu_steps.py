@@ -60,7 +60,7 @@ def test_a_training_step_is_lowered_with_its_kernels(recipe, others):
     """Megablox's is the one named `kernel`."""
     config = load_config(recipe)
     models = models_for(config.objective, make_objective(config), open_preset(config.model.preset), None)
-    program = build_program(config, stand_in(config.mesh), models)
+    program = build_program(config, stand_in(config.mesh.to_dict()), models)
     batch = program.batch_format.abstract_microbatch()
     lowered = lower(program.accumulate, *program.accumulate_arguments(batch))
     assert kernels(lowered) == {"flash_forward", "flash_dq", "flash_dkv", *others}
