@@ -10,6 +10,7 @@ A "pattern" is a comma-separated list of regular expressions. It may use our nam
 """
 
 import dataclasses
+import keyword
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -497,8 +498,11 @@ def add_key(config: ConfigDict, key: str, default: bool | int | float | str | li
     and a run records it and refuses to resume with another value.
     """
     section, _, name = key.partition(".")
-    if not isinstance(config.get(section), ConfigDict) or not name.isidentifier() or name.startswith("_"):
-        raise UserError(f"add_key: {key!r} must be a section's name and a new name, such as objective.gamma.")
+    is_a_name = name.isidentifier() and not name.startswith("_") and not keyword.iskeyword(name)
+    if not isinstance(config.get(section), ConfigDict) or not is_a_name:
+        raise UserError(
+            f"add_key: {key!r} must be a section and a new name that Python allows, such as objective.gamma."
+        )
     if key not in config.added_keys and hasattr(config[section], name):
         raise UserError(f"add_key: the name {key} is taken. To change a key that exists, assign to it.")
     if not isinstance(default, bool | int | float | str | list):

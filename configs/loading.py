@@ -284,7 +284,7 @@ def _check_known(key: str, known: Mapping[str, Any]) -> None:
         name = key.rpartition(".")[2]
         same_name = [other for other in known if other.rpartition(".")[2] == {"lr": "learning_rate"}.get(name, name)]
         hint = f" Did you mean {' or '.join(same_name)}?" if same_name else suggest(key, known)
-        raise UserError(f"Unknown config key {key}.{hint} configs/base.py lists every key.")
+        raise UserError(f"Unknown config key {key}.{hint} configs/base.py lists every key, and its add_key adds one.")
 
 
 def _run_recipe(recipe: str) -> ConfigDict:

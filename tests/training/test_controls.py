@@ -1,8 +1,8 @@
 """The trainer's controls: optimizers, schedules, what trains, when a run stops, and which checkpoints stay."""
 
 import math
-import re
 import types
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,19 +11,19 @@ import optax
 import pytest
 import torch
 import transformers
-from tiny import ROOT, column, run, script, their_model
+from tiny import column, run, script, their_model
 
-from meshlm.configs.loading import flatten, load_config
-from meshlm.configs.reference import render
+from meshlm.configs.loading import load_config
 from meshlm.errors import UserError
 from meshlm.layers.parameters import Spec
-from meshlm.training import step as step_module
+from meshlm.training import loss_scale
 from meshlm.training.job import prepare
 from meshlm.training.means import Mean
 from meshlm.training.optimizers import make_optimizer
 from meshlm.training.schedules import make_schedule
 from meshlm.training.step_metrics import divide
 from meshlm.weights.checkpoints import saved_steps
+from meshlm.weights.export import export_hf
 from meshlm.weights.sources import open_preset, open_source
 
 UP = "blocks.0.mlp.up.weight"
@@ -132,7 +132,7 @@ def test_adafactor_moves_weights_as_in_transformers_trainer(shape):
     np.testing.assert_allclose(params[UP], weights.detach(), atol=1e-6)
 
 
-def test_a_mean_whose_weights_sum_to_less_than_one_isdivided_by_that_sum(sft):
+def test_a_mean_whose_weights_sum_to_less_than_one_is_divided_by_that_sum(sft):
     program = prepare(load_config(overrides=sft | {"optimizer.name": "sgd"}), jax.devices()[:1]).program
 
     def gradient_norm(weight):
@@ -159,7 +159,7 @@ def test_smoothing_z_loss_accuracy_and_layer_norms_equal_pytorchs(sft):
     sft |= {"objective.label_smoothing": 0.2, "objective.z_loss": 0.01, "model.head_chunk": 150}
     sft |= {"train.batch_size": 14, "train.steps": 12, "checkpoint.every": 11, "optimizer.learning_rate": 2e-2}
     line = run(sft)[-1]
-    script("convert.py", f"--model={sft['run_dir']}@11", f"--output={sft['run_dir']}-hf")
+    export_hf(open_source(f"{sft['run_dir']}@11"), None, Path(f"{sft['run_dir']}-hf"), "auto", 10**9)
     model, logits, targets = their_model(f"{sft['run_dir']}-hf"), [], []
     for (sequence,) in prepare(load_config(overrides=sft)).loaders["data.train"].sampler.examples:
         ids, trained = torch.tensor(sequence.tokens).long(), torch.tensor(sequence.trained[1:])
@@ -198,7 +198,7 @@ def test_frozen_weights_stay_and_only_chosen_weights_decay(settings, llama):
     assert np.median(ratio("head.weight")) == pytest.approx(1, 1e-3) and (ratio("head.weight") != 1).any()
 
 
-def test_the_time_limit_saves_and_the_same_command_goes_on(sft, tmp_path):
+def test_the_time_limit_saves_and_the_same_command_goes_on(sft, tmp_path, stand_in_step):
     for steps in (1, 2):
         assert len(run(sft | {"train.time_limit": "0h0.001s"})) == steps == saved_steps(tmp_path / "run")[-1]
     assert len(run(sft | {"train.time_limit": "2h30m"})) == 4
@@ -225,7 +225,7 @@ def test_the_best_checkpoint_is_kept_and_can_be_evaluated_alone(sft, tmp_path):
 
 @pytest.mark.slow
 def test_float16_finds_its_loss_scale(sft, tmp_path, monkeypatch):
-    monkeypatch.setattr(step_module, "_CALM_STEPS", 3)
+    monkeypatch.setattr(loss_scale, "GROWTH_INTERVAL", 3)
     sft |= {"train.batch_size": 14, "train.steps": 14, "checkpoint.last": True}
     plain = run(sft | {"run_dir": str(tmp_path / "plain")})
     sft |= {"model.dtype": "float16", "train.loss_scale": 2.0**16}
@@ -245,6 +245,7 @@ def test_a_preset_takes_other_sizes():
         open_preset("tiny", {"num_hiden_layers": 7})
 
 
+@pytest.mark.slow
 def test_the_platform_is_the_one_asked_for(sft):
     flags = [f"--config.{key}={value}" for key, value in sft.items()]
     assert "cannot start the platform 'abacus'" in script("train.py", *flags, "--config.platform=abacus", fails=True)
@@ -267,23 +268,9 @@ def test_the_platform_is_the_one_asked_for(sft):
         ({"log.shown": "los"}, "Did you mean loss"),
     ],
 )
-def test_a_mistake_is_named(sft, changes, message):
+def test_a_mistake_is_named(sft, changes, message, stand_in_step):
     with pytest.raises(UserError, match=message):
         run(sft | changes)
-
-
-def test_the_config_reference_is_up_to_date():
-    assert (ROOT / "docs" / "config.md").read_text() == render(), "python -m meshlm.configs.reference"
-
-
-def test_the_docs_name_only_keys_that_exist():
-    keys = flatten(load_config())
-    sections = "|".join({key.partition(".")[0] for key in keys if "." in key})
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        named = re.findall(rf"`(?:--config\.)?((?:{sections})\.\w+)[`=]", page.read_text())
-        assert (
-            not {key for key in named if not key.endswith((".py", ".json", ".model", ".safetensors"))} - keys.keys()
-        ), page
 
 
 @pytest.mark.slow

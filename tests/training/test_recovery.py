@@ -26,7 +26,7 @@ def settings(settings):
     return settings | {"objective.name": "sft"}
 
 
-def test_save_writes_the_step_whose_checkpoint_was_damaged(settings, tmp_path):
+def test_save_writes_the_step_whose_checkpoint_was_damaged(settings, tmp_path, stand_in_step):
     folder = tmp_path / "run"
     run(settings | {"train.steps": 2, "checkpoint.every": 1})
     largest(folder / "checkpoints" / "2").unlink()

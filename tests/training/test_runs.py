@@ -39,7 +39,7 @@ def test_a_resumed_run_is_the_run_that_would_have_been(settings, llama, tmp_path
     assert run(settings) == lines  # a finished run does nothing more
 
 
-def test_a_different_run_is_refused_and_nothing_is_touched(settings, tmp_path):
+def test_a_different_run_is_refused_and_nothing_is_touched(settings, tmp_path, stand_in_step):
     rows = write_rows(tmp_path / "rows.jsonl", paired=True)
     settings |= {"data.train": str(rows), "train.steps": 1, "checkpoint.last": True}
     run(settings)
@@ -53,7 +53,7 @@ def test_a_different_run_is_refused_and_nothing_is_touched(settings, tmp_path):
     assert files == {path: path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()}
 
 
-def test_a_changed_source_or_a_lost_reference_is_refused_and_evaluation_may_be_added(settings, tmp_path):
+def test_a_changed_source_or_a_lost_reference_is_refused_and_evaluation_may_be_added(settings, tmp_path, stand_in_step):
     settings |= {"model.source": str(write_model(tmp_path / "source")), "train.steps": 1, "checkpoint.last": True}
     run(settings)
     settings |= {"train.steps": 2, "data.eval": settings["data.train"]}

@@ -57,7 +57,9 @@ def stuck_recipe(tmp_path, module, owner, method):
     return f"--config={file}"
 
 
-def test_ctrl_c_finishes_the_step_and_saves_it_and_a_second_one_does_not(settings, tmp_path, monkeypatch):
+def test_ctrl_c_finishes_the_step_and_saves_it_and_a_second_one_does_not(
+    settings, tmp_path, monkeypatch, stand_in_step
+):
     train_step, presses = Program.train_step, iter([0, 1, 0, 2])
 
     def interrupted(*arguments):
