@@ -1,9 +1,9 @@
-"""Each Triton kernel, through the function that training or serving calls, against plain JAX in float32.
+"""Checks each Triton kernel, through the function that training or serving calls, against plain JAX in float32.
 
 python -m end_to_end.gpu_checks [--check_seconds=120]
 
-The tests run these in the interpreter, and `gpu_smoke` on a GPU. Each returns its largest error, as a share of the
-largest expected value.
+The tests run these checks in the interpreter, and `gpu_smoke` runs them on a GPU. Each function whose name ends in
+`_error` returns its kernel's largest error, as a share of the largest expected value.
 """
 
 import argparse
@@ -36,38 +36,47 @@ from .results import Check, Result
 CHECK_SECONDS = 120.0
 
 
-def random(dtype: Any, *shapes: tuple[int, ...]) -> list[jax.Array]:
+def random_arrays(dtype: Any, *shapes: tuple[int, ...]) -> list[jax.Array]:
+    """Returns a standard normal array for each shape. They are the same in every call."""
     rng = np.random.default_rng(0)
     return [jnp.asarray(rng.standard_normal(shape, np.float32).astype(jnp.dtype(dtype))) for shape in shapes]
 
 
 def preference_rows(rows: int, length: int, prompt: int, answer: int) -> Rows:
-    """Pairs of up to these lengths, packed as DPO packs them, with some padding at the end."""
-    rng, packer, found = np.random.default_rng(0), Packer(1, length), []
+    """Returns rows of random preference pairs, packed as DPO packs them, with some padding at the end.
+
+    `prompt` and `answer` are the greatest lengths of a pair's parts.
+    """
+    rng = np.random.default_rng(0)
+    packer = Packer(rows=1, row_tokens=length)
+    packed_rows = []
     for _ in range(rows):
         pairs: list[Any] = []
         room = length - 1
         while room > 8:
-            sizes = [min(int(rng.integers(most // 3, most + 1)), room // 3) for most in (prompt, answer, answer)]
+            sizes = [min(int(rng.integers(limit // 3, limit + 1)), room // 3) for limit in (prompt, answer, answer)]
             shared, *answers = (rng.integers(2**30, size=size, dtype=np.int32) for size in sizes)
-            wholes = [np.concatenate([shared, each, each[:1]]) for each in answers]
-            pairs.append(tuple(TokenSequence(each, np.arange(len(each)) >= len(shared)) for each in wholes))
+            sequences = [np.concatenate([shared, ids, ids[:1]]) for ids in answers]
+            pairs.append(tuple(TokenSequence(ids, np.arange(len(ids)) >= len(shared)) for ids in sequences))
             room -= sum(sizes)
-        found.append(packer.pack(pairs)[0].padded(Shape(length, length, 2 * length)))
-    return jax.tree.map(lambda *each: np.concatenate(each), *found)
+        packed_rows.append(packer.pack(pairs)[0].padded(Shape(tokens=length, slots=length, targets=2 * length)))
+    return jax.tree.map(lambda *fields: np.concatenate(fields), *packed_rows)
 
 
-def seconds(function: Any, *arrays: Any) -> float:
-    """Of one compiled call, from calls that are queued one behind the other for a fifth of a second or more."""
-    compiled, repeats, arrays = jax.jit(function), 1, jax.device_put(arrays)
+def seconds_per_call(function: Any, *arrays: Any) -> float:
+    """Returns the time of one compiled call, from calls that are queued back to back for at least 0.2 seconds."""
+    compiled = jax.jit(function)
+    arrays = jax.device_put(arrays)
     jax.block_until_ready(compiled(*arrays))
+    repeats = 1
     while True:
         start = time.perf_counter()
         for _ in range(repeats):
             result = compiled(*arrays)
         jax.block_until_ready(result)
-        if (spent := time.perf_counter() - start) > 0.2:
-            return spent / repeats
+        elapsed = time.perf_counter() - start
+        if elapsed > 0.2:
+            return elapsed / repeats
         repeats *= 4
 
 
@@ -75,7 +84,7 @@ def _slopes(heads: int) -> np.ndarray:
     return np.geomspace(0.25, 0.004, heads, dtype=np.float32)
 
 
-def flash(
+def flash_error(
     gpu: Gpu,
     dtype: str,
     length: int,
@@ -87,21 +96,28 @@ def flash(
     cap: float | None = None,
     kernel: str = "triton",
 ) -> float:
-    rows = preference_rows(2, length, length // 2, length // 3)
+    """Checks attention and its gradients on two rows, which are causal or else packed with preference pairs.
+
+    `heads` counts the query heads and the key heads.
+    """
+    rows = preference_rows(rows=2, length=length, prompt=length // 2, answer=length // 3)
     if causal:
         rows = rows._replace(
             place=None, position=np.tile(np.arange(length), (2, 1)), reach=np.full((2, length), length)
         )
     extras: dict[str, Any] = {"window": window, "slopes": _slopes(heads[0]) if alibi else None, "place": rows.place}
-    options = AttentionOptions(kernel, dim**-0.5, cap, interpret=gpu.architecture == INTERPRETER, gpu=gpu)
-    ours, plain = (
-        functools.partial(attention, position=rows.position, reach=rows.reach, options=each, **extras)
-        for each in (options, dataclasses.replace(options, kernel="reference"))
+    attend = functools.partial(attention, position=rows.position, reach=rows.reach, **extras)
+    options = AttentionOptions(
+        kernel, scale=dim**-0.5, soft_cap=cap, interpret=gpu.architecture == INTERPRETER, gpu=gpu
     )
-    return error_with_gradients(ours, plain, *random(dtype, *((2, length, n, dim) for n in (*heads, *heads[::-1]))))
+    q_shape, kv_shape = ((2, length, count, dim) for count in heads)
+    q, k, v, d_out = random_arrays(dtype, q_shape, kv_shape, kv_shape, q_shape)
+    tested = functools.partial(attend, options=options)
+    reference = functools.partial(attend, options=dataclasses.replace(options, kernel="reference"))
+    return error_with_gradients(tested, reference, q, k, v, d_out)
 
 
-def paged_attention(
+def paged_error(
     gpu: Gpu,
     dtype: str,
     sequences: tuple[tuple[int, int], ...],  # each one's new tokens, and its length with them
@@ -113,53 +129,93 @@ def paged_attention(
     cap: float | None = None,
     page_size: int = 16,
 ) -> float:
-    """The pages are shuffled, all beyond a sequence's end is NaN, and the step has a spare sequence and tokens."""
-    stored, width = jnp.dtype(cache_dtype or dtype), -(-max(length for _, length in sequences) // page_size)
-    table = 1 + np.random.default_rng(0).permutation((len(sequences) + 1) * width).reshape(-1, width)
-    like = paged.cache_like(2, table.size + 1, page_size, heads[1], dim, stored, jax.default_backend())
-    cache = jax.lax.bitcast_convert_type(jnp.full(like.shape, -1, f"int{8 * like.dtype.itemsize}"), like.dtype)
-    extras: dict[str, Any] = {"cache_dtype": stored, "window": window, "slopes": _slopes(heads[0]) if alibi else None}
+    """Checks one step of paged attention.
 
-    def step(kernel: str, cache: jax.Array, counts: list[int], lengths: list[int], wide: bool = False) -> Any:
-        options, tokens = AttentionOptions(kernel, dim**-0.5, cap, gpu=gpu), sum(counts) + 3
+    The pages are shuffled, the cache is NaN beyond each sequence's end, and the step has a spare sequence and padding.
+    """
+    query_heads, kv_heads = heads
+    stored_dtype = jnp.dtype(cache_dtype or dtype)
+    counts = [count for count, _ in sequences]
+    lengths = [length for _, length in sequences]
+    table_width = -(-max(lengths) // page_size)
+    table: Any = 1 + np.random.default_rng(0).permutation((len(sequences) + 1) * table_width).reshape(-1, table_width)
+    abstract = paged.cache_like(
+        layers=2,
+        pages=table.size + 1,
+        page_size=page_size,
+        kv_heads=kv_heads,
+        head_dim=dim,
+        dtype=stored_dtype,
+        platform=jax.default_backend(),
+    )
+    # Bytes of all ones are NaN in every float, and spell a scale that is not finite in an 8-bit cache.
+    cache = np.full(abstract.shape, -1, f"int{8 * abstract.dtype.itemsize}").view(abstract.dtype)
+    extras: dict[str, Any] = {
+        "cache_dtype": stored_dtype,
+        "window": window,
+        "slopes": _slopes(query_heads) if alibi else None,
+    }
 
-        def run(cache: jax.Array, *arrays: jax.Array) -> Any:
-            starts, shape = np.cumsum([0, *counts, 0]), (heads[0] // heads[1], dim, options)
-            plan = paged.plan(starts, np.array([*lengths, 0]), table, tokens, page_size, kernel, shape)  # type: ignore[arg-type]
-            return paged.attend(*arrays, cache, 1, plan, options, **extras)  # type: ignore[call-arg,arg-type]
+    def step(kernel: str, cache: Any, counts: list[int], lengths: list[int], in_float32: bool = False) -> Any:
+        """Returns the output and the cache of a step in which each sequence adds `counts` tokens to reach `lengths`."""
+        options = AttentionOptions(kernel, scale=dim**-0.5, soft_cap=cap, gpu=gpu)
+        tokens = sum(counts) + 3
 
-        arrays = random(dtype, *((tokens, n, dim) for n in (*heads, heads[1])))
-        with jax.default_matmul_precision("highest" if wide else "default"):
-            return jax.jit(run)(cache, *(each.astype(jnp.float32) if wide else each for each in arrays))
+        def run(cache: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array) -> Any:
+            plan = paged.plan(
+                starts=jnp.asarray(np.cumsum([0, *counts, 0])),
+                lengths=jnp.asarray([*lengths, 0]),
+                table=table,
+                tokens=tokens,
+                page_size=page_size,
+                kernel=kernel,
+                heads=(query_heads // kv_heads, dim, options),
+            )
+            return paged.attend(q, k, v, cache, layer=1, plan=plan, options=options, **extras)
 
-    counts, lengths = map(list, zip(*sequences, strict=True))
-    before = [length - count for count, length in sequences]
-    _, cache = step("reference", cache, before, before)
-    return largest_error(step("triton", cache, counts, lengths)[0], step("reference", cache, counts, lengths, True)[0])
+        qkv: list[Any] = random_arrays(
+            dtype, (tokens, query_heads, dim), (tokens, kv_heads, dim), (tokens, kv_heads, dim)
+        )
+        if in_float32:
+            qkv = [np.asarray(array, np.float32) for array in qkv]
+        with jax.default_matmul_precision("highest" if in_float32 else "default"):
+            return jax.jit(run)(cache, *qkv)
+
+    cached = [length - count for count, length in sequences]
+    _, cache = step("reference", cache, counts=cached, lengths=cached)
+    found, _ = step("triton", cache, counts=counts, lengths=lengths)
+    expected, _ = step("reference", cache, counts=counts, lengths=lengths, in_float32=True)
+    return largest_error(found, expected)
 
 
-def grouped(gpu: Gpu, dtype: str, sizes: tuple[int, ...], inputs: int, outputs: int) -> float:
-    """Five more rows belong to no group."""
+def grouped_error(gpu: Gpu, dtype: str, sizes: tuple[int, ...], inputs: int, outputs: int) -> float:
+    """Checks the grouped matmul and its gradients, with five more rows that belong to no group."""
     rows = sum(sizes) + 5
-    member = jax.nn.one_hot(np.repeat(np.arange(len(sizes) + 1), [*sizes, 5]), len(sizes))
+    membership = np.repeat(np.eye(len(sizes) + 1, len(sizes), dtype=np.float32), [*sizes, 5], axis=0)
+    x, weight, d_out = random_arrays(dtype, (rows, inputs), (len(sizes), outputs, inputs), (rows, outputs))
+
+    def tested(x: jax.Array, weight: jax.Array) -> jax.Array:
+        return grouped_matmul(x, weight, jnp.array(sizes), gpu)
+
+    def reference(x: jax.Array, weight: jax.Array) -> jax.Array:
+        return jnp.einsum("me,mk,enk->mn", membership, x, weight)
+
+    return error_with_gradients(tested, reference, x, weight, d_out)
+
+
+def quantized_error(gpu: Gpu, dtype: str, format: Format, rows: int, inputs: int, outputs: int) -> float:
+    """Checks the quantized matmul and its gradient, against the matrix as NumPy decodes it."""
+    (weight,) = random_arrays("float32", (outputs, inputs))
+    parts = encode(np.asarray(weight), format)
+    matrix = decode(parts, format)
+    x, d_out = random_arrays(dtype, (rows, inputs), (rows, outputs))
     return error_with_gradients(
-        lambda x, weight: grouped_matmul(x, weight, jnp.array(sizes), gpu),
-        lambda x, weight: jnp.einsum("me,mk,enk->mn", member, x, weight),
-        *random(dtype, (rows, inputs), (len(sizes), outputs, inputs), (rows, outputs)),
+        lambda x: quantized_matmul(x, parts, dtype, format, gpu), lambda x: x @ matrix, x, d_out
     )
 
 
-def quantized(gpu: Gpu, dtype: str, format: Format, rows: int, inputs: int, outputs: int) -> float:
-    parts = encode(random("float32", (outputs, inputs))[0], format)
-    return error_with_gradients(
-        lambda x: quantized_matmul(x, parts, dtype, format, gpu),
-        lambda x: x @ decode(parts, format),
-        *random(dtype, (rows, inputs), (rows, outputs)),
-    )
-
-
-def own_gpu() -> Gpu:
-    """This machine's, or on a CPU the interpreter."""
+def local_gpu() -> Gpu:
+    """Returns this machine's GPU, or the interpreter if it has none."""
     pass_over_absent_tpus()
     return Gpu(make_layout({}, jax.local_devices()[:1]).architecture or INTERPRETER)
 
@@ -167,16 +223,22 @@ def own_gpu() -> Gpu:
 def all_checks(gpu: Gpu) -> list[Check]:
     """Returns the checks for `gpu`. Those of features that a job has to ask for are optional."""
     toy = gpu.architecture == INTERPRETER
-    n, ragged = (3, ((1, 70), (20, 30))) if toy else (128, ((1, 5000), (700, 900), (1, 1), (3, 20), (200, 200)))
+    n = 3 if toy else 128  # scales all sizes
+    ragged = ((1, 70), (20, 30)) if toy else ((1, 5000), (700, 900), (1, 1), (3, 20), (200, 200))
     cases: dict[str, Any] = {
-        "flash, causal": functools.partial(flash, length=16 * n, dim=128, causal=True),
-        "paged": functools.partial(paged_attention, sequences=ragged, heads=(8, 2), dim=128),
-        "grouped": functools.partial(grouped, sizes=(5 * n, 0, 1, 3 * n + 7), inputs=8 * n, outputs=9 * n),
-        "int8": functools.partial(quantized, format=Format("int8"), rows=3, inputs=64 * n, outputs=8 * n),
+        "flash, causal": functools.partial(flash_error, length=16 * n, dim=128, causal=True),
+        "paged": functools.partial(paged_error, sequences=ragged, heads=(8, 2), dim=128),
+        "grouped": functools.partial(grouped_error, sizes=(5 * n, 0, 1, 3 * n + 7), inputs=8 * n, outputs=9 * n),
+        "int8": functools.partial(quantized_error, format=Format("int8"), rows=3, inputs=64 * n, outputs=8 * n),
     }
+    float16_cases = [] if toy else list(cases)
     if not toy:
-        cases |= {f"flash, heads of {dim}": functools.partial(flash, length=1000, dim=dim) for dim in (64, 80, 96, 256)}
-        cases["flash, window, ALiBi, cap"] = functools.partial(flash, length=1024, window=300, alibi=True, cap=5.0)
+        cases |= {
+            f"flash, heads of {dim}": functools.partial(flash_error, length=1000, dim=dim) for dim in (64, 80, 96, 256)
+        }
+        cases["flash, window, ALiBi, cap"] = functools.partial(
+            flash_error, length=1024, window=300, alibi=True, cap=5.0
+        )
         cases["paged, window, ALiBi, cap"] = functools.partial(cases["paged"], dim=80, window=300, alibi=True, cap=5.0)
         for kind in ("int8", "float8_e4m3fn"):
             cases[f"paged, {kind}"] = functools.partial(cases["paged"], cache_dtype=kind)
@@ -184,13 +246,13 @@ def all_checks(gpu: Gpu) -> list[Check]:
             cases[kind] = functools.partial(cases["int8"], format=Format(kind), rows=100)
     if gpu.architecture.startswith("sm"):
         for causal in (True, False):
-            cases[f"cuDNN, {causal=}"] = functools.partial(flash, length=1024, causal=causal, kernel="cudnn")
+            cases[f"cuDNN, {causal=}"] = functools.partial(flash_error, length=1024, causal=causal, kernel="cudnn")
 
     def judge(name: str, dtype: str) -> tuple[bool, str]:
         found = cases[name](gpu, dtype)
         return found < TOLERANCE[dtype], f"off by {found:.1e} of {TOLERANCE[dtype]:.0e} on {gpu.architecture}"
 
-    runs = [(name, "bfloat16") for name in cases] + [(name, "float16") for name in list(cases)[: 0 if toy else 4]]
+    runs = [(name, "bfloat16") for name in cases] + [(name, "float16") for name in float16_cases]
     return [
         Check(
             name=f"{name}, in {dtype}",
@@ -202,7 +264,7 @@ def all_checks(gpu: Gpu) -> list[Check]:
 
 
 def run_all(seconds: float, environment: dict[str, str] | None = None) -> list[Result]:
-    """Runs every check in a process apart, so the caller need not own the GPU."""
+    """Runs every check in another process, so that the caller does not have to own the GPU."""
     return results.supervise([sys.executable, "-m", "end_to_end.gpu_checks"], seconds, environment)
 
 
@@ -212,11 +274,11 @@ def main() -> None:
     parser.add_argument("--first", type=int, help=argparse.SUPPRESS)  # makes this the worker of `supervise`
     options = parser.parse_args()
     if options.first is not None:
-        results.work(all_checks(own_gpu()), options.first)
+        results.work(all_checks(local_gpu()), options.first)
         return
     found = run_all(options.check_seconds)
     print(f"\n{results.table(found)}")
-    sys.exit(any(not each.passed and not each.optional for each in found))
+    sys.exit(any(not result.passed and not result.optional for result in found))
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@
 
 python -m end_to_end.gpu_tune [--preset=llama3.1-8b] [--kernels flash flash_dq …] [--tokens=8192] [--seconds=60]
 
-From the table's sizes it halves or doubles one number at a time, for as long as that is faster. On a CPU it runs in the
-interpreter, which shows only that the script works.
+Starting from the default sizes, it halves or doubles one number at a time, for as long as that is faster. On a CPU it
+runs in the interpreter, which shows only that the script works.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import json
 import math
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ import numpy as np
 
 from meshlm.errors import UserError
 from meshlm.kernels import flash_triton, grouped_triton, paged, paged_triton
-from meshlm.kernels.gpu import TILES, Gpu, Tile, read_tiles
+from meshlm.kernels.gpu import TILES, Gpu, TileConfig, read_tiles
 from meshlm.kernels.mask import forest_mask
 from meshlm.kernels.options import AttentionOptions
 from meshlm.kernels.quant_formats import Format, encode
@@ -28,96 +28,149 @@ from meshlm.kernels.quant_matmul import quantized_matmul
 from meshlm.layers.architecture import Architecture
 from meshlm.weights.sources import open_preset
 
-from .gpu_checks import own_gpu, random, seconds
+from .gpu_checks import local_gpu, random_arrays, seconds_per_call
 
-Work = tuple[Callable[..., Any], list[Any]]  # a function of the GPU and of the arrays, and those
-bf16 = functools.partial(random, jnp.bfloat16)
+PAGE_SIZE = 16
+random_bfloat16 = functools.partial(random_arrays, jnp.bfloat16)
 
 
-def flash(kernel: str, arch: Architecture, tokens: int) -> Work:
-    """The backward pass's other kernel is dead code, which the compiler drops."""
+class Workload(NamedTuple):
+    """The call that is timed: `function(gpu, *arrays)`."""
+
+    function: Callable[..., Any]
+    arrays: list[Any]
+
+
+def flash(kernel: str, arch: Architecture, tokens: int) -> Workload:
+    """Returns attention over one causal row. Of the two backward kernels, the compiler drops the unused one."""
 
     def run(gpu: Gpu, q: Any, k: Any, v: Any, lse: Any) -> Any:
-        mask = forest_mask(jnp.arange(tokens)[None], jnp.full((1, tokens), tokens))
-        inputs = q, k, v, mask, None, AttentionOptions("triton", arch.scale, arch.attention_cap, gpu=gpu)
+        mask = forest_mask(position=jnp.arange(tokens)[None], reach=jnp.full((1, tokens), tokens))
+        options = AttentionOptions("triton", scale=arch.scale, soft_cap=arch.attention_cap, gpu=gpu)
         if kernel == "flash":
-            return flash_triton.forward(*inputs)
-        return flash_triton.backward(*inputs, q, lse, q)[kernel == "flash_dkv"]
+            return flash_triton.forward(q, k, v, mask, slopes=None, options=options)
+        dq, dk, _ = flash_triton.backward(q, k, v, mask, slopes=None, options=options, out=q, lse=lse, d_out=q)
+        return dk if kernel == "flash_dkv" else dq
 
-    heads = arch.num_heads, arch.num_kv_heads, arch.num_kv_heads
-    return run, [*bf16(*((1, tokens, n, arch.head_dim) for n in heads)), jnp.full((1, heads[0], tokens), 10.0)]
+    q_shape = (1, tokens, arch.num_heads, arch.head_dim)
+    kv_shape = (1, tokens, arch.num_kv_heads, arch.head_dim)
+    q, k, v = random_bfloat16(q_shape, kv_shape, kv_shape)
+    return Workload(run, [q, k, v, jnp.full((1, arch.num_heads, tokens), 10.0)])
 
 
-def paged_attention(kernel: str, arch: Architecture, tokens: int) -> Work:
-    """Each sequence holds `tokens`. Sixteen decode, or one adds its last quarter."""
-    sequences, count = (16, 1) if kernel == "paged_decode" else (1, tokens // 4)
-    table = np.arange(1, 1 + sequences * -(-tokens // 16)).reshape(sequences, -1)
-    like = paged.cache_like(1, table.size + 1, 16, arch.num_kv_heads, arch.head_dim, "bfloat16", "gpu")
+def paged_attention(kernel: str, arch: Architecture, tokens: int) -> Workload:
+    """Returns a step in which 16 sequences of `tokens` decode, or in which one such sequence adds its last quarter."""
+    sequences = 16 if kernel == "paged_decode" else 1
+    new_tokens = 1 if kernel == "paged_decode" else tokens // 4
+    table = np.arange(1, 1 + sequences * math.ceil(tokens / PAGE_SIZE)).reshape(sequences, -1)
+    abstract_cache = paged.cache_like(
+        layers=1,
+        pages=table.size + 1,
+        page_size=PAGE_SIZE,
+        kv_heads=arch.num_kv_heads,
+        head_dim=arch.head_dim,
+        dtype="bfloat16",
+        platform="gpu",
+    )
 
     def run(gpu: Gpu, q: Any, cache: Any) -> Any:
-        options = AttentionOptions("triton", arch.scale, arch.attention_cap, gpu=gpu)
-        starts, lengths = count * jnp.arange(sequences + 1), jnp.full(sequences, tokens)
-        heads = arch.num_heads // arch.num_kv_heads, arch.head_dim, options
-        plan = paged.plan(starts, lengths, jnp.array(table), len(q), 16, "triton", heads)
-        return paged_triton.attend(q, cache, cache.dtype, 0, arch.num_kv_heads, plan.reads, options, None, None)
+        options = AttentionOptions("triton", scale=arch.scale, soft_cap=arch.attention_cap, gpu=gpu)
+        plan = paged.plan(
+            starts=new_tokens * jnp.arange(sequences + 1),
+            lengths=jnp.full(sequences, tokens),
+            table=jnp.array(table),
+            tokens=len(q),
+            page_size=PAGE_SIZE,
+            kernel="triton",
+            heads=(arch.num_heads // arch.num_kv_heads, arch.head_dim, options),
+        )
+        return paged_triton.attend(
+            q,
+            cache,
+            cache.dtype,
+            layer=0,
+            kv_heads=arch.num_kv_heads,
+            reads=plan.reads,
+            options=options,
+            window=None,
+            slopes=None,
+        )
 
-    return run, bf16((sequences * count, arch.num_heads, arch.head_dim), like.shape)
+    return Workload(run, random_bfloat16((sequences * new_tokens, arch.num_heads, arch.head_dim), abstract_cache.shape))
 
 
-def grouped(kernel: str, arch: Architecture, tokens: int) -> Work:
-    experts, size = (arch.experts.count, arch.experts.size) if arch.experts else (8, arch.mlp_size)
+def grouped(kernel: str, arch: Architecture, tokens: int) -> Workload:
+    """Returns a grouped matmul in which each token goes to two experts. A dense model is given eight experts."""
+    experts = arch.experts.count if arch.experts else 8
+    size = arch.experts.size if arch.experts else arch.mlp_size
     sizes = jnp.full(experts, 2 * tokens // experts)
     if kernel == "grouped":
-        arrays = bf16((2 * tokens, arch.hidden_size), (experts, size, arch.hidden_size))
-        return lambda gpu, x, weight: grouped_triton.product(x, weight, sizes, True, gpu), arrays
-    arrays = bf16((2 * tokens, size), (2 * tokens, arch.hidden_size))
-    return lambda gpu, a, b: grouped_triton.outer(a, b, sizes, gpu), arrays
+        arrays = random_bfloat16((2 * tokens, arch.hidden_size), (experts, size, arch.hidden_size))
+        return Workload(
+            lambda gpu, x, weight: grouped_triton.product(x, weight, sizes, transpose=True, gpu=gpu), arrays
+        )
+    arrays = random_bfloat16((2 * tokens, size), (2 * tokens, arch.hidden_size))
+    return Workload(lambda gpu, a, b: grouped_triton.outer(a, b, sizes, gpu), arrays)
 
 
-def quantized(_: str, arch: Architecture, tokens: int) -> Work:
-    """With 32 matrices, which together do not fit the L2 cache."""
-    format, (x, weight) = Format("int8"), bf16((16, arch.hidden_size), (arch.mlp_size, arch.hidden_size))
+def quantized(_: str, arch: Architecture, tokens: int) -> Workload:
+    """Returns the products of 16 rows with up to 32 int8 matrices, which together do not fit the L2 cache."""
+    format = Format("int8")
+    x, weight = random_bfloat16((16, arch.hidden_size), (arch.mlp_size, arch.hidden_size))
 
     def run(gpu: Gpu, x: Any, matrices: Any) -> Any:
         return [quantized_matmul(x, parts, x.dtype, format, gpu) for parts in matrices]
 
-    return run, [x, [encode(weight + number, format) for number in range(min(32, tokens // 16))]]
+    return Workload(run, [x, [encode(weight + number, format) for number in range(min(32, tokens // 16))]])
 
 
-WORKS = {"flash": flash, "paged": paged_attention, "grouped": grouped, "quantized": quantized}
+# By the first word of a kernel's name.
+WORKLOADS = {"flash": flash, "paged": paged_attention, "grouped": grouped, "quantized": quantized}
 
 
-def neighbours(kernel: str, tile: Tile) -> Iterator[Tile]:
+def neighbours(kernel: str, tile: TileConfig) -> Iterator[TileConfig]:
+    """Yields the valid tiles that differ from `tile` in one number, by a factor of two or by one stage."""
     for field, size in tile._asdict().items():
-        for other in (size - 1, size + 1) if field == "stages" else (size // 2, 2 * size):
-            if not (field == "k" and "flash" in kernel):
-                try:
-                    yield read_tiles({kernel: tile._replace(**{field: other})})[0][1]
-                except UserError:
-                    continue
+        if field == "k" and "flash" in kernel:  # these kernels do not read it
+            continue
+        new_sizes = (size - 1, size + 1) if field == "stages" else (size // 2, 2 * size)
+        for new_size in new_sizes:
+            neighbour = tile._replace(**{field: new_size})
+            try:
+                read_tiles({kernel: neighbour})
+            except UserError:
+                continue
+            yield neighbour
 
 
-def tune(kernel: str, gpu: Gpu, arch: Architecture, tokens: int, deadline: float) -> Tile:
-    function, arrays = WORKS[kernel.partition("_")[0]](kernel, arch, tokens)
-    times: dict[Tile, float] = {}
+def tune(kernel: str, gpu: Gpu, arch: Architecture, tokens: int, deadline: float) -> TileConfig:
+    """Returns the fastest tile that hill climbing finds before `deadline`, a value of `time.monotonic()`."""
+    kind = kernel.partition("_")[0]
+    function, arrays = WORKLOADS[kind](kernel, arch, tokens)
+    times: dict[TileConfig, float] = {}
 
-    def measure(tile: Tile) -> None:
+    def measure(tile: TileConfig) -> None:
+        gpu_with_tile = Gpu(gpu.architecture, overrides=((kernel, tile),))
         try:
-            times[tile] = seconds(functools.partial(function, Gpu(gpu.architecture, ((kernel, tile),))), *arrays)
+            times[tile] = seconds_per_call(functools.partial(function, gpu_with_tile), *arrays)
             print(f"{kernel} {tuple(tile)}: {times[tile] * 1e3:.3f} ms", flush=True)
         except Exception as error:  # too much shared memory, as a rule; compilers and drivers raise many kinds
-            if not times:
+            if not times:  # the default tile has to work
                 raise
             times[tile] = math.inf
             print(f"{kernel} {tuple(tile)}: {' '.join(str(error).split())[:100]}", flush=True)
 
-    measure(best := gpu.tile(kernel, arch.head_dim * (kernel[:5] in ("flash", "paged"))))
-    while untried := [tile for tile in neighbours(kernel, best) if tile not in times]:
-        measure(untried[0])
-        best = untried[0] if times[untried[0]] < 0.98 * times[best] else best  # less than that is noise
+    best = gpu.tile(kernel, head_dim=arch.head_dim if kind in ("flash", "paged") else 0)
+    measure(best)
+    while True:
+        candidate = next((tile for tile in neighbours(kernel, best) if tile not in times), None)
+        if candidate is None:
+            return best
+        measure(candidate)
+        if times[candidate] < 0.98 * times[best]:  # a smaller gain is noise
+            best = candidate
         if time.monotonic() > deadline:
-            break
-    return best
+            return best
 
 
 def main() -> None:
@@ -125,10 +178,14 @@ def main() -> None:
     parser.add_argument("--preset", default="llama3.1-8b", help="the model whose sizes are used")
     parser.add_argument("--kernels", nargs="+", choices=TILES["sm_90"], default=list(TILES["sm_90"]))
     parser.add_argument("--tokens", type=int, default=8192)
-    parser.add_argument("--seconds", type=float, default=60, help="for each kernel")
+    parser.add_argument("--seconds", type=float, default=60, help="the time to spend on each kernel")
     options = parser.parse_args()
-    gpu, arch = own_gpu(), open_preset(options.preset).arch
-    best = {name: tune(name, gpu, arch, options.tokens, time.monotonic() + options.seconds) for name in options.kernels}
+    gpu = local_gpu()
+    arch = open_preset(options.preset).arch
+    best = {
+        name: tune(name, gpu, arch, tokens=options.tokens, deadline=time.monotonic() + options.seconds)
+        for name in options.kernels
+    }
     print(f"For {options.preset} on {jax.devices()[0].device_kind}:\n--config.model.tiles='{json.dumps(best)}'")
 
 

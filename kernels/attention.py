@@ -1,4 +1,8 @@
-"""Attention over a forest of prefix trees, by any of the kernels."""
+"""The entry point of attention in training, which calls the kernel that the options name.
+
+In the shapes of all kernels, B is the batch, T the tokens of a row (Tq queries and Tk keys), H the query heads, KV the
+key-value heads and D the size of a head. `mask.py` explains `position` and `reach`.
+"""
 
 import functools
 from typing import Any
@@ -8,10 +12,10 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from . import blockwise, cudnn, flash_tpu, reference
-from .dropout import WITH_DROPOUT
+from .dropout import KERNELS_WITH_DROPOUT
 from .mask import Mask, forest_mask
 from .options import AttentionOptions
-from .ring import Ring
+from .ring import RingAttention
 
 __all__ = ["AttentionOptions", "attention"]
 
@@ -26,10 +30,10 @@ def attention(
     *,
     window: jax.Array | None = None,  # []
     slopes: jax.Array | None = None,  # [H]
-    place: jax.Array | None = None,  # [B, T]: the indices i and j, where this is a piece of a row
+    place: jax.Array | None = None,  # [B, T]: each token's index in its row, if this is only a piece of the row
     seeds: jax.Array | None = None,  # uint32 [B, T, H]
 ) -> jax.Array:  # [B, T, H, D]
-    """Softmax attention on one device's shard, in q's dtype. Query head h uses key head h // (H / KV).
+    """Returns softmax attention on one device's shard, in q's dtype. Query head h uses key head h // (H / KV).
 
         query i sees key j   iff   j <= i < reach[j]   and   position[i] - position[j] < window
         logit = cap * tanh(scale * q·k / cap) + slopes[h] * (position[j] - position[i])
@@ -41,29 +45,40 @@ def attention(
     query's seed and the key's position, so it does not depend on the layout of the row.
     """
     if q.shape[2] % k.shape[2]:
-        raise ValueError(f"{q.shape[2]} query heads cannot be shared out among {k.shape[2]} key heads")
-    if seeds is not None and options.kernel not in WITH_DROPOUT:
-        raise ValueError(f"the {options.kernel} kernel cannot drop attention weights")
+        raise ValueError(f"The number of query heads, {q.shape[2]}, must be a multiple of the {k.shape[2]} key heads.")
+    if seeds is not None and options.kernel not in KERNELS_WITH_DROPOUT:
+        raise ValueError(f"The {options.kernel} kernel cannot drop attention weights. Use the blockwise kernel.")
     k, v = k.astype(q.dtype), v.astype(q.dtype)
     slopes = None if slopes is None else jnp.asarray(slopes, jnp.float32)
-    kernel = {"reference": reference.attention, "cudnn": cudnn.attention}.get(options.kernel, _tiled)
-    return kernel(q, k, v, forest_mask(position, reach, window, place)._replace(seeds=seeds), slopes, options)
+    mask = forest_mask(position=position, reach=reach, window=window, place=place)._replace(seeds=seeds)
+    if options.kernel == "reference":
+        return reference.attention(q, k, v, mask, slopes, options)
+    if options.kernel == "cudnn":
+        return cudnn.attention(q, k, v, mask, slopes, options)
+    return _tiled(q, k, v, mask, slopes, options)
 
 
 def _kernel(options: AttentionOptions) -> Any:
-    """It has forward(q, k, v, mask, slopes, options) -> (out, lse) and backward(…, out, lse, d_out) -> (dq, dk, dv)."""
+    """Returns the tiled kernel that `options` names, as a module or an object with these two functions:
+
+        forward(q, k, v, mask, slopes, options) -> (out, lse)
+        backward(q, k, v, mask, slopes, options, out, lse, d_out) -> (dq, dk, dv)
+
+    `lse` is the log-sum-exp of each query's logits.
+    """
     kernel: Any
     if options.kernel == "triton":
         from . import flash_triton as kernel  # Triton is optional
     else:
         kernel = {"blockwise": blockwise, "flash": flash_tpu}[options.kernel]
-    return Ring(kernel) if options.ring else kernel
+    return RingAttention(kernel) if options.ring else kernel
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(5,))
 def _tiled(
     q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, slopes: jax.Array | None, options: AttentionOptions
 ) -> jax.Array:
+    """Joins a tiled kernel's `forward` and `backward` into one differentiable function."""
     return _kernel(options).forward(q, k, v, mask, slopes, options)[0]
 
 
@@ -71,13 +86,15 @@ def _tiled_forward(
     q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, slopes: jax.Array | None, options: AttentionOptions
 ) -> tuple[jax.Array, tuple]:
     out, lse = _kernel(options).forward(q, k, v, mask, slopes, options)
-    out, lse = checkpoint_name(out, "attention"), checkpoint_name(lse, "attention")
+    out = checkpoint_name(out, "attention")
+    lse = checkpoint_name(lse, "attention")
     return out, (q, k, v, mask, slopes, out, lse)
 
 
-def _tiled_backward(options: AttentionOptions, saved: tuple, d_out: jax.Array) -> tuple:
-    q, k, v, mask, slopes, out, lse = saved
-    return *_kernel(options).backward(q, k, v, mask, slopes, options, out, lse, d_out), None, None
+def _tiled_backward(options: AttentionOptions, residuals: tuple, d_out: jax.Array) -> tuple:
+    q, k, v, mask, slopes, out, lse = residuals
+    dq, dk, dv = _kernel(options).backward(q, k, v, mask, slopes, options, out, lse, d_out)
+    return dq, dk, dv, None, None  # the mask and the slopes get no gradient
 
 
 _tiled.defvjp(_tiled_forward, _tiled_backward)

@@ -1,4 +1,4 @@
-"""Which kernels a job gets, by the config and by the platform that it is compiled for."""
+"""Chooses a job's attention and matmul kernels, from its config and the platform that it is compiled for."""
 
 import functools
 import logging
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from ..errors import UserError, suggest
 from . import flash_tpu, triton_check
-from .dropout import WITH_DROPOUT
+from .dropout import KERNELS_WITH_DROPOUT
 from .gpu import INTERPRETER, Gpu
 
 KERNELS = ("auto", "reference", "blockwise", "flash", "triton", "cudnn")
@@ -16,23 +16,26 @@ MATMULS = ("auto", "triton", "xla")
 
 
 class Needs(NamedTuple):
-    """What a job asks of a kernel."""
+    """The properties of a job that decide which kernels can run it."""
 
     head_dim: int
     dtype: jnp.dtype = jnp.dtype("bfloat16")
     gpu: Gpu = Gpu(INTERPRETER)
-    runs: bool = True  # false in a plan
-    blocks: tuple[int, int] = (0, 0)
-    capped: bool = False
+    runs: bool = True  # false if the job is only planned or lowered
+    blocks: tuple[int, int] = (0, 0)  # model.block_q and model.block_k
+    capped: bool = False  # the attention logits have a soft cap
     alibi: bool = False
-    ring: bool = False
-    dropout: bool = False  # of attention weights
+    ring: bool = False  # rows are split over mesh.context
+    dropout: bool = False  # attention weights are dropped
 
 
 def choose_attention(requested: str, platform: str, needs: Needs) -> str:
-    """The kernel that `model.attention` stands for."""
+    """Returns the kernel that the value `requested` of `model.attention` stands for.
+
+    Raises UserError if a kernel that is asked for by name cannot run the job.
+    """
     _check("model.attention", requested, KERNELS)
-    if needs.dropout and requested not in WITH_DROPOUT:
+    if needs.dropout and requested not in KERNELS_WITH_DROPOUT:
         if requested != "auto":
             raise UserError(
                 f"model.attention={requested} cannot apply this model's attention dropout. Use auto, or set"
@@ -41,38 +44,57 @@ def choose_attention(requested: str, platform: str, needs: Needs) -> str:
         if platform != "cpu":
             _warn_once(
                 "This model's attention dropout needs the blockwise kernel, which is plain JAX. With model.dropout=off"
-                f" it gets the {platform.upper()}'s own."
+                f" the job can use the {platform.upper()} kernel."
             )
         return "blockwise"
-    if requested == "auto" and platform == "gpu":
-        requested = _unless_hindered("triton", "blockwise", _against_triton(platform, needs))
-    elif requested == "auto":
-        requested = "flash" if platform == "tpu" else "blockwise"
-    if requested == "flash":
+
+    kernel = _default_attention(platform, needs) if requested == "auto" else requested
+    if kernel == "flash":
         if platform not in ("tpu", "cpu"):
             raise UserError(f"model.attention=flash is a TPU kernel and cannot run on {platform}; use auto.")
         flash_tpu.check_head_dim(needs.head_dim)
-    against = {"triton": _against_triton, "cudnn": _against_cudnn}.get(requested)
-    if against and (reason := against(platform, needs)):
-        raise UserError(f"model.attention={requested} cannot serve this job: {reason}. Use auto.")
-    if requested == "triton" and any(size and (size < 16 or size & (size - 1)) for size in needs.blocks):
-        raise UserError("For Triton's attention, model.block_q and model.block_k must be powers of two, from 16.")
-    if requested == "triton" and platform == "gpu" and needs.runs:
-        triton_check.check_attention(needs.gpu, needs.dtype, needs.head_dim)
-    return requested
+    elif kernel == "cudnn":
+        _refuse_if("model.attention=cudnn", _why_not_cudnn(platform, needs))
+    elif kernel == "triton":
+        _refuse_if("model.attention=triton", _why_not_triton(platform, needs))
+        if any(size and (size < 16 or size & (size - 1)) for size in needs.blocks):
+            raise UserError(
+                "For Triton's attention, model.block_q and model.block_k must be powers of two of at least 16, or 0"
+                " for the default."
+            )
+        if platform == "gpu" and needs.runs:
+            triton_check.check_attention(needs.gpu, needs.dtype, needs.head_dim)
+    return kernel
 
 
 def choose_matmul(requested: str, platform: str, needs: Needs) -> Gpu | None:
-    """The GPU, where experts and quantized weights are multiplied by Triton's kernels."""
+    """Returns the GPU if Triton's kernels are to multiply experts and quantized weights, and otherwise None.
+
+    `requested` is the value of `model.matmul`.
+    """
     _check("model.matmul", requested, MATMULS)
-    reason = _against_triton(platform, needs._replace(head_dim=0))
-    if requested == "triton" and reason:
-        raise UserError(f"model.matmul=triton cannot serve this job: {reason}. Use auto.")
-    if requested == "auto" and platform == "gpu":
-        requested = _unless_hindered("triton", "xla", reason)
-    if requested == "triton" and platform == "gpu" and needs.runs:
+    reason = _why_not_triton(platform, needs._replace(head_dim=0))
+    if requested == "xla" or (requested == "auto" and platform != "gpu"):
+        return None
+    if requested == "auto" and reason:
+        _warn_of_fallback(reason)
+        return None
+    _refuse_if("model.matmul=triton", reason)
+    if platform == "gpu" and needs.runs:
         triton_check.check_matmul(needs.gpu, needs.dtype)
-    return needs.gpu if requested == "triton" else None
+    return needs.gpu
+
+
+def _default_attention(platform: str, needs: Needs) -> str:
+    """Returns the kernel for `model.attention=auto`."""
+    if platform == "tpu":
+        return "flash"
+    if platform == "gpu":
+        reason = _why_not_triton(platform, needs)
+        if not reason:
+            return "triton"
+        _warn_of_fallback(reason)
+    return "blockwise"
 
 
 def _check(key: str, value: str, choices: tuple[str, ...]) -> None:
@@ -80,10 +102,13 @@ def _check(key: str, value: str, choices: tuple[str, ...]) -> None:
         raise UserError(f"{key} is {value!r}; use one of {', '.join(choices)}.{suggest(value, choices)}")
 
 
-def _unless_hindered(best: str, other: str, reason: str) -> str:
+def _refuse_if(setting: str, reason: str) -> None:
     if reason:
-        _warn_once(f"This GPU gets plain JAX in place of Triton's kernels: {reason}.")
-    return other if reason else best
+        raise UserError(f"{setting} cannot run this job: {reason}. Use auto.")
+
+
+def _warn_of_fallback(reason: str) -> None:
+    _warn_once(f"This job uses plain JAX in place of Triton, because {reason}.")
 
 
 @functools.cache
@@ -91,25 +116,31 @@ def _warn_once(message: str) -> None:
     logging.getLogger(__name__).warning("%s", message)
 
 
-def _against_triton(platform: str, needs: Needs) -> str:
+def _why_not_triton(platform: str, needs: Needs) -> str:
+    """Returns the reason why Triton's kernels cannot run the job, or "" if they can."""
     if platform not in ("gpu", "cpu"):
-        return f"they run on a GPU, or interpreted on a CPU, and not on {platform}"
+        return f"the Triton kernels run on a GPU, or interpreted on a CPU, and not on {platform}"
     if needs.head_dim > 256:
-        return f"they take heads of up to 256, and the model's have {needs.head_dim}"
-    return needs.gpu.obstacle(needs.dtype, needs.runs)
+        return f"the Triton kernels take head sizes of up to 256, and this model's is {needs.head_dim}"
+    return needs.gpu.unsupported_reason(needs.dtype, will_run=needs.runs)
 
 
-def _against_cudnn(platform: str, needs: Needs) -> str:
-    kind, _, number = needs.gpu.architecture.partition("_")
-    if platform != "gpu" or kind != "sm" or int(number) < 80:
-        return "it needs an NVIDIA GPU of compute capability 8.0 or more"
-    widest = 128 if int(number) < 90 else 256
-    reasons = {
-        f"it takes bfloat16 or float16, and model.dtype is {needs.dtype}": needs.dtype.itemsize != 2,
-        f"it takes heads that are multiples of 8 up to {widest}": needs.head_dim % 8 or needs.head_dim > widest,
-        "it has no soft cap on the logits": needs.capped,
-        "it has no ALiBi": needs.alibi,
-        "it cannot be part of a ring (mesh.context)": needs.ring,
-        "it chooses its own blocks (model.block_q, model.block_k)": any(needs.blocks),
-    }
-    return next((reason for reason, holds in reasons.items() if holds), "")
+def _why_not_cudnn(platform: str, needs: Needs) -> str:
+    """Returns the reason why cuDNN's attention cannot run the job, or "" if it can."""
+    capability = needs.gpu.compute_capability
+    if platform != "gpu" or capability is None or capability < 80:
+        return "cuDNN needs an NVIDIA GPU of compute capability 8.0 or more"
+    if needs.dtype.itemsize != 2:
+        return f"cuDNN takes bfloat16 or float16, and model.dtype is {needs.dtype}"
+    max_head_dim = 128 if capability < 90 else 256
+    if needs.head_dim % 8 or needs.head_dim > max_head_dim:
+        return f"cuDNN takes head sizes that are multiples of 8 up to {max_head_dim}"
+    if needs.capped:
+        return "cuDNN has no soft cap on the logits"
+    if needs.alibi:
+        return "cuDNN has no ALiBi"
+    if needs.ring:
+        return "cuDNN cannot be part of ring attention (mesh.context)"
+    if any(needs.blocks):
+        return "cuDNN chooses its own block sizes, so model.block_q and model.block_k must be 0"
+    return ""

@@ -1,9 +1,9 @@
-"""Random numbers from a hash, so that any tile of any kernel can draw its own part, forward and backward alike."""
+"""Draws random numbers from a hash, so that any tile of any kernel can draw its part, forward and backward alike."""
 
 import jax
 import jax.numpy as jnp
 
-WITH_DROPOUT = ("reference", "blockwise")  # the kernels that can drop attention weights
+KERNELS_WITH_DROPOUT = ("reference", "blockwise")  # the kernels that can drop attention weights
 
 
 def mix(x: jax.Array) -> jax.Array:

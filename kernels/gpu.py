@@ -1,4 +1,4 @@
-"""The GPU that the Triton kernels are built for, and their block sizes on it. This needs no Triton."""
+"""Describes the GPU that the Triton kernels are built for, and their tile sizes on it. It does not import Triton."""
 
 import dataclasses
 import importlib.util
@@ -13,8 +13,12 @@ from ..errors import UserError, check_choice
 INTERPRETER = "interpreter"
 
 
-class Tile(NamedTuple):
-    """In attention m counts queries, n keys, and k the most parts of a context. In a matmul, [m, k] meets [k, n]."""
+class TileConfig(NamedTuple):
+    """The tile sizes and launch options of one Triton kernel.
+
+    In attention, m counts queries, n counts keys, and k is the most splits of a context among programs. In a matmul, a
+    tile of [m, k] is multiplied by one of [k, n].
+    """
 
     m: int
     n: int
@@ -23,83 +27,101 @@ class Tile(NamedTuple):
     stages: int  # loads that are in flight at a time
 
 
-# For heads of up to 128. They are chosen to fit shared memory and registers; none has been timed on hardware.
+# These sizes are for heads of up to 128. They fit shared memory and registers, but have not been timed on hardware.
 _AMPERE = {
-    "flash": Tile(128, 64, 1, 8, 3),
-    "flash_dq": Tile(128, 32, 1, 8, 3),
-    "flash_dkv": Tile(32, 128, 1, 8, 2),
-    "paged_decode": Tile(16, 64, 16, 4, 2),
-    "paged_prefill": Tile(64, 64, 1, 4, 2),
-    "grouped": Tile(128, 128, 32, 4, 4),
-    "grouped_outer": Tile(128, 128, 32, 4, 4),
-    "quantized": Tile(64, 64, 64, 4, 3),
+    "flash": TileConfig(m=128, n=64, k=1, warps=8, stages=3),
+    "flash_dq": TileConfig(m=128, n=32, k=1, warps=8, stages=3),
+    "flash_dkv": TileConfig(m=32, n=128, k=1, warps=8, stages=2),
+    "paged_decode": TileConfig(m=16, n=64, k=16, warps=4, stages=2),
+    "paged_prefill": TileConfig(m=64, n=64, k=1, warps=4, stages=2),
+    "grouped": TileConfig(m=128, n=128, k=32, warps=4, stages=4),
+    "grouped_outer": TileConfig(m=128, n=128, k=32, warps=4, stages=4),
+    "quantized": TileConfig(m=64, n=64, k=64, warps=4, stages=3),
 }
 _HOPPER = _AMPERE | {
-    "flash_dq": Tile(128, 64, 1, 8, 3),
-    "flash_dkv": Tile(32, 128, 1, 8, 3),
-    "grouped": Tile(128, 256, 64, 8, 3),
-    "grouped_outer": Tile(128, 256, 64, 8, 3),
+    "flash_dq": TileConfig(m=128, n=64, k=1, warps=8, stages=3),
+    "flash_dkv": TileConfig(m=32, n=128, k=1, warps=8, stages=3),
+    "grouped": TileConfig(m=128, n=256, k=64, warps=8, stages=3),
+    "grouped_outer": TileConfig(m=128, n=256, k=64, warps=8, stages=3),
 }
 _SMALL = {name: tile._replace(stages=2) for name, tile in _AMPERE.items()}  # for about 100 KB of shared memory
 _CDNA = _SMALL | {
-    "flash": Tile(128, 32, 1, 4, 1),
-    "flash_dq": Tile(128, 32, 1, 4, 1),
-    "flash_dkv": Tile(32, 128, 1, 4, 1),
-    "paged_decode": Tile(16, 64, 16, 4, 1),
-    "paged_prefill": Tile(64, 64, 1, 4, 1),
-    "grouped": Tile(128, 128, 64, 4, 2),
+    "flash": TileConfig(m=128, n=32, k=1, warps=4, stages=1),
+    "flash_dq": TileConfig(m=128, n=32, k=1, warps=4, stages=1),
+    "flash_dkv": TileConfig(m=32, n=128, k=1, warps=4, stages=1),
+    "paged_decode": TileConfig(m=16, n=64, k=16, warps=4, stages=1),
+    "paged_prefill": TileConfig(m=64, n=64, k=1, warps=4, stages=1),
+    "grouped": TileConfig(m=128, n=128, k=64, warps=4, stages=2),
 }
 TILES = {"sm_80": _AMPERE, "sm_90": _HOPPER, "sm_100": _HOPPER, "gfx942": _CDNA}
 
 
 @dataclasses.dataclass(frozen=True)
 class Gpu:
-    architecture: str  # such as sm_90 or gfx942; or INTERPRETER, which runs on the host
-    overrides: tuple[tuple[str, Tile], ...] = ()
+    """The target of the Triton kernels: a GPU's architecture, or the interpreter."""
 
-    def tile(self, kernel: str, head_dim: int = 0) -> Tile:
-        if own := dict(self.overrides).get(kernel):
-            return own
-        tile = TILES.get(self.architecture, _CDNA if self.architecture.startswith("gfx") else _SMALL)[kernel]
+    architecture: str  # such as sm_90 or gfx942; or INTERPRETER, which runs on the host
+    overrides: tuple[tuple[str, TileConfig], ...] = ()  # from `model.tiles`, by the kernel's name
+
+    @property
+    def compute_capability(self) -> int | None:
+        """Returns the number of an NVIDIA architecture, such as 90 for sm_90, and None for any other."""
+        prefix, _, number = self.architecture.partition("_")
+        return int(number) if prefix == "sm" else None
+
+    def tile(self, kernel: str, head_dim: int = 0) -> TileConfig:
+        """Returns the user's tile for `kernel`, or else the default, which is halved for heads wider than 128."""
+        overrides = dict(self.overrides)
+        if kernel in overrides:
+            return overrides[kernel]
+        fallback = _CDNA if self.architecture.startswith("gfx") else _SMALL
+        tile = TILES.get(self.architecture, fallback)[kernel]
         if head_dim <= 128:
             return tile
-        m, n = (max(size // 2, 16) for size in tile[:2])
-        return tile._replace(m=m, n=n, stages=min(tile.stages, 2))
+        return tile._replace(m=max(tile.m // 2, 16), n=max(tile.n // 2, 16), stages=min(tile.stages, 2))
 
-    def takes(self, dtype: DTypeLike) -> bool:
+    def supports(self, dtype: DTypeLike) -> bool:
+        """Returns whether the kernels can multiply in `dtype`. On a real GPU they need a 16-bit float."""
         return self.architecture == INTERPRETER or jnp.dtype(dtype).itemsize == 2
 
-    def obstacle(self, dtype: DTypeLike, runs: bool = True) -> str:
-        """Why the kernels cannot serve a job in `dtype`; empty if they can. A plan needs no Triton."""
-        kind, _, number = self.architecture.partition("_")
-        if kind == "sm" and int(number) < 80:
-            return f"they need compute capability 8.0 or more, and this GPU is {self.architecture}"
-        if not self.takes(dtype):
-            return f"they multiply in bfloat16 or float16, and model.dtype is {jnp.dtype(dtype)}"
-        packages = ["triton", *["jax_triton"] * (self.architecture != INTERPRETER)]
-        if runs and not all(map(importlib.util.find_spec, packages)):
-            return "they need two more packages: pip install triton jax-triton"
+    def unsupported_reason(self, dtype: DTypeLike, will_run: bool = True) -> str:
+        """Returns why the kernels cannot run a job in `dtype`, or "" if they can.
+
+        A job that is only planned, and so will not run, does not need Triton to be installed.
+        """
+        if self.compute_capability is not None and self.compute_capability < 80:
+            return f"the Triton kernels need compute capability 8.0 or more, and this GPU is {self.architecture}"
+        if not self.supports(dtype):
+            return f"the Triton kernels multiply in bfloat16 or float16, and model.dtype is {jnp.dtype(dtype)}"
+        packages = ["triton"] if self.architecture == INTERPRETER else ["triton", "jax_triton"]
+        if will_run and not all(map(importlib.util.find_spec, packages)):
+            return "the Triton kernels need two more packages (pip install triton jax-triton)"
         return ""
 
 
-def read_tiles(tiles: Mapping[str, Any]) -> tuple[tuple[str, Tile], ...]:
-    """From `model.tiles`."""
+def read_tiles(tiles: Mapping[str, Any]) -> tuple[tuple[str, TileConfig], ...]:
+    """Checks the value of `model.tiles`, and returns it in the form of `Gpu.overrides`."""
     for name, sizes in tiles.items():
         check_choice("A key of model.tiles", name, _AMPERE)
-        whole = isinstance(sizes, list | tuple) and len(sizes) == 5 and all(type(n) is int and n > 0 for n in sizes)
-        if (
-            not whole
-            or any(n & (n - 1) for n in sizes[:4])
-            or sizes[3] > 16
-            or min(sizes[: 2 if "flash" in name or "paged" in name else 3]) < 16
-        ):
+        if not _is_valid_tile(name, sizes):
             raise UserError(
                 f"model.tiles.{name} is {sizes!r}; it must be (m, n, k, warps, stages), such as {tuple(_AMPERE[name])}."
-                " The first four are powers of two; a block has at least 16, and there are at most 16 warps."
+                " The first four must be powers of two, with block sizes of at least 16 and at most 16 warps."
             )
-    return tuple((name, Tile(*sizes)) for name, sizes in sorted(tiles.items()))
+    return tuple((name, TileConfig(*sizes)) for name, sizes in sorted(tiles.items()))
+
+
+def _is_valid_tile(kernel: str, sizes: Any) -> bool:
+    if not isinstance(sizes, list | tuple) or len(sizes) != 5:
+        return False
+    if not all(type(size) is int and size > 0 for size in sizes):
+        return False
+    m, n, k, warps, _ = sizes
+    is_attention = "flash" in kernel or "paged" in kernel  # where k is not a block size
+    smallest_block = min(m, n) if is_attention else min(m, n, k)
+    return smallest_block >= 16 and warps <= 16 and all(size & (size - 1) == 0 for size in (m, n, k, warps))
 
 
 def power_of_two(size: int) -> int:
-    """The least that holds `size`, and at least the 16 that a matrix instruction needs."""
+    """Returns the least power of two that holds `size`, and at least the 16 that a matrix instruction needs."""
     return max(1 << (size - 1).bit_length(), 16)

@@ -1,4 +1,7 @@
-"""The grouped matmul of a mixture of experts: each run of rows times its own matrix (MegaBlocks, arXiv 2211.15841).
+"""The grouped matmul of a mixture of experts: each group of rows times its matrix (MegaBlocks, arXiv 2211.15841).
+
+There are three kernels: JAX's Megablox on a TPU, Triton's on a GPU, and a loop over tiles in plain JAX. Each has a
+`product` for the result and the gradient of x, and an `outer` product for the gradient of the weights.
 
 `lax.ragged_dot` multiplies every row by every matrix on CPU, and on TPU in some versions of JAX, so it is not used.
 """
@@ -15,12 +18,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
 
 from .gpu import Gpu
-from .pallas_call import call_pallas
+from .tpu import LANES, call_pallas, round_up
 
-_LANES = 128
-
-# (total, group, first row, [height, 1] which rows from there on count) -> total
-_Visit = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
+# Adds one tile of rows to a result: (result, group, first row, bool [height, 1] of the rows that count) -> result
+_AddTile = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
 
 
 def grouped_matmul(
@@ -29,22 +30,27 @@ def grouped_matmul(
     sizes: jax.Array,  # [E]
     platform: str | Gpu,
 ) -> jax.Array:  # [M, N]
-    """out[m] = weight[e] @ x[m], in x's dtype, where the first sizes[0] rows have e = 0, the next sizes[1] e = 1, …
+    """Returns out[m] = weight[e] @ x[m] in x's dtype. The first sizes[0] rows have e = 0, the next sizes[1] e = 1, …
 
     The sizes add up to at most M. Rows past their sum give zeros and get zero gradients, whatever they hold.
     `platform` is the one being compiled for; a `Gpu` asks for Triton's kernel.
     """
     if x.size == 0 or weight.size == 0:
         return jnp.zeros((len(x), weight.shape[1]), x.dtype)
-    kernel = platform if isinstance(platform, Gpu) and platform.takes(x.dtype) else "tiled"
-    if platform == "tpu" and x.dtype in (jnp.bfloat16, jnp.float32):  # it takes no other type
+    kernel: str | Gpu = "tiled"
+    if isinstance(platform, Gpu) and platform.supports(x.dtype):
+        kernel = platform
+    elif platform == "tpu" and x.dtype in (jnp.bfloat16, jnp.float32):  # Megablox takes no other dtype
         kernel = "megablox"
     return _grouped(x, weight.astype(x.dtype), sizes.astype(jnp.int32), kernel)
 
 
 def _product_and_outer(kernel: str | Gpu) -> tuple[Callable[..., jax.Array], ...]:
+    """Returns a kernel's two functions: `product(x, weight, sizes, transpose)` and `outer(a, b, sizes)`."""
+    if kernel == "megablox":
+        return _megablox_product, _megablox_outer
     if not isinstance(kernel, Gpu):
-        return (_megablox_product, _megablox_outer) if kernel == "megablox" else (_tiled_product, _tiled_outer)
+        return _tiled_product, _tiled_outer
     from . import grouped_triton  # Triton is optional
 
     return functools.partial(grouped_triton.product, gpu=kernel), functools.partial(grouped_triton.outer, gpu=kernel)
@@ -52,16 +58,18 @@ def _product_and_outer(kernel: str | Gpu) -> tuple[Callable[..., jax.Array], ...
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def _grouped(x: jax.Array, weight: jax.Array, sizes: jax.Array, kernel: str | Gpu) -> jax.Array:
+    product, _ = _product_and_outer(kernel)
     with _precision(x):
-        return _product_and_outer(kernel)[0](x, weight, sizes, transpose=True)
+        return product(x, weight, sizes, transpose=True)
 
 
 def _forward(x: jax.Array, weight: jax.Array, sizes: jax.Array, kernel: str | Gpu) -> tuple[jax.Array, tuple]:
     return _grouped(x, weight, sizes, kernel), (x, weight, sizes)
 
 
-def _backward(kernel: str | Gpu, saved: tuple, d_out: jax.Array) -> tuple:
-    (x, weight, sizes), (product, outer) = saved, _product_and_outer(kernel)
+def _backward(kernel: str | Gpu, residuals: tuple, d_out: jax.Array) -> tuple:
+    x, weight, sizes = residuals
+    product, outer = _product_and_outer(kernel)
     with _precision(x):
         return product(d_out, weight, sizes, transpose=False), outer(d_out, x, sizes), None
 
@@ -70,12 +78,12 @@ _grouped.defvjp(_forward, _backward)
 
 
 def _precision(x: jax.Array) -> contextlib.AbstractContextManager:
-    # Megablox has no argument for it, and the TPU compiler refuses "highest" for bfloat16.
+    # Megablox has no argument for the precision, and the TPU compiler refuses "highest" for bfloat16.
     return jax.default_matmul_precision("highest" if x.dtype == jnp.float32 else "default")
 
 
 def _megablox_product(x: jax.Array, weight: jax.Array, sizes: jax.Array, transpose: bool) -> jax.Array:
-    """Each group's rows times its matrix, or its matrix transposed."""
+    """Returns each group's rows of x times the group's matrix in `weight`, which is transposed if `transpose`."""
     tiling = _megablox_tiling(x, len(sizes), weight.shape[1 if transpose else 2])
     kernel = functools.partial(gmm, preferred_element_type=x.dtype, tiling=tiling, transpose_rhs=transpose)
     out = call_pallas(kernel, _pad_rows(x, tiling[0]), weight, sizes)[: len(x)]
@@ -83,24 +91,27 @@ def _megablox_product(x: jax.Array, weight: jax.Array, sizes: jax.Array, transpo
 
 
 def _megablox_outer(a: jax.Array, b: jax.Array, sizes: jax.Array) -> jax.Array:
-    """aᵀ b over each group's rows."""
+    """Returns aᵀ b over each group's rows, as [E, N, K] for a [M, N] and b [M, K]."""
     tiling = _megablox_tiling(a, len(sizes), b.shape[1])
     kernel = functools.partial(tgmm, preferred_element_type=a.dtype, tiling=tiling)
     return call_pallas(kernel, _pad_rows(a, tiling[0]).T, _pad_rows(b, tiling[0]), sizes)
 
 
 def _megablox_tiling(x: jax.Array, groups: int, columns: int) -> tuple[int, int, int]:
-    """Tile sizes along x's two axes and the result's columns, the largest that fit the 16 MiB of VMEM a kernel gets."""
+    """Returns the tile sizes along x's two axes and the result's columns.
+
+    They are the largest that fit the 16 MiB of VMEM that a kernel gets.
+    """
     widest = 2048 // x.dtype.itemsize
 
     def width(size: int) -> int:
-        """The widest of the tiles that overhang least."""
+        """Returns the widest of the tile widths that need the least padding of `size`."""
         if size <= widest:
-            return _round_up(size, _LANES)
-        return min(range(widest, widest // 2 - 1, -_LANES), key=lambda tile: _round_up(size, tile))
+            return round_up(size, LANES)
+        return min(range(widest, widest // 2 - 1, -LANES), key=lambda tile: round_up(size, tile))
 
     # A tile is computed once for each group that it touches, so it should not be much taller than a group.
-    height = min(pl.next_power_of_2(max(len(x) // groups, _LANES)), 512, _round_up(len(x), 16))
+    height = min(pl.next_power_of_2(max(len(x) // groups, LANES)), 512, round_up(len(x), 16))
     return height, width(x.shape[1]), width(columns)
 
 
@@ -108,77 +119,81 @@ def _pad_rows(x: jax.Array, multiple: int) -> jax.Array:
     return jnp.pad(x, ((0, -len(x) % multiple), (0, 0)))
 
 
-def _round_up(size: int, multiple: int) -> int:
-    return size + -size % multiple
-
-
 @functools.partial(jax.jit, static_argnames="transpose")
 def _tiled_product(x: jax.Array, weight: jax.Array, sizes: jax.Array, transpose: bool) -> jax.Array:
-    """Each group's rows times its matrix, or its matrix transposed."""
+    """Returns each group's rows of x times the group's matrix in `weight`, which is transposed if `transpose`."""
 
-    def visit(out: jax.Array, group: jax.Array, start: jax.Array, inside: jax.Array) -> jax.Array:
-        rows, before = (lax.dynamic_slice_in_dim(array, start, len(inside)) for array in (x, out))
+    def add_tile(out: jax.Array, group: jax.Array, start: jax.Array, in_group: jax.Array) -> jax.Array:
+        rows, before = (lax.dynamic_slice_in_dim(array, start, len(in_group)) for array in (x, out))
         formula = "mk,nk->mn" if transpose else "mk,kn->mn"
-        tile = jnp.einsum(formula, rows, _matrix(weight, group), preferred_element_type=out.dtype)
-        return lax.dynamic_update_slice_in_dim(out, jnp.where(inside, tile, before), start, 0)
+        tile = jnp.einsum(formula, rows, _select_matrix(weight, group), preferred_element_type=out.dtype)
+        return lax.dynamic_update_slice_in_dim(out, jnp.where(in_group, tile, before), start, 0)
 
     # A CPU updates float32 in place, but would convert the whole of a bfloat16 result for each tile.
     zeros = jnp.zeros((len(x), weight.shape[1 if transpose else 2]), jnp.promote_types(x.dtype, jnp.float32))
-    return _fold_tiles(visit, zeros, sizes, len(x)).astype(x.dtype)
+    return _fold_tiles(add_tile, zeros, sizes, len(x)).astype(x.dtype)
 
 
-def _matrix(weight: jax.Array, group: jax.Array) -> jax.Array:
-    """weight[group], sliced as integers: a CPU would first widen every group's bfloat16 to float32."""
+def _select_matrix(weight: jax.Array, group: jax.Array) -> jax.Array:
+    """Returns weight[group]. bfloat16 is sliced as integers, because a CPU would first widen all groups to float32."""
     if weight.dtype != jnp.bfloat16:
         return weight[group]
-    weight, group = lax.optimization_barrier((weight, group))  # or the cast leaves the loop, as a copy of them all
+    weight, group = lax.optimization_barrier((weight, group))  # or XLA hoists the cast, and copies all weights
     return lax.bitcast_convert_type(lax.bitcast_convert_type(weight, jnp.uint16)[group], weight.dtype)
 
 
 @jax.jit
 def _tiled_outer(a: jax.Array, b: jax.Array, sizes: jax.Array) -> jax.Array:
-    """aᵀ b over each group's rows."""
+    """Returns aᵀ b over each group's rows, as [E, N, K] for a [M, N] and b [M, K]."""
 
-    def visit(out: jax.Array, group: jax.Array, start: jax.Array, inside: jax.Array) -> jax.Array:
-        left, right = (jnp.where(inside, lax.dynamic_slice_in_dim(array, start, len(inside)), 0) for array in (a, b))
+    def add_tile(out: jax.Array, group: jax.Array, start: jax.Array, in_group: jax.Array) -> jax.Array:
+        left, right = (
+            jnp.where(in_group, lax.dynamic_slice_in_dim(array, start, len(in_group)), 0) for array in (a, b)
+        )
         tile = jnp.einsum("mn,mk->nk", left, right, preferred_element_type=out.dtype)
         return lax.dynamic_update_index_in_dim(out, out[group] + tile, group, 0)
 
     zeros = jnp.zeros((len(sizes), a.shape[1], b.shape[1]), jnp.promote_types(a.dtype, jnp.float32))
-    return _fold_tiles(visit, zeros, sizes, len(a)).astype(a.dtype)
+    return _fold_tiles(add_tile, zeros, sizes, len(a)).astype(a.dtype)
 
 
-def _fold_tiles(visit: _Visit, total: jax.Array, sizes: jax.Array, rows: int) -> jax.Array:
-    """Visits tiles that cover each group's rows once, and none for an empty group.
+def _fold_tiles(add_tile: _AddTile, result: jax.Array, sizes: jax.Array, rows: int) -> jax.Array:
+    """Calls `add_tile` for tiles that cover each group's rows once. An empty group has no tile.
 
-    Every tile reads a whole matrix, so short tiles are slow, while tall ones waste rows. A group therefore gets as
-    many of the tallest as it fills, then the shortest that holds the rest. Shapes are static: each height has a loop.
+    Every tile reads a whole matrix, so short tiles are slow, while tall ones waste rows. A group therefore gets as many
+    of the tallest as it fills, then the shortest that holds the rest. Shapes are static, so each height has its own
+    loop.
     """
     heights = _tile_heights(rows, len(sizes))
-    ends, rest = jnp.cumsum(sizes), sizes % heights[-1]
+    ends = jnp.cumsum(sizes)
+    remainder = sizes % heights[-1]
 
-    def fold(total: jax.Array, height: int, counts: jax.Array, starts: jax.Array) -> jax.Array:
+    def fold(result: jax.Array, height: int, counts: jax.Array, starts: jax.Array) -> jax.Array:
+        """Adds `counts[e]` tiles of this height for each group e, beginning at row `starts[e]`."""
         tile_ends = jnp.cumsum(counts)
 
-        def step(index: jax.Array, total: jax.Array) -> jax.Array:
+        def step(index: jax.Array, result: jax.Array) -> jax.Array:
             group = jnp.sum(tile_ends <= index)
             first = starts[group] + (index - tile_ends[group] + counts[group]) * height
-            start = jnp.minimum(first, rows - height)
+            start = jnp.minimum(first, rows - height)  # a tile must not overhang the array
             row = start + jnp.arange(height)[:, None]
-            return visit(total, group, start, (first <= row) & (row < ends[group]))
+            return add_tile(result, group, start, (first <= row) & (row < ends[group]))
 
-        return lax.fori_loop(0, tile_ends[-1], step, total)
+        return lax.fori_loop(0, tile_ends[-1], step, result)
 
     for shorter, height in itertools.pairwise([0, *heights]):
-        counts = ((shorter < rest) & (rest <= height)).astype(jnp.int32)
+        counts = ((shorter < remainder) & (remainder <= height)).astype(jnp.int32)
         if height < heights[-1]:
-            total = fold(total, height, counts, ends - rest)
+            result = fold(result, height, counts=counts, starts=ends - remainder)
         else:
-            total = fold(total, height, counts + sizes // height, ends - sizes)
-    return total
+            result = fold(result, height, counts=counts + sizes // height, starts=ends - sizes)
+    return result
 
 
 def _tile_heights(rows: int, groups: int) -> list[int]:
-    """Ascending, and closest together just above the mean size of a group, where a balanced router puts most."""
+    """Returns the tile heights in ascending order.
+
+    They are closest together just above the mean size of a group, where a balanced router puts most groups.
+    """
     mean = min(pl.cdiv(rows, groups), 512)
-    return sorted({min(_round_up(pl.cdiv(mean * quarters, 4), 8), rows) for quarters in (2, 4, 5, 6)})
+    return sorted({min(round_up(pl.cdiv(mean * quarters, 4), 8), rows) for quarters in (2, 4, 5, 6)})

@@ -1,78 +1,84 @@
-"""Which keys a query sees, token by token and block by block.
+"""The attention mask: which keys a query sees, token by token and block by block.
 
 A row is a forest of prefix trees laid out depth-first, and `reach[j]` is the index just past token j's subtree:
 
     query i sees key j   iff   j <= i < reach[j]   and   position[i] - position[j] < window
 
 One bound per key column is the idea of FlashMask (arXiv 2410.01359). Queries and keys carry their own indices, so a
-kernel can be given any slice of the one against any slice of the other.
+kernel can be given any slice of a row's queries with any slice of its keys.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 
 class Queries(NamedTuple):
-    """int32 arrays of one shape. `place` is the index in the whole row."""
+    """What the mask needs to know of each query, as int32 arrays of one shape."""
 
-    place: jax.Array
-    position: jax.Array
+    place: jax.Array  # the token's index in the whole row: i in the formula above
+    position: jax.Array  # the token's position in its own sequence
 
 
 class Keys(NamedTuple):
-    """int32 arrays of one shape. `place` and `reach` are indices in the whole row."""
+    """What the mask needs to know of each key, as int32 arrays of one shape."""
 
-    place: jax.Array
-    position: jax.Array
-    reach: jax.Array
+    place: jax.Array  # the token's index in the whole row: j in the formula above
+    position: jax.Array  # the token's position in its own sequence
+    reach: jax.Array  # the index, in the whole row, just past the last query that sees this key
 
 
 class Mask(NamedTuple):
+    """The attention mask of a batch, in memory linear in its length."""
+
     queries: Queries  # [B, Tq]
     keys: Keys  # [B, Tk]
     window: jax.Array | None  # []
-    seeds: jax.Array | None = None  # uint32 [B, Tq, H], where attention weights are dropped
+    seeds: jax.Array | None = None  # uint32 [B, Tq, H], only if attention weights are dropped
 
 
 def forest_mask(
     position: jax.Array, reach: jax.Array, window: jax.Array | int | None = None, place: jax.Array | None = None
 ) -> Mask:
-    """The mask of tokens against themselves, from arrays [B, T]. Without `place` they are whole rows."""
+    """Returns the self-attention mask of tokens, from arrays [B, T]. Without `place`, the arrays are whole rows."""
     place = jax.lax.broadcasted_iota(jnp.int32, position.shape, 1) if place is None else place
     window = None if window is None else jnp.asarray(window, jnp.int32)
-    return Mask(Queries(place, position), Keys(place, position, reach), window)
+    queries = Queries(place=place, position=position)
+    keys = Keys(place=place, position=position, reach=reach)
+    return Mask(queries, keys, window)
 
 
 def visible(queries: Queries, keys: Keys, window: jax.Array | None) -> jax.Array:
-    """Whether the query sees the key, for arrays that broadcast against each other."""
-    seen = (keys.place <= queries.place) & (queries.place < keys.reach)
-    return seen if window is None else seen & (queries.position - keys.position < window)
+    """Returns whether each query sees each key. The arrays of `queries` and `keys` broadcast against each other."""
+    is_visible = (keys.place <= queries.place) & (queries.place < keys.reach)
+    return is_visible if window is None else is_visible & (queries.position - keys.position < window)
 
 
 def pad_to_blocks(x: jax.Array, axis: int, block: int, mode: str = "constant") -> jax.Array:
-    """`x` with `axis` extended to a multiple of `block`."""
+    """Returns `x` with `axis` padded at its end to a multiple of `block`."""
     widths = [(0, 0)] * x.ndim
     widths[axis] = (0, -x.shape[axis] % block)
     return jnp.pad(x, widths, mode)
 
 
 def split_into_blocks(mask: Mask, block_q: int, block_k: int) -> tuple[Queries, Keys]:
-    """The mask's arrays as [B, blocks, block].
+    """Returns the mask's arrays as [B, blocks, block].
 
-    Filling repeats the last token, which leaves the last block's bounds tight. A filling key has reach 0, so no query
-    sees it. A filling query does see keys: its output must be dropped and its cotangent be zero.
+    Padding repeats the last token, which keeps the last block's bounds tight. A padding key has reach 0, so no query
+    sees it. A padding query does see keys, so its output must be dropped and its cotangent must be zero.
     """
 
     def split(x: jax.Array, block: int, mode: str = "edge") -> jax.Array:
         return pad_to_blocks(x, 1, block, mode).reshape(x.shape[0], -1, block)
 
-    queries, keys = mask.queries, mask.keys
-    return (
-        Queries(split(queries.place, block_q), split(queries.position, block_q)),
-        Keys(split(keys.place, block_k), split(keys.position, block_k), split(keys.reach, block_k, "constant")),
+    queries = Queries(place=split(mask.queries.place, block_q), position=split(mask.queries.position, block_q))
+    keys = Keys(
+        place=split(mask.keys.place, block_k),
+        position=split(mask.keys.position, block_k),
+        reach=split(mask.keys.reach, block_k, mode="constant"),
     )
+    return queries, keys
 
 
 class QueryBounds(NamedTuple):
@@ -90,27 +96,31 @@ class KeyBounds(NamedTuple):
 
 
 def block_bounds(queries: Queries, keys: Keys) -> tuple[QueryBounds, KeyBounds]:
-    """Bounds of shape [B, blocks], from arrays of shape [B, blocks, block]."""
-    return (
-        QueryBounds(Queries(*(x.min(-1) for x in queries)), Queries(*(x.max(-1) for x in queries))),
-        KeyBounds(Keys(*(x.min(-1) for x in keys)), Keys(*(x.max(-1) for x in keys))),
-    )
+    """Returns each block's bounds as [B, blocks], from arrays of shape [B, blocks, block]."""
+
+    def lowest(fields: Any) -> Any:
+        return jax.tree.map(lambda x: x.min(-1), fields)
+
+    def highest(fields: Any) -> Any:
+        return jax.tree.map(lambda x: x.max(-1), fields)
+
+    return QueryBounds(low=lowest(queries), high=highest(queries)), KeyBounds(low=lowest(keys), high=highest(keys))
 
 
 def any_visible(queries: QueryBounds, keys: KeyBounds, window: jax.Array | None) -> jax.Array:
-    """False only if no query of the one block sees any key of the other."""
-    seen = (keys.low.place <= queries.high.place) & (queries.low.place < keys.high.reach)
-    return seen if window is None else seen & (queries.low.position - keys.high.position < window)
+    """Returns whether a block of queries may see a block of keys. It is false only if no query sees any key."""
+    is_visible = (keys.low.place <= queries.high.place) & (queries.low.place < keys.high.reach)
+    return is_visible if window is None else is_visible & (queries.low.position - keys.high.position < window)
 
 
 def all_visible(queries: QueryBounds, keys: KeyBounds, window: jax.Array | None) -> jax.Array:
-    """Whether every query of the one block sees every key of the other."""
-    seen = (keys.high.place <= queries.low.place) & (queries.high.place < keys.low.reach)
-    return seen if window is None else seen & (queries.high.position - keys.low.position < window)
+    """Returns whether every query of a block sees every key of another block."""
+    is_visible = (keys.high.place <= queries.low.place) & (queries.high.place < keys.low.reach)
+    return is_visible if window is None else is_visible & (queries.high.position - keys.low.position < window)
 
 
 def block_table(queries: QueryBounds, keys: KeyBounds, window: jax.Array | None) -> jax.Array:
-    """`any_visible` for every pair of blocks: [B, query blocks, key blocks]."""
+    """Returns `any_visible` for every pair of blocks, as [B, query blocks, key blocks]."""
     return any_visible(
         jax.tree.map(lambda x: x[:, :, None], queries), jax.tree.map(lambda x: x[:, None, :], keys), window
     )
@@ -120,26 +130,26 @@ def block_table(queries: QueryBounds, keys: KeyBounds, window: jax.Array | None)
 JUMPS = 4
 
 
-class Walk(NamedTuple):
-    """A route along each line of a block table that jumps over blocks with nothing visible.
+class BlockWalk(NamedTuple):
+    """The order in which a kernel visits the blocks in each line of a block table, jumping over invisible ones.
 
-    Listing the visible blocks would take space quadratic in length, more than a TPU's scalar memory holds. A walk
-    keeps the gap before the first visible block and the widest gaps after it; the blocks of any narrower gaps are
-    visited, and `any_visible` tells them apart. Every field has the shape of the table without its last axis.
+    Listing the visible blocks would take space quadratic in length, more than a TPU's scalar memory holds. A walk jumps
+    over the gap before the first visible block and over the widest gaps after it. The blocks of any narrower gaps are
+    visited, and the kernel skips them by `any_visible`. Every field has the shape of the table without its last axis.
     """
 
     steps: jax.Array  # how many blocks are visited
     jump_steps: tuple[jax.Array, ...]  # the step that each jump comes before
-    jump_sizes: tuple[jax.Array, ...]  # the blocks that it passes over
+    jump_sizes: tuple[jax.Array, ...]  # how many blocks each jump passes over
 
     def block(self, step: jax.Array) -> jax.Array:
-        """The block visited at `step`."""
+        """Returns the index of the block that is visited at `step`."""
         jumps = zip(self.jump_steps, self.jump_sizes, strict=True)
-        return step + sum(jnp.where(step >= at, size, 0) for at, size in jumps)
+        return step + sum(jnp.where(step >= jump_step, size, 0) for jump_step, size in jumps)
 
 
-def plan_walk(table: jax.Array) -> Walk:
-    """The walk along the last axis of a boolean table."""
+def plan_walk(table: jax.Array) -> BlockWalk:
+    """Returns the walk along the last axis of a boolean table of visible blocks."""
     blocks = table.shape[-1]
     block = jnp.arange(blocks, dtype=jnp.int32)
     end = jax.lax.cummax(jnp.where(table, block + 1, 0), axis=table.ndim - 1)  # past the latest visible block
@@ -148,5 +158,10 @@ def plan_walk(table: jax.Array) -> Walk:
     is_first = table & (end_before == 0)
     _, landings = jax.lax.top_k(jnp.where(is_first, blocks, gap), min(JUMPS, blocks))  # [..., jumps]
     sizes = jnp.take_along_axis(gap, landings, axis=-1)
-    passed = jnp.where(landings[..., None, :] <= landings[..., None], sizes[..., None, :], 0).sum(-1)
-    return Walk(end[..., -1] - sizes.sum(-1), jnp.unstack(landings - passed, axis=-1), jnp.unstack(sizes, axis=-1))
+    # The blocks that have been jumped over by the time of each landing.
+    skipped = jnp.where(landings[..., None, :] <= landings[..., None], sizes[..., None, :], 0).sum(-1)
+    return BlockWalk(
+        steps=end[..., -1] - sizes.sum(-1),
+        jump_steps=jnp.unstack(landings - skipped, axis=-1),
+        jump_sizes=jnp.unstack(sizes, axis=-1),
+    )

@@ -9,7 +9,7 @@ from .gpu import Gpu
 class AttentionOptions:
     """Settings fixed at compile time. Whatever may differ between scanned layers is an argument of `attention`."""
 
-    kernel: str  # one of `choice.KERNELS`, but not auto
+    kernel: str  # one of `choice.KERNELS` other than "auto"
     scale: float  # multiplies q·k
     soft_cap: float | None = None  # logit -> cap * tanh(logit / cap)
     block_q: int = 0  # queries in a block; 0 takes the kernel's default
@@ -17,5 +17,5 @@ class AttentionOptions:
     interpret: bool = False  # run a Pallas kernel as ordinary JAX, without its accelerator
     ring: tuple[str, ...] = ()  # the mesh axes over which a row is split; the call must then be within shard_map
     gpu: Gpu | None = None  # for the Triton kernels
-    platform: str = "cpu"  # what the plain-JAX kernels are tuned for
+    platform: str = "cpu"  # the platform for which the plain-JAX kernels tune themselves
     dropout: float = 0.0  # the share of attention weights that are dropped, in a call that gives seeds

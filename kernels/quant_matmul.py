@@ -1,4 +1,4 @@
-"""x times a quantized matrix: the choice of a kernel, the gradient, and the plain-JAX forms that suit a CPU."""
+"""Multiplies by a quantized matrix: the choice of a kernel, the gradient, and the plain-JAX kernels for a CPU."""
 
 import functools
 import operator
@@ -12,32 +12,35 @@ from jax.typing import DTypeLike
 
 from . import quant_tpu
 from .gpu import Gpu
-from .quant_formats import Format, Parts, apart, block_scales, decode, encode_activations, in_planes, unpack
+from .quant_formats import Format, Parts, block_scales, decode, encode_activations, fusion_barrier, in_planes, unpack
 
 _TILE = 2**19  # weights that a CPU expands for one product: they fit its cache, and can be shared by threads
-MOST_GPU_ROWS = 256  # beyond that a GPU is bound by arithmetic, and expands the matrix once for its own matmul
+# With more rows than this a GPU is bound by arithmetic, so the matrix is expanded once for an ordinary matmul.
+MOST_GPU_ROWS = 256
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "format", "platform"))  # traced once for all layers of a shape
 def quantized_matmul(x: jax.Array, parts: Parts, dtype: DTypeLike, format: Format, platform: str | Gpu) -> jax.Array:
-    """x [..., blocks · block] times the matrix, as [..., out] in `dtype`. `platform` is the one being compiled for.
+    """Returns x [..., blocks · block] times the matrix, as [..., out] in `dtype`.
 
-    The backward pass keeps only the parts, and expands them again. Rounded activations pass their gradient straight on.
+    `platform` is the one being compiled for; a `Gpu` asks for Triton's kernel. The backward pass keeps only the parts,
+    and expands them again. Rounded activations pass their gradient straight through.
     """
     shape = (*x.shape[:-1], parts["codes"].shape[-1])
     if x.size == 0:
         return jnp.zeros(shape, dtype)
-    how = format, platform, x.dtype, jnp.dtype(dtype)
-    return _product(x.reshape(-1, x.shape[-1]), lax.stop_gradient(parts), *how).reshape(shape)
+    rows = x.reshape(-1, x.shape[-1])
+    return _product(rows, lax.stop_gradient(parts), format, platform, x.dtype, jnp.dtype(dtype)).reshape(shape)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4, 5))
 def _product(x: jax.Array, parts: Parts, format: Format, platform: str | Gpu, x_dtype: Any, dtype: Any) -> jax.Array:
     if platform == "tpu" and quant_tpu.takes(format, x_dtype):
-        return (quant_tpu.integer_product if format.int8_activations else quant_tpu.product)(x, parts, format, dtype)
+        kernel = quant_tpu.integer_product if format.int8_activations else quant_tpu.product
+        return kernel(x, parts, format, dtype)
     if format.int8_activations:
         return _integer_product(x, parts, format).astype(dtype)
-    if isinstance(platform, Gpu) and platform.takes(x_dtype) and len(x) <= MOST_GPU_ROWS:
+    if isinstance(platform, Gpu) and platform.supports(x_dtype) and len(x) <= MOST_GPU_ROWS:
         from . import quant_triton  # Triton is optional
 
         return quant_triton.product(x, parts, format, dtype, platform)
@@ -46,8 +49,10 @@ def _product(x: jax.Array, parts: Parts, format: Format, platform: str | Gpu, x_
     return _dot(x, decode(parts, format), "ri,io->ro", dtype)
 
 
-def _forward(x: jax.Array, parts: Parts, *how: Any) -> tuple[jax.Array, Parts]:
-    return _product(x, parts, *how), parts
+def _forward(
+    x: jax.Array, parts: Parts, format: Format, platform: str | Gpu, x_dtype: Any, dtype: Any
+) -> tuple[jax.Array, Parts]:
+    return _product(x, parts, format, platform, x_dtype, dtype), parts
 
 
 def _backward(format: Format, platform: str | Gpu, x_dtype: Any, _: Any, parts: Parts, dy: jax.Array) -> tuple:
@@ -69,43 +74,53 @@ def _dot(x: jax.Array, matrix: jax.Array, formula: str, dtype: DTypeLike) -> jax
 
 def _tiled_product(x: jax.Array, parts: Parts, format: Format) -> jax.Array:
     """Expands a few blocks at a time and multiplies them while they are in the cache."""
-    scales, by_run = block_scales(parts), format.planes > 1
+    scales = block_scales(parts)
+    by_run = format.planes > 1
     blocks, out = scales.shape
     width = format.block // format.runs if by_run else format.block
 
     def tile(first: Any, count: int) -> jax.Array:
-        inputs, scale = _slice(x, first, count, format.block, axis=1), _slice(scales, first, count)
+        """Returns the product with `count` blocks of inputs, beginning at block `first`."""
+        inputs = _slice(x, first, count, unit=format.block, axis=1)
+        scale = _slice(scales, first, count)
         if not by_run:
-            codes = _slice(parts["codes"], first, count, format.block_bytes)
+            codes = _slice(parts["codes"], first, count, unit=format.block_bytes)
             return inputs @ decode({"codes": codes, "scales": scale}, format)
-        # XLA does not vectorize `decode` on a tile of several planes. So each has a slice, and each run a product.
+        # XLA does not vectorize `decode` on a tile of several planes. So each plane is sliced by itself, and each
+        # run has its own product.
         cut = functools.partial(lax.dynamic_slice, slice_sizes=(count, 1, width, out), allow_negative_indices=False)
         planes = [cut(in_planes(parts["codes"], format), (first, plane, 0, 0))[:, 0] for plane in range(format.planes)]
         inputs = inputs.reshape(len(x), count, format.runs, width)
-        products = (
-            inputs[:, :, run].reshape(len(x), -1) @ apart(unpack(planes, run, format) * scale[:, None]).reshape(-1, out)
-            for run in range(format.runs)
-        )
-        return functools.reduce(operator.add, products)
+
+        def run_product(run: int) -> jax.Array:
+            run_inputs = inputs[:, :, run].reshape(len(x), -1)
+            return run_inputs @ fusion_barrier(unpack(planes, run, format) * scale[:, None]).reshape(-1, out)
+
+        return functools.reduce(operator.add, map(run_product, range(format.runs)))
 
     # Each tile also adds into the whole result, so many rows call for larger tiles.
-    most = min(max(_TILE // out, 4 * len(x), width) // width, blocks)
-    size = min(range(most, most // 2, -1), key=lambda size: blocks % size > 0)
-    return _sum_tiles(tile, blocks, size, (len(x), out))
+    max_blocks = min(max(_TILE // out, 4 * len(x), width) // width, blocks)
+    size = min(range(max_blocks, max_blocks // 2, -1), key=lambda size: blocks % size > 0)  # a divisor, if there is one
+    return _sum_tiles(tile, blocks=blocks, size=size, shape=(len(x), out))
 
 
 def _integer_product(x: jax.Array, parts: Parts, format: Format) -> jax.Array:
-    """Σ over blocks of x's scale · the weight's scale · (int8 · int8). XLA batches no integer products well."""
-    (x, x_scales), scales = encode_activations(x, format.block), block_scales(parts)
+    """Returns Σ over blocks of x's scale · the weight's scale · (int8 · int8).
+
+    It loops over the blocks, because XLA's batched integer products are slow.
+    """
+    x, x_scales = encode_activations(x, format.block)
+    scales = block_scales(parts)
 
     def tile(first: Any, _: int) -> jax.Array:
-        codes = _slice(parts["codes"], first, 1, format.block)
+        codes = _slice(parts["codes"], first, count=1, unit=format.block)
         return jnp.matmul(x[first], codes, preferred_element_type=jnp.int32) * x_scales[first] * scales[first]
 
-    return _sum_tiles(tile, len(scales), 1, (x.shape[1], scales.shape[1]))
+    return _sum_tiles(tile, blocks=len(scales), size=1, shape=(x.shape[1], scales.shape[1]))
 
 
 def _sum_tiles(tile: Callable[[Any, int], jax.Array], blocks: int, size: int, shape: tuple[int, int]) -> jax.Array:
+    """Returns the sum of `tile(first block, count)` over all `blocks`, taken `size` at a time."""
     if size == blocks:
         return tile(0, size)
     count, rest = divmod(blocks, size)
@@ -114,4 +129,5 @@ def _sum_tiles(tile: Callable[[Any, int], jax.Array], blocks: int, size: int, sh
 
 
 def _slice(array: jax.Array, first: Any, count: int, unit: int = 1, axis: int = 0) -> jax.Array:
+    """Returns `count` pieces of `unit` elements each along `axis`, beginning at piece number `first`."""
     return lax.dynamic_slice_in_dim(array, first * unit, count * unit, axis, allow_negative_indices=False)

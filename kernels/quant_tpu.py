@@ -11,82 +11,112 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from .pallas_call import call_pallas
 from .quant_formats import Format, Parts, block_scales, encode_activations, unpack
+from .tpu import LANES, Ref, call_pallas, round_up
 
-_LANES = 128
-_BYTE_ROWS = 32  # of a vector register that holds bytes
-_TILE = 2**19  # weights. With 512 rows of x, their buffers fit the 16 MiB of VMEM that a kernel gets.
+_BYTE_ROWS = 32  # the rows of a vector register that holds bytes
+_TILE_WEIGHTS = 2**19  # with 512 rows of x, the buffers of this many weights fit the 16 MiB of VMEM that a kernel gets
 
 
-class _Tile(NamedTuple):
+class _QuantTile(NamedTuple):
+    """The sizes that one grid step works on."""
+
     rows: int
-    blocks: int
+    blocks: int  # of inputs
     outputs: int
 
 
 def takes(format: Format, dtype: Any) -> bool:
-    """Mosaic has no float16, and fp8 is left to XLA."""
+    """Returns whether the kernels take this format with x in `dtype`. Mosaic has no float16; fp8 is left to XLA."""
     return format.kind != "fp8" and dtype in (jnp.bfloat16, jnp.float32)
 
 
 def product(x: jax.Array, parts: Parts, format: Format, dtype: Any, backward: bool = False) -> jax.Array:
-    """x [rows, in] times the matrix, as [rows, out]; or backward, from [rows, out] to [rows, in]."""
+    """Returns x [rows, in] times the matrix, as [rows, out]. If `backward`, it maps [rows, out] to [rows, in]."""
     blocks, out = parts["scales"].shape
-    tile = _tile(x, out, format)
-    widths = tile.blocks * format.block, tile.outputs
-    summed, kept = widths[::-1] if backward else widths
+    tile = _choose_tile(x, out, format)
+    # The widths of a tile along the axis that the product sums over, and along the result's columns.
+    summed_width, result_width = tile.blocks * format.block, tile.outputs
+    if backward:
+        summed_width, result_width = result_width, summed_width
     precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else lax.Precision.DEFAULT
 
-    def step(x_ref: Any, codes_ref: Any, scales_ref: Any) -> jax.Array:
-        codes, width, runs = codes_ref[...].astype(jnp.int32), format.block // format.runs, []
+    def step(x_ref: Ref, codes_ref: Ref, scales_ref: Ref) -> jax.Array:
+        codes = codes_ref[...].astype(jnp.int32)
+        width = format.block // format.runs
+        runs = []
         for block in range(tile.blocks):
             starts = range(block * format.block_bytes, (block + 1) * format.block_bytes, width)
             planes = [codes[start : start + width] for start in starts]
             runs += [unpack(planes, run, format) * scales_ref[block : block + 1] for run in range(format.runs)]
-        matrix, contract = jnp.concatenate(runs).astype(x.dtype), (((1,), (int(backward),)), ((), ()))
+        matrix = jnp.concatenate(runs).astype(x.dtype)
+        contract = (((1,), (int(backward),)), ((), ()))
         return lax.dot_general(x_ref[...], matrix, contract, precision, jnp.float32)
 
-    operand = _pad(x, tile.rows, summed), pl.BlockSpec((tile.rows, summed), lambda r, n, k: (r, k))
-    shape = len(x), blocks * format.block if backward else out
-    operands = [operand, *_weight(parts, format, tile, backward)]
-    return _accumulate(step, operands, shape, (tile.rows, kept), pl.cdiv(x.shape[1], summed), dtype)
+    operand = _pad(x, tile.rows, summed_width), pl.BlockSpec((tile.rows, summed_width), lambda r, n, k: (r, k))
+    shape = (len(x), blocks * format.block if backward else out)
+    operands = [operand, *_weight_operands(parts, format, tile, backward)]
+    return _accumulate(
+        step,
+        operands,
+        shape=shape,
+        tile=(tile.rows, result_width),
+        steps=pl.cdiv(x.shape[1], summed_width),
+        dtype=dtype,
+    )
 
 
 def integer_product(x: jax.Array, parts: Parts, format: Format, dtype: Any) -> jax.Array:
-    """`product` with x rounded to int8. Each block is one product, so one narrower than the MXU leaves it part idle."""
+    """Computes `product` with x rounded to int8.
+
+    Each block is one matmul, so a block that is narrower than the matrix unit (MXU) leaves part of that unit idle.
+    """
     blocks, out = parts["scales"].shape
-    tile = _tile(x, out, format)
+    tile = _choose_tile(x, out, format)
     codes, scales = encode_activations(_pad(x, tile.rows, tile.blocks * format.block), format.block)
     scales = scales.reshape(-1, tile.blocks, codes.shape[1]).swapaxes(1, 2)
 
-    def step(x_ref: Any, x_scales_ref: Any, codes_ref: Any, scales_ref: Any) -> jax.Array:
-        def one(block: int) -> jax.Array:
+    def step(x_ref: Ref, x_scales_ref: Ref, codes_ref: Ref, scales_ref: Ref) -> jax.Array:
+        def block_product(block: int) -> jax.Array:
             matrix = codes_ref[block * format.block : (block + 1) * format.block]
             sums = lax.dot(x_ref[block], matrix, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.int32)
             return sums.astype(jnp.float32) * x_scales_ref[:, block : block + 1] * scales_ref[block : block + 1]
 
-        return functools.reduce(jnp.add, map(one, range(tile.blocks)))
+        return functools.reduce(jnp.add, map(block_product, range(tile.blocks)))
 
     operands = [
         (codes, pl.BlockSpec((tile.blocks, tile.rows, format.block), lambda r, n, k: (k, r, 0))),
         (scales, pl.BlockSpec((None, tile.rows, tile.blocks), lambda r, n, k: (k, r, 0))),
-        *_weight(parts, format, tile, backward=False),
+        *_weight_operands(parts, format, tile, backward=False),
     ]
-    return _accumulate(step, operands, (len(x), out), (tile.rows, tile.outputs), pl.cdiv(blocks, tile.blocks), dtype)
+    return _accumulate(
+        step,
+        operands,
+        shape=(len(x), out),
+        tile=(tile.rows, tile.outputs),
+        steps=pl.cdiv(blocks, tile.blocks),
+        dtype=dtype,
+    )
 
 
-def _tile(x: jax.Array, out: int, format: Format) -> _Tile:
-    aligned = math.lcm(_LANES // math.gcd(_LANES, format.block), _BYTE_ROWS // math.gcd(_BYTE_ROWS, format.block_bytes))
-    blocks = _round_up(pl.cdiv(512, format.block), aligned)
+def _choose_tile(x: jax.Array, out: int, format: Format) -> _QuantTile:
+    """Returns a tile of about 512 inputs that fits VMEM, and whose inputs and bytes both fill whole registers."""
+    aligned = math.lcm(LANES // math.gcd(LANES, format.block), _BYTE_ROWS // math.gcd(_BYTE_ROWS, format.block_bytes))
+    blocks = round_up(pl.cdiv(512, format.block), aligned)
     shrink = x.dtype.itemsize // 2 * pl.cdiv(blocks * format.block, 1024)
-    outputs = min(_round_up(_TILE // shrink // 512, _LANES), _round_up(out, _LANES))
+    outputs = min(round_up(_TILE_WEIGHTS // shrink // 512, LANES), round_up(out, LANES))
     tiles = pl.cdiv(len(x), max(512 // shrink, _BYTE_ROWS))
-    return _Tile(_round_up(pl.cdiv(len(x), tiles), _BYTE_ROWS if format.int8_activations else 16), blocks, outputs)
+    rows = round_up(pl.cdiv(len(x), tiles), _BYTE_ROWS if format.int8_activations else 16)
+    return _QuantTile(rows=rows, blocks=blocks, outputs=outputs)
 
 
-def _weight(parts: Parts, format: Format, tile: _Tile, backward: bool) -> list[tuple[jax.Array, pl.BlockSpec]]:
-    """The codes are not padded, which would copy them. What a tile reads past their end has a scale of zero."""
+def _weight_operands(
+    parts: Parts, format: Format, tile: _QuantTile, backward: bool
+) -> list[tuple[jax.Array, pl.BlockSpec]]:
+    """Returns the codes and the scales, each with its BlockSpec.
+
+    The codes are not padded, which would copy them. What a tile reads past their end has a scale of zero.
+    """
     scales = _pad(block_scales(parts), tile.blocks, tile.outputs)
     scales = scales.reshape(-1, tile.blocks, scales.shape[1])
 
@@ -111,9 +141,12 @@ def _accumulate(
     steps: int,
     dtype: Any,
 ) -> jax.Array:
-    """Each tile of the result is the float32 sum of `step` along the grid's last axis."""
+    """Returns an array of `shape` in which each `tile` is the float32 sum of `step` along the grid's last axis.
 
-    def kernel(*refs: Any) -> None:
+    The grid's indices are (r, n, k): the tile of rows, the tile of columns, and the step of the sum.
+    """
+
+    def kernel(*refs: Ref) -> None:
         *inputs, out_ref, total_ref = refs
 
         @pl.when(pl.program_id(2) == 0)
@@ -146,7 +179,3 @@ def _accumulate(
 
 def _pad(array: jax.Array, *multiples: int) -> jax.Array:
     return jnp.pad(array, [(0, -size % multiple) for size, multiple in zip(array.shape, multiples, strict=True)])
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return size + -size % multiple

@@ -1,4 +1,4 @@
-"""Attention written out plainly, with the whole score matrix: what the other kernels are tested against."""
+"""Attention written out plainly, with the whole score matrix. The other kernels are tested against it."""
 
 import jax
 import jax.numpy as jnp
@@ -16,16 +16,16 @@ def attention(
     slopes: jax.Array | None,  # [H]
     options: AttentionOptions,
 ) -> jax.Array:  # [B, T, H, D]
-    """softmax(logits) v over the visible keys (arXiv 1706.03762); zeros for a query that sees none."""
+    """Returns softmax(logits) v over the visible keys (arXiv 1706.03762), and zeros for a query that sees none."""
     queries, keys, window, seeds = mask
-    if options.ring:  # no ring here: each device takes the whole row's keys
+    if options.ring:  # in place of a ring, each device gathers the keys of the whole row
         k, v, keys = jax.lax.all_gather((k, v, keys), options.ring, axis=1, tiled=True)
     batch, length, heads, head_dim = q.shape
     kv_heads = k.shape[2]
     grouped = q.reshape(batch, length, kv_heads, heads // kv_heads, head_dim)
 
-    i, i_position = (each[:, None, None, :, None] for each in queries)
-    j, j_position, reach = (each[:, None, None, None, :] for each in keys)
+    i, i_position = (field[:, None, None, :, None] for field in queries)
+    j, j_position, reach = (field[:, None, None, None, :] for field in keys)
     distance = i_position - j_position  # [B, 1, 1, T, T]
     visible = (j <= i) & (i < reach)
     if window is not None:
@@ -38,7 +38,7 @@ def attention(
         logits -= jax.lax.stop_gradient(slopes).reshape(kv_heads, -1, 1, 1) * distance
     weights = jax.nn.softmax(jnp.where(visible, logits, jnp.finfo(jnp.float32).min), axis=-1) * visible
     if seeds is not None:
-        by_head = seeds.swapaxes(1, 2).reshape(batch, kv_heads, -1, length, 1)
-        weights *= dropout_scale(by_head, j_position, options.dropout)
+        head_seeds = seeds.swapaxes(1, 2).reshape(batch, kv_heads, -1, length, 1)
+        weights *= dropout_scale(head_seeds, j_position, options.dropout)
     out = jnp.einsum("bhgij,bjhd->bihgd", weights.astype(v.dtype), v, preferred_element_type=jnp.float32)
     return out.reshape(q.shape).astype(q.dtype)

@@ -24,17 +24,20 @@ from .grouped import grouped_matmul
 log = logging.getLogger(__name__)
 
 OLDEST_TRITON, NEWEST_TRITON = (3, 6), (3, 9)  # as in pyproject.toml
-TOLERANCE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}  # of `largest_error`
+TOLERANCE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}  # the limit of `largest_error`, by dtype
 _INSTALL = "pip install 'triton>=3.6,<3.10' 'jax-triton>=0.3.1,<0.5'"
 
 
 def largest_error(found: Any, expected: Any) -> float:
     """Returns the largest difference in any array, as a share of its largest expected value. A NaN gives NaN."""
-    pairs = zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True)
-    return float(np.max([np.abs(np.float32(a) - b).max() / np.abs(b).max() for a, b in pairs]))
+    errors = []
+    for actual, wanted in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        actual, wanted = np.asarray(actual, np.float32), np.asarray(wanted, np.float32)
+        errors.append(np.abs(actual - wanted).max() / np.abs(wanted).max())
+    return float(np.max(errors))
 
 
-def error_with_gradients(ours: Callable[..., Any], reference: Callable[..., Any], *arrays: jax.Array) -> float:
+def error_with_gradients(kernel: Callable[..., Any], reference: Callable[..., Any], *arrays: jax.Array) -> float:
     """Returns the largest error of a result and its gradients. The last array is the result's cotangent."""
 
     def value_and_gradients(function: Callable[..., Any], *arrays: jax.Array) -> Any:
@@ -42,9 +45,9 @@ def error_with_gradients(ours: Callable[..., Any], reference: Callable[..., Any]
         return value, pullback(arrays[-1])
 
     with jax.default_matmul_precision("highest"):
-        wide = [each.astype(jnp.float32) for each in arrays]
-        expected = jax.jit(functools.partial(value_and_gradients, reference))(*wide)
-    return largest_error(jax.jit(functools.partial(value_and_gradients, ours))(*arrays), expected)
+        float32_arrays = [array.astype(jnp.float32) for array in arrays]
+        expected = jax.jit(functools.partial(value_and_gradients, reference))(*float32_arrays)
+    return largest_error(jax.jit(functools.partial(value_and_gradients, kernel))(*arrays), expected)
 
 
 @functools.cache
@@ -58,10 +61,10 @@ def check_attention(gpu: Gpu, dtype: jnp.dtype, head_dim: int) -> None:
     attend = functools.partial(attention, position=jnp.asarray(position), reach=jnp.asarray(reach))
     _check(
         name="attention",
-        way_around="--config.model.attention=blockwise",
+        workaround="--config.model.attention=blockwise",
         gpu=gpu,
         dtype=dtype,
-        ours=functools.partial(attend, options=options),
+        kernel=functools.partial(attend, options=options),
         reference=functools.partial(attend, options=dataclasses.replace(options, kernel="reference")),
         shapes=[(1, sum(lengths), heads, head_dim) for heads in (2, 1, 1, 2)],
     )
@@ -70,14 +73,16 @@ def check_attention(gpu: Gpu, dtype: jnp.dtype, head_dim: int) -> None:
 @functools.cache
 def check_matmul(gpu: Gpu, dtype: jnp.dtype) -> None:
     """Raises UserError unless the grouped matmul and its gradients match a dense product."""
-    sizes, inputs, outputs = np.array([40, 24], np.int32), 64, 128
-    rows, membership = int(sizes.sum()), np.repeat(np.eye(len(sizes), dtype=np.float32), sizes, axis=0)
+    sizes = np.array([40, 24], np.int32)
+    inputs, outputs = 64, 128
+    rows = int(sizes.sum())
+    membership = np.repeat(np.eye(len(sizes), dtype=np.float32), sizes, axis=0)
     _check(
         name="matmul",
-        way_around="--config.model.matmul=xla",
+        workaround="--config.model.matmul=xla",
         gpu=gpu,
         dtype=dtype,
-        ours=lambda x, weight: grouped_matmul(x, weight, jnp.asarray(sizes), gpu),
+        kernel=lambda x, weight: grouped_matmul(x, weight, jnp.asarray(sizes), gpu),
         reference=lambda x, weight: jnp.einsum("me,mk,enk->mn", membership, x, weight),
         shapes=[(rows, inputs), (len(sizes), outputs, inputs), (rows, outputs)],
     )
@@ -86,22 +91,26 @@ def check_matmul(gpu: Gpu, dtype: jnp.dtype) -> None:
 def _check(
     *,
     name: str,
-    way_around: str,
+    workaround: str,
     gpu: Gpu,
     dtype: jnp.dtype,
-    ours: Callable[..., Any],
+    kernel: Callable[..., Any],
     reference: Callable[..., Any],
     shapes: list[tuple[int, ...]],
 ) -> None:
+    """Compares `kernel` with `reference` on random arrays of `shapes`, the last of which is the cotangent's.
+
+    `workaround` is the flag with which a user can do without the kernel.
+    """
     device = jax.local_devices()[0]  # another host's device cannot be addressed
     if gpu.architecture != INTERPRETER and device.platform != "gpu":
         return  # the step is only being lowered, for a GPU that this machine does not have
-    versions = _check_versions(way_around)
-    advice = f"Try other versions ({_INSTALL}), or do without it: {way_around}"
+    versions = _check_versions(workaround)
+    advice = f"Try other versions ({_INSTALL}), or do without it: {workaround}"
     rng = np.random.default_rng(0)
     arrays = [jax.device_put(rng.standard_normal(shape, np.float32).astype(dtype), device) for shape in shapes]
     try:
-        error = error_with_gradients(ours, reference, *arrays)
+        error = error_with_gradients(kernel, reference, *arrays)
     except Exception as failure:  # Triton, jax-triton and the driver each have exceptions of their own
         raise UserError(
             f"Triton's {name} kernel cannot run on this {gpu.architecture} with {versions}:"
@@ -114,13 +123,14 @@ def _check(
         )
 
 
-def _check_versions(way_around: str) -> str:
+def _check_versions(workaround: str) -> str:
     """Returns the installed versions as words for a message, or raises UserError if they cannot work."""
     import triton  # its distribution has several names, such as pytorch-triton
 
-    versions, release = f"Triton {triton.__version__}", _release(triton.__version__)
+    versions = f"Triton {triton.__version__}"
+    release = _release(triton.__version__)
     if release < OLDEST_TRITON:
-        raise UserError(f"{versions} is too old for the GPU kernels. Run {_INSTALL}, or do without them: {way_around}")
+        raise UserError(f"{versions} is too old for the GPU kernels. Run {_INSTALL}, or do without them: {workaround}")
     try:
         jax_triton = importlib.metadata.version("jax-triton")
     except importlib.metadata.PackageNotFoundError:  # the interpreter does without it
@@ -133,4 +143,5 @@ def _check_versions(way_around: str) -> str:
 
 
 def _release(version: str) -> tuple[int, ...]:
+    """Returns the major and minor numbers of a version."""
     return tuple(int(part) for part in re.findall(r"\d+", version)[:2])

@@ -1,9 +1,10 @@
-"""Attention, training and decoding on one GPU, at Llama-3.2-1B's size with random weights. It downloads nothing.
+"""Times attention, training and decoding on one GPU, at Llama-3.2-1B's size with random weights.
 
 python -m end_to_end.benchmarks.gpu [--parts attention pretrain dpo decode] [--toy]
 
-It needs about 70 GB on the GPU, and PyTorch and transformers for the peers. Each side of each part has a process of its
-own; one that fails or would pass the eight minutes is reported, and the rest go on. `--toy` runs tiny sizes on a CPU.
+It downloads nothing. It needs about 70 GB on the GPU, and PyTorch and transformers for the peers. Each side (meshlm or
+the peer) of each part has a process of its own. One that fails or would exceed the total of eight minutes is reported,
+and the rest go on. `--toy` runs tiny sizes on a CPU.
 """
 
 import argparse
@@ -27,81 +28,98 @@ from meshlm.weights.sources import open_preset
 from .. import toy
 from .measure import ROOT
 
-LIMIT_SECONDS, RESERVED_SECONDS = 470, 50
+LIMIT_SECONDS = 470  # for the whole benchmark
+RESERVED_SECONDS = 50  # for each process that has yet to start
 Figures = dict[str, float]
 
 
 @dataclasses.dataclass(frozen=True)
 class Sizes:
+    """The sizes of the benchmark, and its inputs, which are the same for meshlm and the peers."""
+
     preset: str = "llama3.2-1b"
     tokens: int = 8192  # of a row in attention, and of a microbatch in training
-    heads: tuple[int, int, int] = (32, 8, 128)  # in attention, Llama-8B's
+    heads: tuple[int, int, int] = (32, 8, 128)  # query heads, key heads and their size in attention: Llama-8B's
     steps: int = 12  # of which the last half is timed
-    decoded: int = 128  # after a prompt of as many
+    decoded: int = 128  # tokens that are decoded, after a prompt of as many
 
     def rows(self, objective: str) -> list[dict[str, list[int]]]:
-        """One step's, which repeat: four documents, or eight pairs of up to 768 + 512 tokens."""
-        rng, vocabulary = np.random.default_rng(0), open_preset(self.preset).arch.vocab_size
+        """Returns the data that every step trains on: four documents, or eight pairs of up to 768 + 512 tokens."""
+        rng = np.random.default_rng(0)
+        vocabulary = open_preset(self.preset).arch.vocab_size
 
-        def ids(least: int, most: int) -> list[int]:
-            return rng.integers(vocabulary, size=rng.integers(least, most + 1)).tolist()
+        def ids(shortest: int, longest: int) -> list[int]:
+            return rng.integers(vocabulary, size=rng.integers(shortest, longest + 1)).tolist()
 
         if objective == "pretrain":
             return [{"input_ids": ids(self.tokens // 2, self.tokens // 2)} for _ in range(4)]
-        prompt, answer = (self.tokens // 32, 3 * self.tokens // 32), (self.tokens // 64, self.tokens // 16)
-        return [
-            {"prompt_ids": ids(*prompt), "chosen_ids": ids(*answer), "rejected_ids": ids(*answer)} for _ in range(8)
-        ]
+        prompt = functools.partial(ids, shortest=self.tokens // 32, longest=3 * self.tokens // 32)
+        answer = functools.partial(ids, shortest=self.tokens // 64, longest=self.tokens // 16)
+        return [{"prompt_ids": prompt(), "chosen_ids": answer(), "rejected_ids": answer()} for _ in range(8)]
 
     def masks(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """Position and reach of a causal row, and of one that is packed with such pairs."""
+        """Returns `position` and `reach` of a causal row, and of a row that is packed with preference pairs."""
         from ..gpu_checks import preference_rows
 
-        packed = preference_rows(1, self.tokens, 3 * self.tokens // 32, self.tokens // 16)
+        packed = preference_rows(rows=1, length=self.tokens, prompt=3 * self.tokens // 32, answer=self.tokens // 16)
         causal = np.arange(self.tokens)[None], np.full((1, self.tokens), self.tokens)
         return {"causal": causal, "packed": (packed.position, packed.reach)}
 
     def packed_mask(self) -> np.ndarray:
-        """The whole of it, for the peers. Padding sees itself, since they give NaN for an empty row."""
-        index, reach = np.arange(self.tokens), self.masks()["packed"][1][0]
+        """Returns the packed row's whole mask [T, T], for the peers.
+
+        Padding sees itself, because the peers give NaN for a query that sees no key.
+        """
+        index = np.arange(self.tokens)
+        _, (reach,) = self.masks()["packed"]
         return (index <= index[:, None]) & (index[:, None] < reach) | (index == index[:, None])
 
 
-TOY = Sizes("tiny", 128, (2, 1, 16), 2, 4)
+TOY = Sizes(preset="tiny", tokens=128, heads=(2, 1, 16), steps=2, decoded=4)
 
 
-def attention(sizes: Sizes, _: Path) -> Figures:
+def attention(sizes: Sizes) -> Figures:
+    """Returns the seconds of a forward and a backward pass for each mask, by Triton's kernels and by cuDNN."""
     import jax
 
     from meshlm.kernels.attention import AttentionOptions, attention
 
-    from ..gpu_checks import own_gpu, random, seconds
+    from ..gpu_checks import local_gpu, random_arrays, seconds_per_call
 
-    gpu, (heads, kv_heads, dim), figures = own_gpu(), sizes.heads, {}
-    arrays = random("bfloat16", *((1, sizes.tokens, n, dim) for n in (heads, heads, kv_heads, kv_heads)))
+    heads, kv_heads, dim = sizes.heads
+    options = AttentionOptions("triton", scale=dim**-0.5, gpu=local_gpu())
+    q_shape = (1, sizes.tokens, heads, dim)
+    kv_shape = (1, sizes.tokens, kv_heads, dim)
+    d_out, q, k, v = random_arrays("bfloat16", q_shape, q_shape, kv_shape, kv_shape)
 
-    def ours(mask: Any, q: Any, k: Any, v: Any) -> Any:
-        return attention(q, k, v, mask[0], mask[1], AttentionOptions("triton", dim**-0.5, gpu=gpu))
+    def triton(mask: Any, q: Any, k: Any, v: Any) -> Any:
+        position, reach = mask
+        return attention(q, k, v, position, reach, options)
 
-    def cudnn(seen: Any, q: Any, k: Any, v: Any) -> Any:
-        how: Any = "xla" if sizes is TOY else "cudnn"
-        return jax.nn.dot_product_attention(q, k, v, mask=seen, is_causal=True, implementation=how)
+    def cudnn(mask: Any, q: Any, k: Any, v: Any) -> Any:
+        implementation: Any = "xla" if sizes is TOY else "cudnn"
+        return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True, implementation=implementation)
 
-    def both_ways(attend: Any, mask: Any, d_out: Any, *qkv: Any) -> Any:
-        out, pull = jax.vjp(functools.partial(attend, mask), *qkv)
-        return out, pull(d_out)
+    def time_both_passes(attend: Any, mask: Any) -> float:
+        def both_passes(mask: Any, d_out: Any, q: Any, k: Any, v: Any) -> Any:
+            out, pullback = jax.vjp(functools.partial(attend, mask), q, k, v)
+            return out, pullback(d_out)
 
+        return seconds_per_call(both_passes, mask, d_out, q, k, v)
+
+    figures = {}
     for name, mask in sizes.masks().items():
-        figures[name] = seconds(functools.partial(both_ways, ours), mask, *arrays)
-        seen = sizes.packed_mask()[None, None] if name == "packed" else None
+        figures[name] = time_both_passes(triton, mask)
+        whole_mask = sizes.packed_mask()[None, None] if name == "packed" else None
         try:
-            figures[f"{name} cudnn"] = seconds(functools.partial(both_ways, cudnn), seen, *arrays)
+            figures[f"{name} cudnn"] = time_both_passes(cudnn, whole_mask)
         except Exception as error:  # as on AMD
             print(f"cuDNN failed on the {name} row: {' '.join(str(error).split())[:200]}")
     return figures
 
 
 def training(objective: str, sizes: Sizes, scratch: Path) -> Figures:
+    """Returns a training step's seconds, MFU and TFLOP/s."""
     import jax
 
     from meshlm.training.job import prepare
@@ -133,7 +151,10 @@ def training(objective: str, sizes: Sizes, scratch: Path) -> Figures:
 
 
 def decode(sizes: Sizes, scratch: Path) -> Figures:
-    """By batch size, the bytes a second that decoding has to read: the weights, and the cache at its mean length."""
+    """Returns the tokens a second at each batch size, and the bytes a second that decoding has to read.
+
+    The bytes are those of the weights, and of the cache at its mean length. "limit" is the chip's bandwidth, if known.
+    """
     import jax
 
     from meshlm.chips import find_chip
@@ -141,47 +162,60 @@ def decode(sizes: Sizes, scratch: Path) -> Figures:
     from meshlm.serving.engine.engine import Engine
     from meshlm.serving.engine.request import Sampling
 
-    source, device, count = open_preset(sizes.preset), jax.local_devices()[0], sizes.decoded
+    source = open_preset(sizes.preset)
+    arch = source.arch
+    device = jax.local_devices()[0]
+    count = sizes.decoded
     config = load_config(
         overrides={"serve.max_length": 2 * count, "serve.max_sequences": 16, "serve.step_tokens": 16 * count}
     )
-    engine, arch = Engine(EngineConfig.of(config), source, Tokenizer.load(scratch / "tokenizer"), [device]), source.arch
-    width = 4 if sizes is TOY else 2
-    weights = width * sum(np.prod(spec.shape) for spec in source.specs.values())
-    cache = width * 1.5 * count * arch.num_layers * 2 * arch.num_kv_heads * arch.head_dim
-    figures = {"limit": chip.bandwidth} if (chip := find_chip(device.device_kind)) else {}
-    for seed, batch in enumerate((1, 1, 16, 16)):  # the first of each compiles
+    engine = Engine(EngineConfig.of(config), source, Tokenizer.load(scratch / "tokenizer"), [device])
+    itemsize = 4 if sizes is TOY else 2
+    weight_bytes = itemsize * sum(np.prod(spec.shape) for spec in source.specs.values())
+    cache_bytes = itemsize * 1.5 * count * arch.num_layers * 2 * arch.num_kv_heads * arch.head_dim
+    chip = find_chip(device.device_kind)
+    figures = {"limit": chip.bandwidth} if chip else {}
+    for seed, batch in enumerate((1, 1, 16, 16)):  # the first run of each size compiles
         for prompt in np.random.default_rng(seed).integers(engine.vocab_size, size=(batch, count)).tolist():
             engine.add(prompt, Sampling(count, temperature=0, ignore_eos=True))
-        stamps = []
+        step_starts = []
         while engine.busy:
-            stamps += [time.perf_counter()] * bool(engine.step())
-        rate = (len(stamps) - 1) / (stamps[-1] - stamps[0])
-        figures |= {f"tokens {batch}": batch * rate, f"bytes {batch}": float(rate * (weights + batch * cache))}
+            start = time.perf_counter()
+            if engine.step():
+                step_starts.append(start)
+        steps_per_second = (len(step_starts) - 1) / (step_starts[-1] - step_starts[0])
+        figures |= {
+            f"tokens {batch}": batch * steps_per_second,
+            f"bytes {batch}": float(steps_per_second * (weight_bytes + batch * cache_bytes)),
+        }
     return figures
 
 
-def report(part: str, ours: Figures, peer: Figures) -> None:
+def report(part: str, figures: Figures, peer: Figures) -> None:
+    """Prints meshlm's figures for one part, and compares them with the peer's if there are any."""
     if part == "attention":
         for name in ("causal", "packed"):
-            others = {"cuDNN": ours.get(f"{name} cudnn"), "PyTorch's SDPA": peer.get(name)}
-            ratios = [f"{each / ours[name]:.2f}× {who}" for who, each in others.items() if each]
-            print(f"Attention, forward and backward, {name}: {ours[name] * 1e3:.2f} ms; speed {', '.join(ratios)}")
+            baselines = {"cuDNN": figures.get(f"{name} cudnn"), "PyTorch's SDPA": peer.get(name)}
+            ratios = [f"{seconds / figures[name]:.2f}× {who}" for who, seconds in baselines.items() if seconds]
+            print(f"Attention, forward and backward, {name}: {figures[name] * 1e3:.2f} ms; speed {', '.join(ratios)}")
     elif part == "decode":
+        limit = figures.get("limit")
         for batch in (1, 16):
-            read, limit = ours[f"bytes {batch}"], ours.get("limit")
+            tokens = figures[f"tokens {batch}"]
+            read = figures[f"bytes {batch}"]
             share = f"{read / limit:.0%} of the memory's bandwidth" if limit else "this device's bandwidth is not known"
-            print(f"Decode at batch {batch}: {ours[f'tokens {batch}']:,.0f} tokens/s, {read / 1e9:,.0f} GB/s; {share}")
+            print(f"Decode at batch {batch}: {tokens:,.0f} tokens/s, {read / 1e9:,.0f} GB/s; {share}")
     else:
-        print(f"A {part} step: {ours['seconds']:.3f} s, {ours['tflops']:.1f} TFLOP/s, {ours['mfu']:.0%} MFU")
+        print(f"A {part} step: {figures['seconds']:.3f} s, {figures['tflops']:.1f} TFLOP/s, {figures['mfu']:.0%} MFU")
         if peer:
-            mfu = ours["mfu"] * ours["seconds"] / peer["seconds"]
-            speed = f"meshlm is {peer['seconds'] / ours['seconds']:.2f}× as fast"
+            mfu = figures["mfu"] * figures["seconds"] / peer["seconds"]
+            speed = f"meshlm is {peer['seconds'] / figures['seconds']:.2f}× as fast"
             print(f"  transformers: {peer['seconds']:.3f} s, {mfu:.0%} MFU by the same count of FLOPs; {speed}")
 
 
-def side(part: str, peer: bool, sizes: Sizes, scratch: Path) -> Figures:
-    if peer:
+def measure_side(part: str, side: str, sizes: Sizes, scratch: Path) -> Figures:
+    """Measures one side, "meshlm" or "peer", of one part in this process."""
+    if side == "peer":
         from . import gpu_peer
 
         return gpu_peer.attention(sizes) if part == "attention" else gpu_peer.training(part, sizes)
@@ -190,63 +224,75 @@ def side(part: str, peer: bool, sizes: Sizes, scratch: Path) -> Figures:
     if sizes is not TOY and jax.default_backend() != "gpu":
         sys.exit("JAX finds no GPU. Install the gpu extra, or try the script with --toy.")
     print(f"On {jax.local_devices()[0].device_kind} with JAX {jax.__version__}")
-    return {"attention": attention, "decode": decode}.get(part, functools.partial(training, part))(sizes, scratch)  # type: ignore[operator]
+    if part == "attention":
+        return attention(sizes)
+    if part == "decode":
+        return decode(sizes, scratch)
+    return training(part, sizes, scratch)
+
+
+def run_side(part: str, side: str, options: argparse.Namespace, scratch: str, deadline: float) -> Figures:
+    """Runs `measure_side` in a new process. If that fails, it prints why and returns no figures."""
+    is_peer = side == "peer"
+    python = options.peer_python if is_peer else sys.executable
+    command = [python, "-m", __spec__.name, "--parts", part, "--side", side, scratch]
+    if options.toy:
+        command.append("--toy")
+    # A peer uses meshlm's packer, and so imports JAX, which must leave the GPU to PyTorch.
+    environment = {"JAX_PLATFORMS": "cpu"} if options.toy or is_peer else {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.9"}
+
+    # No process may take the time that those after it need. Each part has two sides, except decoding, which is last.
+    later_parts = len(options.parts) - options.parts.index(part) - 1
+    later_processes = max(2 * later_parts - (1 if is_peer else 0), 0)
+    began = time.monotonic()
+    timeout = max(deadline - began - RESERVED_SECONDS * later_processes, 0.01)
+    try:
+        process = subprocess.run(
+            command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, check=True, timeout=timeout
+        )
+    except subprocess.TimeoutExpired:
+        print(f"{part}, {side}: ran out of time")
+        return {}
+    except subprocess.CalledProcessError as error:
+        print(f"{part}, {side}: failed:\n{error.stderr[-1500:]}")
+        return {}
+    *messages, last_line = process.stdout.splitlines()
+    for message in messages:
+        print(f"{message} ({part}, {time.monotonic() - began:.0f} s)")
+    return json.loads(last_line)
 
 
 def main() -> None:
     parts = ["attention", "pretrain", "dpo", "decode"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--toy", action="store_true")
-    parser.add_argument("--peer_python", default=sys.executable, help="where PyTorch's CUDA libraries clash with JAX's")
-    parser.add_argument("--side", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--toy", action="store_true", help="tiny sizes, on a CPU")
+    parser.add_argument(
+        "--peer_python",
+        default=sys.executable,
+        help="another Python for the peers, if PyTorch's CUDA libraries clash with JAX's",
+    )
+    parser.add_argument("--side", nargs=2, help=argparse.SUPPRESS)  # makes this the process that `run_side` starts
     options = parser.parse_args()
-    sizes, deadline, failed = TOY if options.toy else Sizes(), time.monotonic() + LIMIT_SECONDS, False
+    sizes = TOY if options.toy else Sizes()
     if options.side:
-        return print(json.dumps(side(options.parts[0], options.side[0] == "peer", sizes, Path(options.side[1]))))
+        side, scratch = options.side
+        print(json.dumps(measure_side(options.parts[0], side, sizes, Path(scratch))))
+        return
 
-    def run(part: str, who: str) -> Figures:
-        """No process may take the time that those after it need to start."""
-        nonlocal failed
-        began, later = time.monotonic(), 2 * len(options.parts[options.parts.index(part) + 1 :]) + (who != "peer") - 1
-        command = [
-            options.peer_python if who == "peer" else sys.executable,
-            "-m",
-            __spec__.name,
-            "--parts",
-            part,
-            "--side",
-            who,
-            scratch,
-            *["--toy"] * options.toy,
-        ]
-        # A peer that uses our packer must leave the GPU to PyTorch.
-        environment = (
-            {"JAX_PLATFORMS": "cpu"} if options.toy or who == "peer" else {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.9"}
-        )
-        try:
-            output = subprocess.run(
-                command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, check=True,
-                timeout=max(deadline - began - RESERVED_SECONDS * max(later, 0), 0.01),
-            ).stdout.splitlines()  # fmt: skip
-        except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
-            cause = (
-                "ran out of time"
-                if isinstance(error, subprocess.TimeoutExpired)
-                else f"failed:\n{error.stderr[-1500:]}"
-            )
-            print(f"{part}, {who}: {cause}")
-            failed = True
-            return {}
-        for line in output[:-1]:
-            print(f"{line} ({part}, {time.monotonic() - began:.0f} s)")
-        return json.loads(output[-1])
-
+    deadline = time.monotonic() + LIMIT_SECONDS
+    failed = False
     with tempfile.TemporaryDirectory() as scratch:
         toy.write_tokenizer(Path(scratch) / "tokenizer", open_preset(sizes.preset).arch.vocab_size)
         for part in options.parts:
-            if ours := run(part, "meshlm"):
-                report(part, ours, {} if part == "decode" else run(part, "peer"))
+            figures = run_side(part, "meshlm", options, scratch, deadline)
+            failed |= not figures
+            if figures:
+                peer: Figures = {}
+                if part != "decode":
+                    peer = run_side(part, "peer", options, scratch, deadline)
+                    failed |= not peer
+                report(part, figures, peer)
             sys.stdout.flush()
     sys.exit(int(failed))
 

@@ -12,7 +12,7 @@ from tiny import column, run, script
 from meshlm.configs.loading import load_config
 from meshlm.end_to_end import gpu_checks as checks
 from meshlm.errors import UserError
-from meshlm.kernels.gpu import INTERPRETER, Gpu, Tile, read_tiles
+from meshlm.kernels.gpu import INTERPRETER, Gpu, TileConfig, read_tiles
 from meshlm.kernels.quant_formats import Format
 from meshlm.layers.context import make_context
 from meshlm.serving.engine.request import Sampling
@@ -47,22 +47,22 @@ RAGGED = ((1, 150), (37, 45), (1, 1), (3, 20), (20, 20))
     ids=str,
 )
 def test_triton_flash_values_and_gradients(case):
-    assert checks.flash(GPU, **case) < checks.TOLERANCE[case["dtype"]]
+    assert checks.flash_error(GPU, **case) < checks.TOLERANCE[case["dtype"]]
 
 
 def test_triton_flash_skips_hidden_blocks_and_masks_only_the_edge(monkeypatch):
     from meshlm.kernels import flash_triton
 
-    visits, call = [], triton_interpreter._call
+    visits, call = [], triton_interpreter._call_interpreted
 
     def counted(function, *args, **kwargs):
         if function is flash_triton._logits:
             visits.append(bool(args[5]))
         return call(function, *args, **kwargs)
 
-    monkeypatch.setattr(triton_interpreter, "_call", counted)
-    square = Gpu(INTERPRETER, tuple((name, Tile(16, 16, 1, 4, 2)) for name in SMALL))
-    checks.flash(square, "float32", 64, (1, 1), 16, causal=True)
+    monkeypatch.setattr(triton_interpreter, "_call_interpreted", counted)
+    square = Gpu(INTERPRETER, tuple((name, TileConfig(16, 16, 1, 4, 2)) for name in SMALL))
+    checks.flash_error(square, "float32", 64, (1, 1), 16, causal=True)
     assert (visits.count(False), visits.count(True)) == (2 * 3 * 6, 2 * 3 * 4)  # rows × kernels × blocks of 16
 
 
@@ -78,12 +78,12 @@ def test_triton_flash_skips_hidden_blocks_and_masks_only_the_edge(monkeypatch):
     ids=str,
 )
 def test_triton_paged_attention(case):
-    assert checks.paged_attention(GPU, sequences=RAGGED, **case) < checks.TOLERANCE[case["dtype"]]
+    assert checks.paged_error(GPU, sequences=RAGGED, **case) < checks.TOLERANCE[case["dtype"]]
 
 
 @pytest.mark.parametrize(("dtype", "sizes"), [("float32", (70, 0, 16, 1, 66)), ("float16", (0, 2, 0, 0, 1, 0))])
 def test_triton_grouped_matmul_values_and_gradients(dtype, sizes):
-    assert checks.grouped(GPU, dtype, sizes, 40, 70) < checks.TOLERANCE[dtype]
+    assert checks.grouped_error(GPU, dtype, sizes, 40, 70) < checks.TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_triton_grouped_matmul_values_and_gradients(dtype, sizes):
     ids=str,
 )
 def test_triton_dequantizing_matmul(format):
-    assert checks.quantized(GPU, "float32", format, 19, 192, 40) < checks.TOLERANCE["float32"]
+    assert checks.quantized_error(GPU, "float32", format, 19, 192, 40) < checks.TOLERANCE["float32"]
 
 
 def test_triton_interpreter_refuses_an_address_outside_the_arrays(monkeypatch):
@@ -101,7 +101,7 @@ def test_triton_interpreter_refuses_an_address_outside_the_arrays(monkeypatch):
         triton_interpreter, "interpret", lambda launch, x, *rest: interpret(launch, x[:3].copy(), *rest)
     )
     with pytest.raises(Exception, match="outside its arrays"):
-        checks.quantized(GPU, "float32", Format("int8"), 16, 64, 16)
+        checks.quantized_error(GPU, "float32", Format("int8"), 16, 64, 16)
 
 
 @pytest.fixture
@@ -147,7 +147,7 @@ def test_triton_serves_as_plain_jax_does(llama, launched):
 
 @pytest.mark.parametrize("case", [dict(causal=True), dict(), dict(causal=True, window=7)], ids=str)
 def test_the_masks_that_cudnn_is_given_are_ours(case):
-    assert checks.flash(GPU, "float32", 40, dim=16, kernel="cudnn", **case) < checks.TOLERANCE["float32"]
+    assert checks.flash_error(GPU, "float32", 40, dim=16, kernel="cudnn", **case) < checks.TOLERANCE["float32"]
 
 
 def context(preset="llama3.1-8b", platform="gpu", architecture="sm_90", mesh=(), **changes):
