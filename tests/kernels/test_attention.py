@@ -87,6 +87,7 @@ def output_and_gradients(options, arrays, position, reach, window=None, slopes=N
 def assert_close(actual, expected, tolerance=1e-5):
     """Each array is within `tolerance` times the largest entry expected."""
     for a, e in zip(actual, expected, strict=True):
+        e = np.asarray(e)
         assert np.isfinite(e).all()
         np.testing.assert_allclose(np.asarray(a, np.float32), e, rtol=0, atol=tolerance * max(np.abs(e).max(), 1))
 
@@ -212,20 +213,27 @@ def test_a_walk_visits_every_visible_block_and_no_other_unless_its_jumps_run_out
         assert route[0] == (wanted[0] if steps else 0)
 
 
-@pytest.mark.parametrize("window", [1, 7, 8, 9, 2**30])
-def test_block_bounds_agree_with_the_tokens_in_the_block(window):
-    queries, keys = masks.split_into_blocks(masks.forest_mask(*random_forests(4, 203, run=15)), 3, 5)
-    seen = masks.visible(
-        masks.Queries(*(np.asarray(x)[:, :, None, :, None] for x in queries)),
-        masks.Keys(*(np.asarray(x)[:, None, :, None, :] for x in keys)),
-        window,
-    )
+@jax.jit
+def blocks_and_their_tables(position, reach, window):
+    """The mask's arrays in blocks of 3 queries and 5 keys, and for each pair `all_visible` and `any_visible`."""
+    queries, keys = masks.split_into_blocks(masks.forest_mask(position, reach), 3, 5)
     query_bounds, key_bounds = masks.block_bounds(queries, keys)
     whole = masks.all_visible(
         jax.tree.map(lambda x: x[:, :, None], query_bounds), jax.tree.map(lambda x: x[:, None], key_bounds), window
     )
+    return queries, keys, whole, masks.block_table(query_bounds, key_bounds, window)
+
+
+@pytest.mark.parametrize("window", [1, 7, 8, 9, 2**30])
+def test_block_bounds_agree_with_the_tokens_in_the_block(window):
+    queries, keys, whole, table = jax.device_get(blocks_and_their_tables(*random_forests(4, 203, run=15), window))
+    seen = masks.visible(
+        jax.tree.map(lambda x: x[:, :, None, :, None], queries),
+        jax.tree.map(lambda x: x[:, None, :, None, :], keys),
+        window,
+    )
     np.testing.assert_array_equal(whole, seen.all((3, 4)))
-    assert (masks.block_table(query_bounds, key_bounds, window) >= seen.any((3, 4))).all()
+    assert (table >= seen.any((3, 4))).all()
 
 
 @pytest.mark.parametrize(
@@ -238,7 +246,7 @@ def test_slices_of_keys_combine_into_the_whole_result(kernel, options):
     q, k, v, d_out = random_arrays(1, 280)
     d_out[:, :100] = 0
     forest = random_forests(1, 280, run=25)
-    whole = masks.forest_mask(*forest)
+    whole = jax.device_get(masks.forest_mask(*forest))
     queries = jax.tree.map(lambda x: x[:, 100:], whole.queries)
     slices = [
         (q[:, 100:], k[:, s], v[:, s], masks.Mask(queries, masks.Keys(*(x[:, s] for x in whole.keys)), None), None)
@@ -249,9 +257,9 @@ def test_slices_of_keys_combine_into_the_whole_result(kernel, options):
     lse = np.logaddexp(*lses)
     out = (outs * np.exp(lses - lse).swapaxes(2, 3)[..., None]).sum(0)
     dqs, dks, dvs = zip(*(backward(*part, options, out, lse, d_out[:, 100:]) for part in slices), strict=True)
-    want_out, want_dq, want_dk, want_dv = output_and_gradients(REFERENCE, [q, k, v, d_out], *forest)
+    want_out, want_dq, want_dk, want_dv = jax.device_get(output_and_gradients(REFERENCE, [q, k, v, d_out], *forest))
     assert_close(
-        [out, sum(dqs), np.concatenate(dks, 1), np.concatenate(dvs, 1)],
+        [out, np.sum(dqs, 0), np.concatenate(dks, 1), np.concatenate(dvs, 1)],
         [want_out[:, 100:], want_dq[:, 100:], want_dk, want_dv],
     )
 
@@ -275,10 +283,17 @@ def layered_gradient(options, policy=None):
     return quick_jit(jax.grad(loss, argnums=(0, 1, 2)))
 
 
+@functools.cache
+def layered_reference():
+    """Arguments for `layered_gradient`, and the reference's result for them."""
+    args = *random_arrays(2, 140), *random_forests(2, 140)
+    return args, layered_gradient(REFERENCE)(*args)
+
+
 @tiled_kernels
 def test_kernels_work_sharded_scanned_and_rematerialised(options):
-    args = *random_arrays(2, 140), *random_forests(2, 140)
-    assert_close(layered_gradient(options)(*args), layered_gradient(REFERENCE)(*args))
+    args, expected = layered_reference()
+    assert_close(layered_gradient(options)(*args), expected)
 
 
 def count_while_loops(jaxpr):
@@ -295,6 +310,7 @@ def test_saving_the_name_attention_spares_the_second_forward_pass():
     assert passes(jax.checkpoint_policies.save_only_these_names("attention")) == 2
 
 
+@pytest.mark.optimized
 def test_blockwise_memory_is_linear_in_length():
     def temporary_bytes(length):
         arrays = [jax.ShapeDtypeStruct((1, length, n, 16), jnp.float32) for n in (4, 2, 2, 4)]

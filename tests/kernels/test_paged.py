@@ -182,6 +182,7 @@ def test_8_bits_split_over_shards():
 
 
 @pytest.mark.parametrize("dtype", [INT8, FP8])
+@pytest.mark.optimized  # whether a NaN survives depends on the code generator
 def test_8_bits_hold_any_magnitude(dtype):
     x = np.random.default_rng(0).normal(size=(64, 128)).astype(np.float32)
     x[::3, 1], x[1::3, 77] = 300, -300
@@ -277,11 +278,13 @@ def assert_in_place(compiled, cache_bytes):
 
 @pytest.mark.parametrize(("tokens", "unroll"), [(1, 3), (16, 1)])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.optimized
 def test_the_cache_is_not_copied(dtype, tokens, unroll):
     assert_in_place(*compile_layers(jax.devices()[:1], "blockwise", tokens, (9, 3), 64, dtype, unroll))
 
 
 @pytest.mark.parametrize(("cache_dtype", "tokens", "unroll"), [(INT8, 4, 1), (FP8, 1, 3)])
+@pytest.mark.optimized
 def test_an_8_bit_cache_is_not_copied(cache_dtype, tokens, unroll):
     cpu = jax.devices()[:1]
     assert_in_place(*compile_layers(cpu, "blockwise", tokens, (9, 3), 64, jnp.float32, unroll, cache_dtype=cache_dtype))
