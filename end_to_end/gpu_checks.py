@@ -24,7 +24,7 @@ from meshlm.kernels import paged
 from meshlm.kernels.attention import AttentionOptions, attention
 from meshlm.kernels.gpu import INTERPRETER, Gpu
 from meshlm.kernels.grouped import grouped_matmul
-from meshlm.kernels.quant_formats import Format, decode, encode
+from meshlm.kernels.quant_formats import QuantFormat, decode, encode
 from meshlm.kernels.quant_matmul import quantized_matmul
 from meshlm.kernels.triton_check import TOLERANCE, error_with_gradients, largest_error
 from meshlm.runtime import pass_over_absent_tpus
@@ -139,7 +139,7 @@ def paged_error(
     lengths = [length for _, length in sequences]
     table_width = -(-max(lengths) // page_size)
     table: Any = 1 + np.random.default_rng(0).permutation((len(sequences) + 1) * table_width).reshape(-1, table_width)
-    abstract = paged.cache_like(
+    abstract = paged.abstract_cache(
         layers=2,
         pages=table.size + 1,
         page_size=page_size,
@@ -203,7 +203,7 @@ def grouped_error(gpu: Gpu, dtype: str, sizes: tuple[int, ...], inputs: int, out
     return error_with_gradients(tested, reference, x, weight, d_out)
 
 
-def quantized_error(gpu: Gpu, dtype: str, format: Format, rows: int, inputs: int, outputs: int) -> float:
+def quantized_error(gpu: Gpu, dtype: str, format: QuantFormat, rows: int, inputs: int, outputs: int) -> float:
     """Checks the quantized matmul and its gradient, against the matrix as NumPy decodes it."""
     (weight,) = random_arrays("float32", (outputs, inputs))
     parts = encode(np.asarray(weight), format)
@@ -229,7 +229,7 @@ def all_checks(gpu: Gpu) -> list[Check]:
         "flash, causal": functools.partial(flash_error, length=16 * n, dim=128, causal=True),
         "paged": functools.partial(paged_error, sequences=ragged, heads=(8, 2), dim=128),
         "grouped": functools.partial(grouped_error, sizes=(5 * n, 0, 1, 3 * n + 7), inputs=8 * n, outputs=9 * n),
-        "int8": functools.partial(quantized_error, format=Format("int8"), rows=3, inputs=64 * n, outputs=8 * n),
+        "int8": functools.partial(quantized_error, format=QuantFormat("int8"), rows=3, inputs=64 * n, outputs=8 * n),
     }
     float16_cases = [] if toy else list(cases)
     if not toy:
@@ -243,7 +243,7 @@ def all_checks(gpu: Gpu) -> list[Check]:
         for kind in ("int8", "float8_e4m3fn"):
             cases[f"paged, {kind}"] = functools.partial(cases["paged"], cache_dtype=kind)
         for kind in ("int6", "int4", "nf4", "fp8"):
-            cases[kind] = functools.partial(cases["int8"], format=Format(kind), rows=100)
+            cases[kind] = functools.partial(cases["int8"], format=QuantFormat(kind), rows=100)
     if gpu.architecture.startswith("sm"):
         for causal in (True, False):
             cases[f"cuDNN, {causal=}"] = functools.partial(flash_error, length=1024, causal=causal, kernel="cudnn")

@@ -28,7 +28,7 @@ from meshlm.kernels import paged, triton_call
 from meshlm.kernels.attention import AttentionOptions, attention
 from meshlm.kernels.gpu import Gpu
 from meshlm.kernels.grouped import grouped_matmul
-from meshlm.kernels.quant_formats import Format, encode
+from meshlm.kernels.quant_formats import QuantFormat, encode
 from meshlm.kernels.quant_matmul import quantized_matmul
 from meshlm.kernels.triton_launch import KernelLaunch
 from meshlm.serving.engine.config import EngineConfig
@@ -107,7 +107,7 @@ def _paged(gpu: Gpu, cache_dtype: str = "bfloat16", dim: int = 128) -> None:
         )
         return paged.attend(q, k, v, cache, layer=0, plan=plan, options=options, cache_dtype=cache_dtype)
 
-    cache = paged.cache_like(
+    cache = paged.abstract_cache(
         layers=32, pages=20_000, page_size=16, kv_heads=8, head_dim=dim, dtype=cache_dtype, platform="gpu"
     )
     table = _abstract(256, 8192, dtype=jnp.int32)
@@ -121,7 +121,7 @@ def _grouped(gpu: Gpu, rows: int = 16384) -> None:
 
 
 def _quantized(gpu: Gpu, kind: str, rows: int = 16) -> None:
-    format = Format(kind)
+    format = QuantFormat(kind)
 
     def product(x: Any, weight: Any) -> Any:
         # Without its jit, whose cache would hide a launch that it has traced before.
@@ -221,7 +221,7 @@ def lower_steps(architecture: str = "sm_90") -> dict[str, int]:
     )
     replicated = programs.context.layout.sharding()
 
-    def like(*shape: int, dtype: Any = jnp.int32) -> jax.ShapeDtypeStruct:
+    def abstract(*shape: int, dtype: Any = jnp.int32) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=replicated)
 
     ends = {name: weight for name, weight in weights.items() if not name.startswith("blocks.")}
@@ -233,10 +233,14 @@ def lower_steps(architecture: str = "sm_90") -> dict[str, int]:
         if name not in ends
     }
     stacks = [{name.removeprefix("blocks.0."): weight for name, weight in layer.items()}] * len(programs.groups[0])
-    slots = jax.tree.map(lambda one: like(257, *one.shape, dtype=one.dtype), slot_of(Sampling(), [], 0, longest))
-    lowered["begin"] = lower(programs.begin, ends, slots.history, like(programs.packed_size(2048, longest)), 2048)
-    lowered["layers"] = lower(programs.layers, programs.cache_like, stacks, like(), *lowered["begin"].out_info, True)
-    lowered["draw"] = lower(programs.draw, slots, ends, like(64, 4096, dtype=jnp.bfloat16), like(5, 64))
+    slots = jax.tree.map(
+        lambda field: abstract(257, *field.shape, dtype=field.dtype), slot_of(Sampling(), [], 0, longest)
+    )
+    lowered["begin"] = lower(programs.begin, ends, slots.history, abstract(programs.packed_size(2048, longest)), 2048)
+    lowered["layers"] = lower(
+        programs.layers, programs.cache_like, stacks, abstract(), *lowered["begin"].out_info, True
+    )
+    lowered["draw"] = lower(programs.draw, slots, ends, abstract(64, 4096, dtype=jnp.bfloat16), abstract(5, 64))
     return {name: len(re.findall(r"custom_call @\w*triton", step.as_text())) for name, step in lowered.items()}
 
 

@@ -23,7 +23,7 @@ from meshlm.kernels import flash_triton, grouped_triton, paged, paged_triton
 from meshlm.kernels.gpu import TILES, Gpu, TileConfig, read_tiles
 from meshlm.kernels.mask import forest_mask
 from meshlm.kernels.options import AttentionOptions
-from meshlm.kernels.quant_formats import Format, encode
+from meshlm.kernels.quant_formats import QuantFormat, encode
 from meshlm.kernels.quant_matmul import quantized_matmul
 from meshlm.layers.architecture import Architecture
 from meshlm.weights.sources import open_preset
@@ -63,7 +63,7 @@ def paged_attention(kernel: str, arch: Architecture, tokens: int) -> Workload:
     sequences = 16 if kernel == "paged_decode" else 1
     new_tokens = 1 if kernel == "paged_decode" else tokens // 4
     table = np.arange(1, 1 + sequences * math.ceil(tokens / PAGE_SIZE)).reshape(sequences, -1)
-    abstract_cache = paged.cache_like(
+    abstract_cache = paged.abstract_cache(
         layers=1,
         pages=table.size + 1,
         page_size=PAGE_SIZE,
@@ -115,7 +115,7 @@ def grouped(kernel: str, arch: Architecture, tokens: int) -> Workload:
 
 def quantized(_: str, arch: Architecture, tokens: int) -> Workload:
     """Returns the products of 16 rows with up to 32 int8 matrices, which together do not fit the L2 cache."""
-    format = Format("int8")
+    format = QuantFormat("int8")
     x, weight = random_bfloat16((16, arch.hidden_size), (arch.mlp_size, arch.hidden_size))
 
     def run(gpu: Gpu, x: Any, matrices: Any) -> Any:

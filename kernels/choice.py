@@ -15,21 +15,21 @@ KERNELS = ("auto", "reference", "blockwise", "flash", "triton", "cudnn")
 MATMULS = ("auto", "triton", "xla")
 
 
-class Needs(NamedTuple):
+class KernelRequirements(NamedTuple):
     """The properties of a job that decide which kernels can run it."""
 
     head_dim: int
     dtype: jnp.dtype = jnp.dtype("bfloat16")
     gpu: Gpu = Gpu(INTERPRETER)
-    runs: bool = True  # false if the job is only planned or lowered
-    blocks: tuple[int, int] = (0, 0)  # model.block_q and model.block_k
-    capped: bool = False  # the attention logits have a soft cap
+    will_run: bool = True  # false if the job is only planned or lowered
+    block_sizes: tuple[int, int] = (0, 0)  # model.block_q and model.block_k
+    has_soft_cap: bool = False  # on the attention logits
     alibi: bool = False
     ring: bool = False  # rows are split over mesh.context
     dropout: bool = False  # attention weights are dropped
 
 
-def choose_attention(requested: str, platform: str, needs: Needs) -> str:
+def choose_attention(requested: str, platform: str, needs: KernelRequirements) -> str:
     """Returns the kernel that the value `requested` of `model.attention` stands for.
 
     Raises UserError if a kernel that is asked for by name cannot run the job.
@@ -57,17 +57,17 @@ def choose_attention(requested: str, platform: str, needs: Needs) -> str:
         _refuse_if("model.attention=cudnn", _why_not_cudnn(platform, needs))
     elif kernel == "triton":
         _refuse_if("model.attention=triton", _why_not_triton(platform, needs))
-        if any(size and (size < 16 or size & (size - 1)) for size in needs.blocks):
+        if any(size and (size < 16 or size & (size - 1)) for size in needs.block_sizes):
             raise UserError(
                 "For Triton's attention, model.block_q and model.block_k must be powers of two of at least 16, or 0"
                 " for the default."
             )
-        if platform == "gpu" and needs.runs:
+        if platform == "gpu" and needs.will_run:
             triton_check.check_attention(needs.gpu, needs.dtype, needs.head_dim)
     return kernel
 
 
-def choose_matmul(requested: str, platform: str, needs: Needs) -> Gpu | None:
+def choose_matmul(requested: str, platform: str, needs: KernelRequirements) -> Gpu | None:
     """Returns the GPU if Triton's kernels are to multiply experts and quantized weights, and otherwise None.
 
     `requested` is the value of `model.matmul`.
@@ -80,12 +80,12 @@ def choose_matmul(requested: str, platform: str, needs: Needs) -> Gpu | None:
         _warn_of_fallback(reason)
         return None
     _refuse_if("model.matmul=triton", reason)
-    if platform == "gpu" and needs.runs:
+    if platform == "gpu" and needs.will_run:
         triton_check.check_matmul(needs.gpu, needs.dtype)
     return needs.gpu
 
 
-def _default_attention(platform: str, needs: Needs) -> str:
+def _default_attention(platform: str, needs: KernelRequirements) -> str:
     """Returns the kernel for `model.attention=auto`."""
     if platform == "tpu":
         return "flash"
@@ -116,16 +116,16 @@ def _warn_once(message: str) -> None:
     logging.getLogger(__name__).warning("%s", message)
 
 
-def _why_not_triton(platform: str, needs: Needs) -> str:
+def _why_not_triton(platform: str, needs: KernelRequirements) -> str:
     """Returns the reason why Triton's kernels cannot run the job, or "" if they can."""
     if platform not in ("gpu", "cpu"):
         return f"the Triton kernels run on a GPU, or interpreted on a CPU, and not on {platform}"
     if needs.head_dim > 256:
         return f"the Triton kernels take head sizes of up to 256, and this model's is {needs.head_dim}"
-    return needs.gpu.unsupported_reason(needs.dtype, will_run=needs.runs)
+    return needs.gpu.unsupported_reason(needs.dtype, will_run=needs.will_run)
 
 
-def _why_not_cudnn(platform: str, needs: Needs) -> str:
+def _why_not_cudnn(platform: str, needs: KernelRequirements) -> str:
     """Returns the reason why cuDNN's attention cannot run the job, or "" if it can."""
     capability = needs.gpu.compute_capability
     if platform != "gpu" or capability is None or capability < 80:
@@ -135,12 +135,12 @@ def _why_not_cudnn(platform: str, needs: Needs) -> str:
     max_head_dim = 128 if capability < 90 else 256
     if needs.head_dim % 8 or needs.head_dim > max_head_dim:
         return f"cuDNN takes head sizes that are multiples of 8 up to {max_head_dim}"
-    if needs.capped:
+    if needs.has_soft_cap:
         return "cuDNN has no soft cap on the logits"
     if needs.alibi:
         return "cuDNN has no ALiBi"
     if needs.ring:
         return "cuDNN cannot be part of ring attention (mesh.context)"
-    if any(needs.blocks):
+    if any(needs.block_sizes):
         return "cuDNN chooses its own block sizes, so model.block_q and model.block_k must be 0"
     return ""

@@ -17,7 +17,7 @@ class _RaggedSlices(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Exchange:
+class ExpertExchange:
     """Dispatches rows to their experts' devices, and brings the results back.
 
     Use it within shard_map, where device d of the mesh `axes` holds the d-th group of consecutive experts.
@@ -30,7 +30,7 @@ class Exchange:
     _combine: _RaggedSlices
 
     @classmethod
-    def plan(cls, sizes: jax.Array, axes: tuple[str, ...], platform: str) -> "Exchange":
+    def plan(cls, sizes: jax.Array, axes: tuple[str, ...], platform: str) -> "ExpertExchange":
         """Works out where every row goes. `sizes` [experts] counts this device's rows, which are sorted by expert."""
         devices = jax.lax.axis_size(axes)
         this_device = jax.lax.axis_index(axes)

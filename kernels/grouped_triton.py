@@ -108,9 +108,8 @@ def _grouped_product_kernel(x: tl.tensor, weight: tl.tensor, sizes: tl.tensor, o
         offsets = k[:, None] + n[None, :] * C.k if C.transpose else k[:, None] * C.n + n[None, :]
         right = tl.load(matrix + offsets, (k[:, None] < C.k) & (n[None, :] < C.n), 0.0)
         accumulator = tl.dot(tl.load(x + k[None, :], in_group & (k[None, :] < C.k), 0.0), right, accumulator)
-    tl.store(
-        out + rows.to(tl.int64) * C.n + n[None, :], accumulator.to(out.dtype.element_ty), in_group & (n[None, :] < C.n)
-    )
+    pointers = out + rows.to(tl.int64) * C.n + n[None, :]
+    tl.store(pointers, accumulator.to(out.dtype.element_ty), in_group & (n[None, :] < C.n))
 
 
 @triton.jit

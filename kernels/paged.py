@@ -28,7 +28,7 @@ class PagedPlan(NamedTuple):
     reads: Any  # the result of the kernel's `plan`, which its `attend` takes
 
 
-def cache_like(
+def abstract_cache(
     layers: int, pages: int, page_size: int, kv_heads: int, head_dim: int, dtype: DTypeLike, platform: str
 ) -> jax.ShapeDtypeStruct:
     """Returns the shape and the storage dtype of a cache that holds `dtype`. A new cache is filled with zeros."""

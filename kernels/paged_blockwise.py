@@ -86,9 +86,8 @@ def plan(starts: jax.Array, table: jax.Array, sequence: jax.Array, position: jax
             position=tile_position.reshape(-1, batch, queries),
         )
 
-    return BlockwiseReads(
-        table, tuple(cut(index, size) for index, size in enumerate(_SIZES) if size.min_queries <= tokens)
-    )
+    tiles = tuple(cut(index, size) for index, size in enumerate(_SIZES) if size.min_queries <= tokens)
+    return BlockwiseReads(table, tiles)
 
 
 def attend(

@@ -228,9 +228,11 @@ class _PagedGridStep:
     def segment(self, sequence: jax.Array) -> _Segment:
         """Returns the part of `sequence` that lies in this block."""
         starts, window = self.scalars.starts, self.scalars.window
-        begin, end = starts[sequence] - self.origin, starts[sequence + 1] - self.origin
+        begin = starts[sequence] - self.origin
+        end = starts[sequence + 1] - self.origin
         offset = self.scalars.lengths[sequence] - end
-        begin, end = jnp.maximum(begin, 0), jnp.minimum(end, self.block_q)
+        begin = jnp.maximum(begin, 0)
+        end = jnp.minimum(end, self.block_q)
         first_key = jnp.int32(0) if window is None else jnp.maximum(begin + offset - window[0] + 1, 0)
         return _Segment(
             begin=begin,
@@ -278,12 +280,10 @@ class _PagedGridStep:
         blocks = jnp.maximum(pl.cdiv(segment.stop_page - segment.first_page, self.block_pages), 1)
         rows = self.q.shape[1]
         group = rows // self.block_q
-        short_rows = min(
-            (pl.cdiv(group, _ROW_ALIGNMENT) + 1) * _ROW_ALIGNMENT, rows
-        )  # holds one token's rows wherever they start
-        top_row = pl.multiple_of(
-            jnp.minimum(segment.begin * group // _ROW_ALIGNMENT * _ROW_ALIGNMENT, rows - short_rows), _ROW_ALIGNMENT
-        )
+        # A short tile holds one token's rows wherever they start. It is used if the whole segment fits into it.
+        short_rows = min((pl.cdiv(group, _ROW_ALIGNMENT) + 1) * _ROW_ALIGNMENT, rows)
+        aligned_row = segment.begin * group // _ROW_ALIGNMENT * _ROW_ALIGNMENT
+        top_row = pl.multiple_of(jnp.minimum(aligned_row, rows - short_rows), _ROW_ALIGNMENT)
 
         def add_block(block: jax.Array, buffer: jax.Array) -> jax.Array:
             page = segment.first_page + block * self.block_pages

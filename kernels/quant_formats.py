@@ -36,7 +36,7 @@ NF4 = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Format:
+class QuantFormat:
     """How a matrix is quantized."""
 
     kind: str  # a key of BITS
@@ -74,7 +74,7 @@ class Format:
         return -(-inputs // self.block)
 
 
-def encode(matrix: Any, format: Format) -> Parts:
+def encode(matrix: Any, format: QuantFormat) -> Parts:
     """Returns the parts of `matrix` [..., out, in]. A NumPy array gives NumPy arrays, and a JAX array JAX arrays."""
     xp = _array_module(matrix)
     blocks = in_blocks(matrix.astype(np.float32), format.block)
@@ -89,7 +89,7 @@ def encode(matrix: Any, format: Format) -> Parts:
     return {name: part.swapaxes(-1, -2) for name, part in parts.items()}
 
 
-def decode(parts: Parts, format: Format) -> Any:
+def decode(parts: Parts, format: QuantFormat) -> Any:
     """Returns the matrix transposed and with its padding, as float32 [..., blocks · block, out]."""
     codes = in_planes(parts["codes"], format)
     scales = block_scales(parts)
@@ -148,13 +148,13 @@ def _safe_divisor(scales: Any) -> Any:
     return scales + (scales == 0)
 
 
-def in_planes(codes: Any, format: Format) -> Any:
+def in_planes(codes: Any, format: QuantFormat) -> Any:
     """Reshapes the codes to [..., blocks, planes, block / runs, out]."""
     *stack, size, out = codes.shape
     return codes.reshape(*stack, size // format.block_bytes, format.planes, format.block // format.runs, out)
 
 
-def unpack(planes: list[Any], run: Any, format: Format, exact: bool = True) -> Any:
+def unpack(planes: list[Any], run: Any, format: QuantFormat, exact: bool = True) -> Any:
     """Returns the unscaled float32 values of run number `run`, from the bytes at the same index in each plane.
 
     Unless `exact`, NF4's values come from `fitted_nf4`.
@@ -201,7 +201,7 @@ def fitted_nf4(u: "Any") -> Any:
     return u * (((0.024582919 * z + 0.33374104) * z - 1.7051405) * z + 1.5865765) / ((z - 3.2613463) * z + 2.501106)
 
 
-def _round(values: Any, format: Format) -> Any:
+def _round(values: Any, format: QuantFormat) -> Any:
     """Returns the uint8 code of the nearest value that the format has."""
     if format.kind == "nf4":
         return sum((values > np.float32((low + high) / 2)).astype(np.uint8) for low, high in itertools.pairwise(NF4))

@@ -12,15 +12,26 @@ from jax.typing import DTypeLike
 
 from . import quant_tpu
 from .gpu import Gpu
-from .quant_formats import Format, Parts, block_scales, decode, encode_activations, fusion_barrier, in_planes, unpack
+from .quant_formats import (
+    Parts,
+    QuantFormat,
+    block_scales,
+    decode,
+    encode_activations,
+    fusion_barrier,
+    in_planes,
+    unpack,
+)
 
-_TILE = 2**19  # weights that a CPU expands for one product: they fit its cache, and can be shared by threads
+_TILE_WEIGHTS = 2**19  # weights that a CPU expands for one product: they fit its cache, and can be shared by threads
 # With more rows than this a GPU is bound by arithmetic, so the matrix is expanded once for an ordinary matmul.
-MOST_GPU_ROWS = 256
+MAX_GPU_ROWS = 256
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "format", "platform"))  # traced once for all layers of a shape
-def quantized_matmul(x: jax.Array, parts: Parts, dtype: DTypeLike, format: Format, platform: str | Gpu) -> jax.Array:
+def quantized_matmul(
+    x: jax.Array, parts: Parts, dtype: DTypeLike, format: QuantFormat, platform: str | Gpu
+) -> jax.Array:
     """Returns x [..., blocks · block] times the matrix, as [..., out] in `dtype`.
 
     `platform` is the one being compiled for; a `Gpu` asks for Triton's kernel. The backward pass keeps only the parts,
@@ -34,13 +45,15 @@ def quantized_matmul(x: jax.Array, parts: Parts, dtype: DTypeLike, format: Forma
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4, 5))
-def _product(x: jax.Array, parts: Parts, format: Format, platform: str | Gpu, x_dtype: Any, dtype: Any) -> jax.Array:
-    if platform == "tpu" and quant_tpu.takes(format, x_dtype):
+def _product(
+    x: jax.Array, parts: Parts, format: QuantFormat, platform: str | Gpu, x_dtype: Any, dtype: Any
+) -> jax.Array:
+    if platform == "tpu" and quant_tpu.supports(format, x_dtype):
         kernel = quant_tpu.integer_product if format.int8_activations else quant_tpu.product
         return kernel(x, parts, format, dtype)
     if format.int8_activations:
         return _integer_product(x, parts, format).astype(dtype)
-    if isinstance(platform, Gpu) and platform.supports(x_dtype) and len(x) <= MOST_GPU_ROWS:
+    if isinstance(platform, Gpu) and platform.supports(x_dtype) and len(x) <= MAX_GPU_ROWS:
         from . import quant_triton  # Triton is optional
 
         return quant_triton.product(x, parts, format, dtype, platform)
@@ -50,13 +63,13 @@ def _product(x: jax.Array, parts: Parts, format: Format, platform: str | Gpu, x_
 
 
 def _forward(
-    x: jax.Array, parts: Parts, format: Format, platform: str | Gpu, x_dtype: Any, dtype: Any
+    x: jax.Array, parts: Parts, format: QuantFormat, platform: str | Gpu, x_dtype: Any, dtype: Any
 ) -> tuple[jax.Array, Parts]:
     return _product(x, parts, format, platform, x_dtype, dtype), parts
 
 
-def _backward(format: Format, platform: str | Gpu, x_dtype: Any, _: Any, parts: Parts, dy: jax.Array) -> tuple:
-    if platform == "tpu" and quant_tpu.takes(format, x_dtype):
+def _backward(format: QuantFormat, platform: str | Gpu, x_dtype: Any, _: Any, parts: Parts, dy: jax.Array) -> tuple:
+    if platform == "tpu" and quant_tpu.supports(format, x_dtype):
         return quant_tpu.product(dy.astype(x_dtype), parts, format, x_dtype, backward=True), None
     parts, dy = lax.optimization_barrier((parts, dy))  # or the compiler keeps the forward pass's expanded matrix
     dy = dy.astype(jnp.float32 if platform == "cpu" else x_dtype)
@@ -72,7 +85,7 @@ def _dot(x: jax.Array, matrix: jax.Array, formula: str, dtype: DTypeLike) -> jax
     return y.astype(dtype)
 
 
-def _tiled_product(x: jax.Array, parts: Parts, format: Format) -> jax.Array:
+def _tiled_product(x: jax.Array, parts: Parts, format: QuantFormat) -> jax.Array:
     """Expands a few blocks at a time and multiplies them while they are in the cache."""
     scales = block_scales(parts)
     by_run = format.planes > 1
@@ -99,12 +112,12 @@ def _tiled_product(x: jax.Array, parts: Parts, format: Format) -> jax.Array:
         return functools.reduce(operator.add, map(run_product, range(format.runs)))
 
     # Each tile also adds into the whole result, so many rows call for larger tiles.
-    max_blocks = min(max(_TILE // out, 4 * len(x), width) // width, blocks)
+    max_blocks = min(max(_TILE_WEIGHTS // out, 4 * len(x), width) // width, blocks)
     size = min(range(max_blocks, max_blocks // 2, -1), key=lambda size: blocks % size > 0)  # a divisor, if there is one
     return _sum_tiles(tile, blocks=blocks, size=size, shape=(len(x), out))
 
 
-def _integer_product(x: jax.Array, parts: Parts, format: Format) -> jax.Array:
+def _integer_product(x: jax.Array, parts: Parts, format: QuantFormat) -> jax.Array:
     """Returns Σ over blocks of x's scale · the weight's scale · (int8 · int8).
 
     It loops over the blocks, because XLA's batched integer products are slow.

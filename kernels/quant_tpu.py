@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from .quant_formats import Format, Parts, block_scales, encode_activations, unpack
+from .quant_formats import Parts, QuantFormat, block_scales, encode_activations, unpack
 from .tpu import LANES, Ref, call_pallas, round_up
 
 _BYTE_ROWS = 32  # the rows of a vector register that holds bytes
@@ -26,12 +26,12 @@ class _QuantTile(NamedTuple):
     outputs: int
 
 
-def takes(format: Format, dtype: Any) -> bool:
+def supports(format: QuantFormat, dtype: Any) -> bool:
     """Returns whether the kernels take this format with x in `dtype`. Mosaic has no float16; fp8 is left to XLA."""
     return format.kind != "fp8" and dtype in (jnp.bfloat16, jnp.float32)
 
 
-def product(x: jax.Array, parts: Parts, format: Format, dtype: Any, backward: bool = False) -> jax.Array:
+def product(x: jax.Array, parts: Parts, format: QuantFormat, dtype: Any, backward: bool = False) -> jax.Array:
     """Returns x [rows, in] times the matrix, as [rows, out]. If `backward`, it maps [rows, out] to [rows, in]."""
     blocks, out = parts["scales"].shape
     tile = _choose_tile(x, out, format)
@@ -66,7 +66,7 @@ def product(x: jax.Array, parts: Parts, format: Format, dtype: Any, backward: bo
     )
 
 
-def integer_product(x: jax.Array, parts: Parts, format: Format, dtype: Any) -> jax.Array:
+def integer_product(x: jax.Array, parts: Parts, format: QuantFormat, dtype: Any) -> jax.Array:
     """Computes `product` with x rounded to int8.
 
     Each block is one matmul, so a block that is narrower than the matrix unit (MXU) leaves part of that unit idle.
@@ -99,7 +99,7 @@ def integer_product(x: jax.Array, parts: Parts, format: Format, dtype: Any) -> j
     )
 
 
-def _choose_tile(x: jax.Array, out: int, format: Format) -> _QuantTile:
+def _choose_tile(x: jax.Array, out: int, format: QuantFormat) -> _QuantTile:
     """Returns a tile of about 512 inputs that fits VMEM, and whose inputs and bytes both fill whole registers."""
     aligned = math.lcm(LANES // math.gcd(LANES, format.block), _BYTE_ROWS // math.gcd(_BYTE_ROWS, format.block_bytes))
     blocks = round_up(pl.cdiv(512, format.block), aligned)
@@ -111,7 +111,7 @@ def _choose_tile(x: jax.Array, out: int, format: Format) -> _QuantTile:
 
 
 def _weight_operands(
-    parts: Parts, format: Format, tile: _QuantTile, backward: bool
+    parts: Parts, format: QuantFormat, tile: _QuantTile, backward: bool
 ) -> list[tuple[jax.Array, pl.BlockSpec]]:
     """Returns the codes and the scales, each with its BlockSpec.
 

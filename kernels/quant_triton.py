@@ -14,7 +14,7 @@ import triton.language as tl
 from jax.typing import DTypeLike
 
 from .gpu import Gpu, power_of_two
-from .quant_formats import Format, Parts, block_scales, fitted_nf4
+from .quant_formats import Parts, QuantFormat, block_scales, fitted_nf4
 from .triton_call import call_triton
 from .triton_launch import KernelLaunch
 
@@ -42,7 +42,7 @@ class _QuantConstants:
     share: int  # inputs of each run that one program takes
 
 
-def product(x: jax.Array, parts: Parts, format: Format, dtype: DTypeLike, gpu: Gpu) -> jax.Array:
+def product(x: jax.Array, parts: Parts, format: QuantFormat, dtype: DTypeLike, gpu: Gpu) -> jax.Array:
     """Returns x [rows, in] times the matrix, as [rows, out] in `dtype`."""
     rows, inputs = x.shape
     outputs = parts["codes"].shape[1]

@@ -15,7 +15,7 @@ from meshlm.errors import UserError
 from meshlm.kernels import blockwise, flash_tpu
 from meshlm.kernels import mask as masks
 from meshlm.kernels.attention import AttentionOptions, attention
-from meshlm.kernels.choice import Needs, choose_attention
+from meshlm.kernels.choice import KernelRequirements, choose_attention
 
 REFERENCE = AttentionOptions("reference", scale=0.3)
 BLOCKWISE = AttentionOptions("blockwise", scale=0.3, block_q=16, block_k=24)
@@ -321,12 +321,12 @@ def test_blockwise_memory_is_linear_in_length():
 
 
 def test_auto_goes_by_the_platform():
-    assert [choose_attention("auto", platform, Needs(64)) for platform in ("tpu", "cpu", "other")] == [
+    assert [choose_attention("auto", platform, KernelRequirements(64)) for platform in ("tpu", "cpu", "other")] == [
         "flash",
         *["blockwise"] * 2,
     ]
-    assert choose_attention("flash", "cpu", Needs(64)) == "flash"
-    assert choose_attention("reference", "tpu", Needs(512)) == "reference"
+    assert choose_attention("flash", "cpu", KernelRequirements(64)) == "flash"
+    assert choose_attention("reference", "tpu", KernelRequirements(512)) == "reference"
 
 
 @pytest.mark.parametrize(
@@ -339,7 +339,7 @@ def test_auto_goes_by_the_platform():
 )
 def test_a_kernel_that_cannot_serve_is_refused_with_the_reason(requested, platform, head_dim, message):
     with pytest.raises(UserError, match=message):
-        choose_attention(requested, platform, Needs(head_dim))
+        choose_attention(requested, platform, KernelRequirements(head_dim))
 
 
 @pytest.mark.parametrize(

@@ -95,16 +95,16 @@ def check(
     if scaled and poisoned is not None:
         held[poisoned][:] = -1  # bytes of all ones spell a scale that is not finite
 
-    like = paged.cache_like(2, needed.sum() + 1, page_size, heads[1], head_dim, cache_dtype, platform)
+    abstract = paged.abstract_cache(2, needed.sum() + 1, page_size, heads[1], head_dim, cache_dtype, platform)
 
     def cache_holding(lengths):
-        cache = np.full(like.shape, -1, np.int8) if scaled else np.full(like.shape, np.nan, cache_dtype)
-        rows = cache[LAYER].reshape(*like.shape[1:3], heads[1], 2, -1)
+        cache = np.full(abstract.shape, -1, np.int8) if scaled else np.full(abstract.shape, np.nan, cache_dtype)
+        rows = cache[LAYER].reshape(*abstract.shape[1:3], heads[1], 2, -1)
         for s, n in enumerate(lengths):
             at = np.arange(shared * page_size if s == 1 else 0, n)
             padding = [(0, 0)] * 3 + [(0, rows.shape[-1] - head_dim)]
             rows[table[s, at // page_size], at % page_size] = np.pad(held[s][at], padding)
-        return cache.view(like.dtype)
+        return cache.view(abstract.dtype)
 
     q = normal(tokens, heads[0], head_dim, dtype=dtype)
     new = np.full((tokens, heads[1], 2, head_dim), np.nan, np.float32 if scaled else dtype)
@@ -129,7 +129,7 @@ def check(
     np.testing.assert_allclose(out.astype(np.float32), expected, atol=1e-5 if dtype == jnp.float32 else 3e-2)
     stored = np.stack([cache, cache_holding(lengths)])[:, :, 1:]
     if scaled:
-        vectors = stored.reshape(-1, like.shape[-1] // (2 * heads[1]))
+        vectors = stored.reshape(-1, abstract.shape[-1] // (2 * heads[1]))
         stored = np.reshape(quick_jit(paged_scaled.decode, static_argnums=1)(vectors, cache_dtype), stored.shape)
         stored = np.where(np.isfinite(stored), stored, np.nan)
     np.testing.assert_array_equal(*(stored if scaled else stored.view(cache_dtype).astype(np.float32)))
@@ -203,7 +203,7 @@ def test_8_bits_stay_near_float(dtype, head_dim, bound):
     options = AttentionOptions("reference", head_dim**-0.5)
 
     def step(q, k, v):
-        cache = jnp.zeros_like(paged.cache_like(1, 3, 16, 2, head_dim, dtype, "cpu"))
+        cache = jnp.zeros_like(paged.abstract_cache(1, 3, 16, 2, head_dim, dtype, "cpu"))
         plan = paged.plan(np.array([0, 32]), np.array([32]), np.array([[1, 2]]), 32, 16, "reference")
         return paged.attend(q, k, v, cache, 0, plan, options, cache_dtype=dtype)[0]
 
@@ -214,10 +214,10 @@ def test_8_bits_stay_near_float(dtype, head_dim, bound):
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])
 def test_8_bits_take_a_byte_an_element(platform):
     for dtype in (INT8, FP8):
-        like = paged.cache_like(1, 1, 1, 8, 128, dtype, platform)
-        assert like.size * like.dtype.itemsize == 8 * 2 * 128
+        abstract = paged.abstract_cache(1, 1, 1, 8, 128, dtype, platform)
+        assert abstract.size * abstract.dtype.itemsize == 8 * 2 * 128
     with pytest.raises(ValueError, match="float8_e5m2"):
-        paged.cache_like(1, 1, 1, 8, 128, jnp.float8_e5m2, platform)
+        paged.abstract_cache(1, 1, 1, 8, 128, jnp.float8_e5m2, platform)
 
 
 @pytest.mark.parametrize("kernel", KERNELS[1:])
@@ -246,7 +246,7 @@ def compile_layers(
     """Compiles a step of three layers. Returns it with the bytes of one device's cache."""
     mesh = Mesh(devices, ("tensor",))
     cache_dtype = cache_dtype or dtype
-    like = paged.cache_like(3, 8192, page, heads[1], head_dim, cache_dtype, devices[0].platform)
+    abstract = paged.abstract_cache(3, 8192, page, heads[1], head_dim, cache_dtype, devices[0].platform)
     options = AttentionOptions(kernel, head_dim**-0.5, 50.0 if features else None, platform=devices[0].platform)
 
     def step(q, cache, *batch):
@@ -261,13 +261,15 @@ def compile_layers(
         return jax.lax.scan(layer, (q, cache), jnp.arange(3), unroll=unroll)[0]
 
     sequences = min(tokens, table[0])
-    arrays = [((tokens, heads[0], head_dim), dtype), (like.shape, like.dtype)]
+    arrays = [((tokens, heads[0], head_dim), dtype), (abstract.shape, abstract.dtype)]
     arrays += [(shape, jnp.int32) for shape in [(sequences + 1,), (sequences,), (sequences, table[1])]]
     specs = (PartitionSpec(None, "tensor"), PartitionSpec(*[None] * paged.HEAD_AXIS, "tensor"), *[PartitionSpec()] * 3)
     inputs = [jax.ShapeDtypeStruct(*x, sharding=NamedSharding(mesh, s)) for x, s in zip(arrays, specs, strict=True)]
     sharded = jax.shard_map(step, mesh=mesh, in_specs=specs, out_specs=specs[:2], check_vma=False)
     jit = quick_jit if devices[0].platform == "cpu" else jax.jit
-    return jit(sharded, donate_argnums=1).lower(*inputs).compile(), like.size * like.dtype.itemsize // len(devices)
+    return jit(sharded, donate_argnums=1).lower(*inputs).compile(), abstract.size * abstract.dtype.itemsize // len(
+        devices
+    )
 
 
 def assert_in_place(compiled, cache_bytes):

@@ -13,7 +13,7 @@ from meshlm.configs.loading import load_config
 from meshlm.end_to_end import gpu_checks as checks
 from meshlm.errors import UserError
 from meshlm.kernels.gpu import INTERPRETER, Gpu, TileConfig, read_tiles
-from meshlm.kernels.quant_formats import Format
+from meshlm.kernels.quant_formats import QuantFormat
 from meshlm.layers.context import make_context
 from meshlm.serving.engine.request import Sampling
 from meshlm.sharding import abstract_layout
@@ -88,7 +88,13 @@ def test_triton_grouped_matmul_values_and_gradients(dtype, sizes):
 
 @pytest.mark.parametrize(
     "format",
-    [Format("int8"), Format("int4", 24), Format("nf4", nested=True), Format("int6"), Format("fp8", 8)],
+    [
+        QuantFormat("int8"),
+        QuantFormat("int4", 24),
+        QuantFormat("nf4", nested=True),
+        QuantFormat("int6"),
+        QuantFormat("fp8", 8),
+    ],
     ids=str,
 )
 def test_triton_dequantizing_matmul(format):
@@ -101,7 +107,7 @@ def test_triton_interpreter_refuses_an_address_outside_the_arrays(monkeypatch):
         triton_interpreter, "interpret", lambda launch, x, *rest: interpret(launch, x[:3].copy(), *rest)
     )
     with pytest.raises(Exception, match="outside its arrays"):
-        checks.quantized_error(GPU, "float32", Format("int8"), 16, 64, 16)
+        checks.quantized_error(GPU, "float32", QuantFormat("int8"), 16, 64, 16)
 
 
 @pytest.fixture

@@ -7,13 +7,13 @@ import pytest
 
 from meshlm.errors import UserError
 from meshlm.kernels import triton_check
-from meshlm.kernels.choice import Needs, choose_attention, choose_matmul
+from meshlm.kernels.choice import KernelRequirements, choose_attention, choose_matmul
 from meshlm.kernels.gpu import INTERPRETER, Gpu
 
 triton = pytest.importorskip("triton", reason="Triton is for Linux only")
 triton_interpreter = pytest.importorskip("meshlm.kernels.triton_interpreter")
 
-NEEDS = Needs(head_dim=16, dtype=jnp.dtype("bfloat16"), gpu=Gpu(INTERPRETER))
+NEEDS = KernelRequirements(head_dim=16, dtype=jnp.dtype("bfloat16"), gpu=Gpu(INTERPRETER))
 
 
 @pytest.fixture(autouse=True)

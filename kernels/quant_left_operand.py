@@ -13,9 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .quant_formats import Format, Parts, block_scales, unpack
+from .quant_formats import Parts, QuantFormat, block_scales, unpack
 
-_TILE = 700_000  # weights expanded for one product: they fit the cache, and are enough for XLA to use its threads
+# The weights that are expanded for one product. They fit the cache, and are enough for XLA to use its threads.
+_TILE_WEIGHTS = 700_000
 _TERMS = 16  # terms in one unrolled sum. With many more, XLA cuts the fusion apart and compiles slowly.
 _LANES = 8
 
@@ -24,7 +25,7 @@ _sum = functools.partial(functools.reduce, operator.add)
 
 
 @functools.partial(jax.jit, static_argnames="format")
-def arrange(parts: Parts, format: Format) -> Parts:
+def arrange(parts: Parts, format: QuantFormat) -> Parts:
     """Returns the parts as [..., out, n], with each output's codes ordered plane by plane.
 
     Interleaved planes would unpack slowly under AVX-512.
@@ -34,7 +35,7 @@ def arrange(parts: Parts, format: Format) -> Parts:
 
 
 @functools.partial(jax.jit, static_argnames="format")
-def restore(parts: Parts, format: Format) -> Parts:
+def restore(parts: Parts, format: QuantFormat) -> Parts:
     """Reverses `arrange`, and returns the parts as `quant_formats.py` describes them."""
     parts = parts | {"codes": _regroup(parts["codes"], (format.planes, -1, format.block // format.runs))}
     return {name: part.swapaxes(-1, -2) for name, part in parts.items()}
@@ -46,7 +47,7 @@ def _regroup(codes: jax.Array, axes: tuple[int, int, int]) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnames="format")  # traced once for all layers of a shape
-def product(x: jax.Array, parts: Parts, format: Format) -> jax.Array:
+def product(x: jax.Array, parts: Parts, format: QuantFormat) -> jax.Array:
     """Returns float32 x [rows, blocks · block] times the matrix, as [rows, out]. The parts come from `arrange`."""
     scales = block_scales(parts)
     x = x.reshape(len(x), scales.shape[1], format.runs, format.block // format.runs)
@@ -54,7 +55,7 @@ def product(x: jax.Array, parts: Parts, format: Format) -> jax.Array:
     return kernel(x, parts["codes"], scales, format)
 
 
-def _one_row_product(x: jax.Array, codes: jax.Array, scales: jax.Array, format: Format) -> jax.Array:
+def _one_row_product(x: jax.Array, codes: jax.Array, scales: jax.Array, format: QuantFormat) -> jax.Array:
     """Returns the product for a single row of x [1, blocks, runs, width], as [1, out].
 
     Codes are unpacked in registers, inside a sum that is unrolled because XLA vectorizes no fused reduction. Its terms
@@ -90,7 +91,7 @@ def _largest_divisor(number: int, limit: int) -> int:
     return max(divisor for divisor in range(1, limit + 1) if number % divisor == 0)
 
 
-def _tiled_product(x: jax.Array, codes: jax.Array, scales: jax.Array, format: Format) -> jax.Array:
+def _tiled_product(x: jax.Array, codes: jax.Array, scales: jax.Array, format: QuantFormat) -> jax.Array:
     """Returns the product for x [rows, blocks, runs, width], as [rows, out].
 
     It expands a few outputs at a time, and multiplies them while they are in the cache. Each run has its own product.
@@ -99,7 +100,7 @@ def _tiled_product(x: jax.Array, codes: jax.Array, scales: jax.Array, format: Fo
     rows, _, runs, width = x.shape
     columns = _barrier([x[:, :, run].reshape(rows, -1).T for run in range(runs)])
     # With one tile there is no loop, and XLA does not vectorize the unpacking.
-    count = max(math.ceil(out / max(_TILE // (blocks * format.block), 4 * rows)), 2)
+    count = max(math.ceil(out / max(_TILE_WEIGHTS // (blocks * format.block), 4 * rows)), 2)
     size = math.ceil(out / count)
     cut = functools.partial(lax.dynamic_slice, allow_negative_indices=False)
 
