@@ -1,4 +1,4 @@
-"""SFT of a LoRA adapter on Llama-3.1-405B-Instruct in bfloat16. Fits v5p-32."""
+"""Trains a LoRA adapter on Llama-3.1-405B-Instruct in bfloat16, with SFT. It fits a v5p-32 slice."""
 
 from ml_collections import ConfigDict
 

@@ -1,4 +1,4 @@
-"""Pretrains Llama-3.1-405B from random weights, with FSDP and tensor parallelism. Fits v5p-512."""
+"""Pretrains Llama-3.1-405B from random weights, with FSDP and tensor parallelism. It fits a v5p-512 slice."""
 
 from ml_collections import ConfigDict
 

@@ -1,4 +1,4 @@
-"""DPO of Llama-3.1-70B-Instruct on UltraFeedback, with FSDP. Fits v5p-64."""
+"""Trains Llama-3.1-70B-Instruct with DPO on UltraFeedback, using FSDP. It fits a v5p-64 slice."""
 
 from ml_collections import ConfigDict
 

@@ -1,4 +1,7 @@
-"""Continues Llama-3.1-8B's pretraining on rows of 131,072 tokens, each in a ring of 16 chips. Fits v5p-32."""
+"""Continues Llama-3.1-8B's pretraining on rows of 131,072 tokens. It fits a v5p-32 slice.
+
+Ring attention splits each row over 16 chips.
+"""
 
 from ml_collections import ConfigDict
 

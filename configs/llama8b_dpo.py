@@ -1,4 +1,4 @@
-"""DPO of Llama-3.1-8B-Instruct on UltraFeedback, with FSDP over all chips. Check a slice with --plan=v6e-8."""
+"""Trains Llama-3.1-8B-Instruct with DPO on UltraFeedback, using FSDP. Check a slice with --plan=v6e-8."""
 
 from ml_collections import ConfigDict
 

@@ -1,4 +1,4 @@
-"""GRPO of Llama-3.1-8B-Instruct on GSM8K, with DAPO's loss and clipping. Check a slice with --plan=v5p-16."""
+"""Trains Llama-3.1-8B-Instruct on GSM8K, by GRPO with DAPO's loss and clipping. Check a slice with --plan=v5p-16."""
 
 from ml_collections import ConfigDict
 

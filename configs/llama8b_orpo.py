@@ -1,4 +1,4 @@
-"""ORPO of Llama-3.1-8B-Instruct on UltraFeedback, with FSDP over all chips. Check a slice with --plan=v5p-16."""
+"""Trains Llama-3.1-8B-Instruct with ORPO on UltraFeedback, using FSDP. Check a slice with --plan=v5p-16."""
 
 from ml_collections import ConfigDict
 

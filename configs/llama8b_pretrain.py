@@ -1,4 +1,7 @@
-"""Pretrains Llama-3.1-8B from random weights, with FSDP. Fits v6e-8. Add --model=SOURCE to continue a model."""
+"""Pretrains Llama-3.1-8B from random weights, with FSDP. It fits a v6e-8 slice.
+
+Add --model=SOURCE to continue the pretraining of an existing model.
+"""
 
 from ml_collections import ConfigDict
 

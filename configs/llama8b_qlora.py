@@ -1,4 +1,4 @@
-"""SFT of a LoRA adapter on Llama-3.1-8B-Instruct in NF4. Fits one v5e chip: --plan=v5e-1."""
+"""Trains a LoRA adapter on Llama-3.1-8B-Instruct in NF4 (QLoRA), with SFT. It fits one v5e chip: --plan=v5e-1."""
 
 from ml_collections import ConfigDict
 

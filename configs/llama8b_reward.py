@@ -1,4 +1,4 @@
-"""A reward model from Llama-3.1-8B-Instruct on UltraFeedback, with FSDP. Check a slice with --plan=v5p-16."""
+"""Trains a reward model from Llama-3.1-8B-Instruct on UltraFeedback, using FSDP. Check a slice with --plan=v5p-16."""
 
 from ml_collections import ConfigDict
 

@@ -1,4 +1,4 @@
-"""SFT of Llama-3.1-8B-Instruct on UltraChat, with FSDP. Fits v6e-8."""
+"""Trains Llama-3.1-8B-Instruct with SFT on UltraChat, using FSDP. It fits a v6e-8 slice."""
 
 from ml_collections import ConfigDict
 

@@ -1,4 +1,4 @@
-"""Teaches Llama-3.1-8B video, from captions and the codes of Large World Model's VQGAN. Fits v5p-32.
+"""Trains Llama-3.1-8B on captioned videos, as the codes of Large World Model's VQGAN. It fits a v5p-32 slice.
 
 Give the rows with --config.data.train; docs/video.md has their form.
 """

@@ -1,4 +1,4 @@
-"""SFT of Mixtral-8x7B-Instruct on UltraChat, with one expert to a chip. Fits v5p-32."""
+"""Trains Mixtral-8x7B-Instruct with SFT on UltraChat, with one expert on each chip. It fits a v5p-32 slice."""
 
 from ml_collections import ConfigDict
 

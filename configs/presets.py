@@ -1,9 +1,13 @@
-"""Published model sizes and a tiny one, in the form of Hugging Face's `config.json`."""
+"""The values of `model.preset`: published models and a tiny one, each in the form of Hugging Face's `config.json`.
+
+A field that is left out has its family's default.
+"""
 
 from typing import Any
 
 
 def _sizes(vocab: int, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, positions: int) -> dict[str, int]:
+    """Returns the sizes under their names in a Llama's `config.json`."""
     return {
         "vocab_size": vocab,
         "hidden_size": hidden,

@@ -1,4 +1,7 @@
-"""Distils SmolLM2-360M-Instruct into the 135M model, on the demo's chosen answers. Minutes on a laptop CPU."""
+"""Distils SmolLM2-360M-Instruct into the 135M model, on the demo's chosen answers.
+
+It takes minutes on a laptop CPU.
+"""
 
 from ml_collections import ConfigDict
 

@@ -1,4 +1,7 @@
-"""The demo: DPO of SmolLM2-135M-Instruct on a small model-written preference set. Minutes on a laptop CPU."""
+"""The demo, which trains SmolLM2-135M-Instruct with DPO on a small model-written preference set.
+
+It takes minutes on a laptop CPU.
+"""
 
 from pathlib import Path
 

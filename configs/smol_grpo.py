@@ -1,4 +1,7 @@
-"""GRPO of SmolLM2-135M-Instruct on small sums: it is rewarded for being right and brief. Minutes on a laptop CPU."""
+"""Trains SmolLM2-135M-Instruct with GRPO on small sums, and rewards answers that are right and brief.
+
+It takes minutes on a laptop CPU.
+"""
 
 from ml_collections import ConfigDict
 

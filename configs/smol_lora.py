@@ -1,4 +1,4 @@
-"""The demo's DPO, on a LoRA adapter."""
+"""Runs the demo, smol_dpo, but trains a LoRA adapter instead of all the weights."""
 
 from ml_collections import ConfigDict
 

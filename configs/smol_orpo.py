@@ -1,4 +1,7 @@
-"""ORPO of SmolLM2-135M-Instruct on the demo's preference set, with no reference model. Minutes on a laptop CPU."""
+"""Trains SmolLM2-135M-Instruct on the demo's preference set with ORPO, which needs no reference model.
+
+It takes minutes on a laptop CPU.
+"""
 
 from ml_collections import ConfigDict
 

@@ -1,4 +1,4 @@
-"""A reward model from SmolLM2-135M-Instruct, on the demo's preference set. Minutes on a laptop CPU."""
+"""Trains a reward model from SmolLM2-135M-Instruct on the demo's preference set. It takes minutes on a laptop CPU."""
 
 from ml_collections import ConfigDict
 

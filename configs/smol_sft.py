@@ -1,4 +1,4 @@
-"""SFT of SmolLM2-135M-Instruct on the chosen answers of the demo's preference set."""
+"""Trains SmolLM2-135M-Instruct with SFT on the chosen answers of the demo's preference set."""
 
 from ml_collections import ConfigDict
 

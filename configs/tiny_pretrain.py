@@ -1,4 +1,7 @@
-"""Trains a tokenizer and a Llama of a million weights on any text file, with no download. Minutes on a laptop CPU."""
+"""Trains a tokenizer and a Llama of a million weights on any text file, with no download.
+
+It takes minutes on a laptop CPU.
+"""
 
 from pathlib import Path
 

@@ -1,4 +1,7 @@
-"""Trains both tokenizers and a tiny Llama on MP4s of moving shapes that it draws. Minutes on a CPU; needs PyAV."""
+"""Draws MP4s of moving shapes, and trains a text tokenizer, a frame tokenizer and a tiny Llama on them.
+
+It takes minutes on a CPU, and needs PyAV.
+"""
 
 from ml_collections import ConfigDict
 
@@ -7,7 +10,8 @@ from meshlm.configs.data import shapes
 
 
 def get_config() -> ConfigDict:
-    config, clips = base.get_config(), shapes.cached()
+    clips = shapes.cached()
+    config = base.get_config()
     config.run_dir = "runs/tiny_video"
     config.model.preset = "tiny"
     config.model.fields = dict(hidden_size=96, intermediate_size=192, num_hidden_layers=3, initializer_range=0.06)
