@@ -1,4 +1,4 @@
-"""What each accelerator can do, per JAX device.
+"""The memory, arithmetic and bandwidths of each accelerator, per JAX device. Plans and the MFU metric read them.
 
 The TPUs' rates are those of JAX's tpu_info.py, their memory is what the compiler allows, and their links are from
 "How to Scale Your Model". The GPUs' are the makers' figures, without sparsity and with float32 accumulation. The large
@@ -15,17 +15,17 @@ GPUS_PER_HOST = 8
 
 @dataclasses.dataclass(frozen=True)
 class Chip:
-    kind: str  # a pattern for `device.device_kind`
+    kind: str  # a regular expression for `device.device_kind`
     memory: int  # bytes of HBM
     flops: float  # per second, in bfloat16; or in float16, where the chip has no hardware for bfloat16
     bandwidth: float  # of the HBM, in bytes per second
     link: float  # bytes per second, one way: along one axis of a slice, or to the other GPUs of a host
-    network: float  # the same to other slices or hosts. A typical value: it depends on the data centre
-    dimensions: int = 1  # of a slice's grid
-    cores: int = 1  # what one chip adds to the number in a slice's name
-    devices: int = 1  # on one chip
+    network: float  # bytes per second to other slices or hosts; a typical value, since it depends on the data centre
+    dimensions: int = 1  # of the grid in which a slice's chips are connected
+    cores: int = 1  # what one chip counts for in a slice's name: v5p-8 has four chips, with two cores each
+    devices: int = 1  # the JAX devices on one chip
     architecture: str = ""  # of a GPU
-    float32_flops: float = 0  # only of a chip whose tensor cores take nothing but float16
+    float32_flops: float = 0  # set only for a chip whose tensor cores take nothing but float16
 
     def emulates(self, dtype: str) -> bool:
         """Returns whether matmuls in `dtype` bypass the tensor cores, and run at `float32_flops`."""
@@ -54,9 +54,11 @@ GPUS = {
 
 
 def find_chip(device_kind: str) -> Chip | None:
+    """Returns the chip for a JAX device's `device_kind`, or None if it is not in the tables."""
     return next((chip for chip in (TPUS | GPUS).values() if re.fullmatch(chip.kind, device_kind)), None)
 
 
 def peak_flops(device_kind: str) -> float | None:
     """Returns one device's 16-bit FLOP/s, or None for a device that is not in the tables."""
-    return chip.flops if (chip := find_chip(device_kind)) else None
+    chip = find_chip(device_kind)
+    return chip.flops if chip else None

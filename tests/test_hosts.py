@@ -27,10 +27,15 @@ def two_hosts(settings, tmp_path, second=None, arguments=()):
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     processes = []
     try:
-        for index, own in enumerate((settings, settings | (second or {}))):
-            place = [f"--coordinator={address}", "--process_count=2", f"--process_id={index}", "--heartbeat_seconds=20"]
+        for index, host_settings in enumerate((settings, settings | (second or {}))):
+            cluster = [
+                f"--coordinator={address}",
+                "--process_count=2",
+                f"--process_id={index}",
+                "--heartbeat_seconds=20",
+            ]
             with (tmp_path / f"{index}.log").open("w") as log:
-                command = [sys.executable, "train.py", *place, *arguments, *flags(own)]
+                command = [sys.executable, "train.py", *cluster, *arguments, *flags(host_settings)]
                 environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
                 processes.append(subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log))
         yield processes
@@ -47,7 +52,7 @@ def outputs(tmp_path):
 def await_checkpoint(processes, tmp_path):
     deadline = time.monotonic() + 180
     while not saved_steps(tmp_path / "run"):
-        assert time.monotonic() < deadline and all(each.poll() is None for each in processes), outputs(tmp_path)
+        assert time.monotonic() < deadline and all(process.poll() is None for process in processes), outputs(tmp_path)
         time.sleep(0.01)
 
 
@@ -60,9 +65,9 @@ def test_one_of_two_is_killed_and_one_process_finishes_on_another_mesh(settings,
     settings |= {"objective.precompute_reference": True}
     with two_hosts(settings, tmp_path) as processes:
         await_checkpoint(processes, tmp_path)
-        sockets = [each for process in processes for each in psutil.Process(process.pid).net_connections()]
+        sockets = [found for process in processes for found in psutil.Process(process.pid).net_connections()]
         processes[1].kill()
-        assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1"}
+        assert {found.laddr.ip.removeprefix("::ffff:") for found in sockets} == {"127.0.0.1"}
         assert processes[0].wait(85) != 0  # by --heartbeat_seconds, whose default is 100
     assert '{"step": 1,' in outputs(tmp_path)[0] and '{"step": 1,' not in outputs(tmp_path)[1]
     assert 0 < saved_steps(tmp_path / "run")[-1] < 30
