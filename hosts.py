@@ -1,6 +1,7 @@
-"""Many processes as one job: starting them, agreeing among them, and ending them together.
+"""Runs many processes, here called hosts, as one job: it starts them, exchanges values, and ends them together.
 
-Agreement goes through the coordinator's key-value store, so it needs no devices and no compilation.
+Values go through the key-value store of JAX's coordinator, so an exchange needs no devices and no compilation. The
+outcome of the job is published there too, and a thread on each host waits for it and ends its process on a failure.
 """
 
 import contextlib
@@ -29,23 +30,23 @@ from jax.experimental import multihost_utils
 
 from .errors import UserError
 
-_PATIENCE_MS = 7 * 24 * 3600 * 1000  # a slow host is waited for; a dead one is found by its heartbeat
-_FAREWELL_MS = 5000
-_VERDICT = "meshlm/verdict"  # the exit code and why the job failed; empty once it has ended well
-_UNWIND_SECONDS = 2  # after a signal that does not wait, the main thread has this long to release what it holds
+_WAIT_MS = 7 * 24 * 3600 * 1000  # a slow host is waited for; a dead one is found by its heartbeat
+_EXIT_WAIT_MS = 5000  # after a failure, a host waits this long for the others before it exits
+_OUTCOME_KEY = "meshlm/outcome"  # its value is "EXIT_CODE message" for a job that failed, and "" for one that succeeded
+_UNWIND_SECONDS = 2  # after a signal that is not deferred, the main thread has this long to release what it holds
 _STOP_SIGNALS = {signal.SIGINT: "Ctrl-C", signal.SIGTERM: "SIGTERM"}
 _deferring = threading.Event()  # set within `deferred_signals`
 _signalled = threading.Event()  # set from the first signal that is deferred to the end of that block
-_gathered: list[str] = []
-_rounds = itertools.count()
+_stale_keys: list[str] = []  # this host's key from the last `gather`, which the next one deletes
+_rounds = itertools.count()  # numbers the exchanges, which all hosts make in the same order
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C or SIGTERM ends the job now, without a new checkpoint."""
+    """Raised when Ctrl-C or SIGTERM ends the job at once, without a new checkpoint."""
 
     def __init__(self, number: int):
-        how = "The run did not wait to save. The same command goes on from its latest checkpoint, if it has one."
-        super().__init__(f"{stopped_by(number)} {how}")
+        advice = "The run did not wait to save. The same command goes on from its latest checkpoint, if it has one."
+        super().__init__(f"{stopped_by(number)} {advice}")
         self.exit_code = 128 + number
 
 
@@ -62,11 +63,14 @@ class Cluster:
 
 
 def find_cluster(coordinator: str | None, count: int | None, index: int | None) -> Cluster | None:
-    """By train.py's flags, or else by the environment. None for a process that works alone."""
+    """Returns this process's place in the job, or None if it works alone.
+
+    The arguments are train.py's flags. Without them, it looks for Slurm or a TPU pod in the environment.
+    """
     if count == 1 and not index:
         return None
     if (coordinator, count, index) == (None, None, None):
-        return _slurm(os.environ) or _tpu_pod(os.environ)
+        return _slurm_cluster(os.environ) or _tpu_pod_cluster(os.environ)
     if coordinator is None or count is None or index is None:
         raise UserError("Give all of --coordinator=HOST:PORT, --process_count and --process_id, or none of them.")
     host, _, port = coordinator.rpartition(":")
@@ -74,30 +78,36 @@ def find_cluster(coordinator: str | None, count: int | None, index: int | None) 
         raise UserError(f"--coordinator is {coordinator!r}; it must be HOST:PORT, where process 0 can be reached.")
     if not 0 <= index < count:
         raise UserError(f"--process_id is {index}; it must be 0 or more, and below --process_count={count}.")
-    return Cluster(coordinator, count, index, coordinator_bind_address=coordinator if _is_loopback(host) else None)
+    return Cluster(
+        coordinator_address=coordinator,
+        num_processes=count,
+        process_id=index,
+        coordinator_bind_address=coordinator if _is_loopback(host) else None,
+    )
 
 
 @contextlib.contextmanager
 def together(cluster: Cluster | None, heartbeat_seconds: int = 100) -> Iterator[None]:
-    """Joins the job. An exception on one host ends all of them with its message, whatever they are waiting for.
+    """Connects this process to the job's other hosts for the duration of the block.
 
-    So do Ctrl-C and SIGTERM, except within `deferred_signals`.
+    An exception on one host ends all of them with its message, whatever they are waiting for. So do Ctrl-C and SIGTERM,
+    except within `deferred_signals`.
     """
     if cluster is None:
         with _ending_on_signals(_exit_now):
             yield
         return
-    with _ending_on_signals(_exit_now):  # this waits minutes for hosts that do not come
+    with _ending_on_signals(_exit_now):  # `initialize` waits for minutes if a host does not come
         jax.distributed.initialize(**dataclasses.asdict(cluster), heartbeat_timeout_seconds=heartbeat_seconds)
     if cluster.coordinator_bind_address:
-        _keep_gloo_on(cluster.coordinator_bind_address.rpartition(":")[0].strip("[]"))
-    watcher = threading.Thread(target=_await_verdict, daemon=True)
+        _bind_gloo_to(cluster.coordinator_bind_address.rpartition(":")[0].strip("[]"))
+    watcher = threading.Thread(target=_await_outcome, daemon=True)
     watcher.start()
 
     def end_all(message: str, exit_code: int) -> NoReturn:
-        _pronounce(f"{exit_code} {message}")
-        watcher.join(2 * _FAREWELL_MS / 1000)
-        _abort(message, exit_code)  # the coordinator is gone
+        _publish_outcome(f"{exit_code} {message}")
+        watcher.join(2 * _EXIT_WAIT_MS / 1000)
+        _abort(message, exit_code)  # reached only if the watcher has not ended the process: the coordinator is gone
 
     # JAX has just taken SIGTERM for its preemption service, which would hold it back until the first step has run.
     with _ending_on_signals(end_all):
@@ -112,63 +122,67 @@ def together(cluster: Cluster | None, heartbeat_seconds: int = 100) -> Iterator[
             if not isinstance(error, UserError | OSError):
                 traceback.print_exc()
             end_all(f"Error: process {distributed.global_state.process_id}: {str(error) or type(error).__name__}", 1)
-    _pronounce("")
+    _publish_outcome("")
     watcher.join()
 
 
 def count() -> int:
+    """Returns the number of hosts in the job."""
     return distributed.global_state.num_processes if _client() else 1
 
 
 def index() -> int:
+    """Returns this host's index, as `jax.process_index` does. A process that works alone does not start JAX for it."""
     return jax.process_index() if count() > 1 else 0
 
 
 def is_first() -> bool:
-    """Whether this is the process that logs, and writes the run folder's small files."""
+    """Returns whether this is the host that logs, and that writes the run folder's small files."""
     return index() == 0
 
 
 def barrier() -> None:
-    """Like `gather`, every host must call it, in the same order and from the main thread."""
+    """Waits for all hosts. All must make their calls of this and `gather` in the same order, from the main thread."""
     if count() > 1:
-        _client().wait_at_barrier(f"meshlm/barrier/{next(_rounds)}", _PATIENCE_MS)
+        _client().wait_at_barrier(f"meshlm/barrier/{next(_rounds)}", _WAIT_MS)
 
 
 def gather(value: Any) -> list[Any]:
-    """Every process's `value`, which must survive JSON, in the order of their ids."""
+    """Returns every host's `value`, in the order of their process ids. The values are sent as JSON."""
     if count() == 1:
         return [value]
-    number, own = next(_rounds), f"{distributed.global_state.process_id:06}"
-    folder = f"meshlm/gather/{number}/"
-    _client().key_value_set(folder + own, json.dumps(value))
+    folder = f"meshlm/gather/{next(_rounds)}/"
+    key = f"{folder}{distributed.global_state.process_id:06}"
+    _client().key_value_set(key, json.dumps(value))
     barrier()
-    if _gathered:  # all have read the last one by now, and the coordinator would keep it for ever
-        _client().key_value_delete(_gathered.pop())
-    _gathered.append(folder + own)
+    if _stale_keys:  # all hosts have read it by now, and the coordinator would keep it for ever
+        _client().key_value_delete(_stale_keys.pop())
+    _stale_keys.append(key)
     return [json.loads(text) for _, text in sorted(_client().key_value_dir_get(folder))]
 
 
-def on_first(act: Callable[[], object]) -> None:
-    """The first process acts once all have come here, and the others wait for it."""
+def on_first(action: Callable[[], object]) -> None:
+    """Calls `action` on the first host, once all hosts have come here. The others wait until it has returned."""
     barrier()
     if is_first():
-        act()
+        action()
     barrier()
 
 
 def check_same(values: Mapping[str, Any]) -> None:
+    """Raises a `UserError` on every host unless all have the same `values`. The message names one that differs."""
     first, *others = gather(values)
-    for index, other in enumerate(others, 1):
-        if name := next((name for name in first | other if first.get(name) != other.get(name)), None):
-            raise UserError(
-                f"The hosts disagree on {name}: process 0 has {first.get(name)!r}, and process {index} has"
-                f" {other.get(name)!r}. All need the same command, the same data and one shared run_dir."
-            )
+    for process_id, other in enumerate(others, 1):
+        for name in first | other:
+            if first.get(name) != other.get(name):
+                raise UserError(
+                    f"The hosts disagree on {name}: process 0 has {first.get(name)!r}, and process {process_id} has"
+                    f" {other.get(name)!r}. All need the same command, the same data and one shared run_dir."
+                )
 
 
 def fetch(array: jax.Array) -> np.ndarray:
-    """The whole array on every host, also where other hosts hold parts of it."""
+    """Returns the whole array in this host's memory. If it is sharded across hosts, all of them must call this."""
     if array.is_fully_addressable or array.is_fully_replicated:
         return np.asarray(array)
     return multihost_utils.process_allgather(array, tiled=True)
@@ -176,16 +190,19 @@ def fetch(array: jax.Array) -> np.ndarray:
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Gives a list to which Ctrl-C and SIGTERM only add their numbers. A second Ctrl-C raises `Interrupted`."""
+    """Yields a list to which Ctrl-C and SIGTERM add their numbers, instead of ending the job.
+
+    This lets the training loop finish its step and save it. A second Ctrl-C still raises `Interrupted`.
+    """
     caught: list[int] = []
 
-    def note(number: int) -> None:
+    def on_signal(number: int) -> None:
         if number == signal.SIGINT and number in caught:
             raise Interrupted(number)
         caught.append(number)
         _signalled.set()
 
-    with _handling_signals(note):
+    with _handling_signals(on_signal):
         _deferring.set()
         try:
             yield caught
@@ -210,7 +227,7 @@ def agreed_signal(caught: Sequence[int]) -> int | None:
     folder = f"meshlm/signals/{next(_rounds)}/"
     if caught:
         _client().key_value_set(f"{folder}{distributed.global_state.process_id}", str(int(min(caught))))
-    _client().wait_at_barrier("meshlm/signals", _PATIENCE_MS)  # one name, since the coordinator keeps each for ever
+    _client().wait_at_barrier("meshlm/signals", _WAIT_MS)  # one name, since the coordinator keeps each for ever
     return min((int(number) for _, number in _client().key_value_dir_get(folder)), default=None)
 
 
@@ -219,31 +236,36 @@ def stopped_by(number: int) -> str:
     return f"Stopped by {_STOP_SIGNALS[signal.Signals(number)]}."
 
 
-def leave_broken_pipes() -> None:
-    """Moves the output off pipes that have no reader. In `train.py | tee log`, Ctrl-C ends `tee` before the save."""
+def redirect_broken_pipes() -> None:
+    """Redirects output whose pipe has lost its reader: standard output to standard error, and that to /dev/null.
+
+    In `train.py | tee log`, Ctrl-C ends `tee` before the run has saved.
+    """
     for descriptor in (2, 1):
         poller = select.poll()
         poller.register(descriptor, select.POLLOUT)
         if any(events & (select.POLLERR | select.POLLHUP) for _, events in poller.poll(0)):
-            with open(os.devnull, "wb") as nowhere:
-                os.dup2(2 if descriptor == 1 else nowhere.fileno(), descriptor)
+            with open(os.devnull, "wb") as null:
+                os.dup2(2 if descriptor == 1 else null.fileno(), descriptor)
 
 
 @contextlib.contextmanager
 def _handling_signals(handler: Callable[[int], None]) -> Iterator[None]:
-    """Signals belong to the main thread, so in any other this does nothing."""
+    """Has `handler` handle Ctrl-C and SIGTERM within the block. Outside the main thread, it does nothing."""
     numbers = _STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, lambda number, _: handler(number)) for number in numbers}
+    previous_handlers = {number: signal.signal(number, lambda number, _: handler(number)) for number in numbers}
     try:
         yield
     finally:
-        for number, earlier in before.items():
-            signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
+        for number, previous in previous_handlers.items():
+            signal.signal(number, signal.SIG_DFL if previous is None else previous)
 
 
 @contextlib.contextmanager
 def _ending_on_signals(end: Callable[[str, int], NoReturn]) -> Iterator[None]:
-    """A signal that is not deferred raises `Interrupted`, and `end` is called if the process is still there after it.
+    """Makes a signal that is not deferred raise `Interrupted` within the block.
+
+    If the process is still alive `_UNWIND_SECONDS` later, a thread calls `end(message, exit_code)`.
 
     Python runs a handler only when the main thread comes back from a compilation, a collective or a wait for a save,
     and then once for any number of signals. A thread that reads the wakeup socket sees each signal as it comes.
@@ -260,50 +282,61 @@ def _ending_on_signals(end: Callable[[str, int], NoReturn]) -> Iterator[None]:
         received: list[int] = []
         with reader:
             while byte := reader.recv(1):
-                if (number := byte[0]) not in _STOP_SIGNALS:
+                number = byte[0]
+                if number not in _STOP_SIGNALS:
                     continue
                 received.append(number)
                 if not _deferring.is_set() or received.count(signal.SIGINT) > 1:
-                    leave_broken_pipes()
+                    redirect_broken_pipes()
                     time.sleep(_UNWIND_SECONDS)
-                    end(str(interrupted := Interrupted(number)), interrupted.exit_code)
+                    interrupted = Interrupted(number)
+                    end(str(interrupted), interrupted.exit_code)
                 elif number == signal.SIGINT:
                     with contextlib.suppress(OSError):
                         os.write(2, b"\nFinishing the step and saving it. Press Ctrl-C again to stop without saving.\n")
 
     writer.setblocking(False)
-    before = signal.set_wakeup_fd(writer.fileno())
+    previous_wakeup_fd = signal.set_wakeup_fd(writer.fileno())
     threading.Thread(target=watch, daemon=True).start()
     try:
         with _handling_signals(interrupt):
             yield
     finally:
-        signal.set_wakeup_fd(before)
+        signal.set_wakeup_fd(previous_wakeup_fd)
         writer.close()
 
 
-def _slurm(environment: Mapping[str, str]) -> Cluster | None:
-    """Only srun sets the step's variables. A batch script that runs the command itself is one process."""
+def _slurm_cluster(environment: Mapping[str, str]) -> Cluster | None:
+    """Returns this task's place in a Slurm job step, or None if there is only one task.
+
+    Only srun sets the step's variables, so a batch script that runs the command itself is one process.
+    """
     tasks = int(environment.get("SLURM_STEP_NUM_TASKS", 1))
     if tasks == 1:
         return None
     address = clusters.SlurmCluster.get_coordinator_address(None, environment.get("JAX_COORDINATOR_PORT"))
-    shares_nodes = tasks > int(environment["SLURM_STEP_NUM_NODES"])  # then each task takes one GPU, and else all
-    takes_one = shares_nodes and "," in environment.get("CUDA_VISIBLE_DEVICES", ",")  # unless Slurm dealt them out
-    device = int(environment["SLURM_LOCALID"]) if takes_one else None
-    return Cluster(address, tasks, int(environment["SLURM_PROCID"]), device)
+    # A task that has a node to itself takes all its GPUs. Otherwise it takes one, unless Slurm has given it only one.
+    shares_node = tasks > int(environment["SLURM_STEP_NUM_NODES"])
+    sees_several_gpus = "," in environment.get("CUDA_VISIBLE_DEVICES", ",")
+    return Cluster(
+        coordinator_address=address,
+        num_processes=tasks,
+        process_id=int(environment["SLURM_PROCID"]),
+        local_device_ids=int(environment["SLURM_LOCALID"]) if shares_node and sees_several_gpus else None,
+    )
 
 
-def _tpu_pod(environment: Mapping[str, str]) -> Cluster | None:
+def _tpu_pod_cluster(environment: Mapping[str, str]) -> Cluster | None:
+    """Returns a `Cluster` that JAX fills in by itself if this is one of several TPU hosts, and otherwise None."""
     if not cloud_tpu_init.running_in_cloud_tpu_vm or "tpu" not in (jax.config.values["jax_platforms"] or "tpu"):
         return None
     if workers := environment.get("TPU_PROCESS_ADDRESSES") or environment.get("TPU_WORKER_HOSTNAMES"):
-        many = "," in workers or int(environment.get("MEGASCALE_NUM_SLICES", 1)) > 1
+        is_pod = "," in workers or int(environment.get("MEGASCALE_NUM_SLICES", 1)) > 1
     elif "TPU_SKIP_MDS_QUERY" in environment or environment.get("TPU_PROCESS_BOUNDS") == "1,1,1":
-        many = False
+        is_pod = False
     else:  # a Cloud TPU VM has its slice's size only in its metadata, which the TPU library is about to read too
-        many = clusters.GceTpuCluster.get_process_count() > 1
-    return Cluster(cluster_detection_method=None) if many else None
+        is_pod = clusters.GceTpuCluster.get_process_count() > 1
+    return Cluster(cluster_detection_method=None) if is_pod else None
 
 
 def _is_loopback(host: str) -> bool:
@@ -313,53 +346,59 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _keep_gloo_on(address: str) -> None:
-    """JAX has no setting for this, and would have the CPU's collectives listen on the machine's own address."""
+def _bind_gloo_to(address: str) -> None:
+    """Makes the CPU's collectives listen on `address`. JAX has no setting for it, and would use the machine's own."""
 
-    def make() -> Any:
+    def make_client() -> Any:
         return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(_client(), hostname=address))
 
-    jax.extend.backend.register_backend_factory("cpu", make, priority=0, fail_quietly=False)
+    jax.extend.backend.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
 
 
 def _client() -> Any:
+    """Returns the connection to the coordinator, or None in a process that works alone."""
     return distributed.global_state.client
 
 
-def _pronounce(verdict: str) -> None:
+def _publish_outcome(outcome: str) -> None:
+    """Tells all hosts how the job has ended. Only the first call in the job counts."""
     with contextlib.suppress(jax.errors.JaxRuntimeError):  # another host was first
-        _client().key_value_set(_VERDICT, verdict)
+        _client().key_value_set(_OUTCOME_KEY, outcome)
 
 
-def _await_verdict() -> None:
+def _await_outcome() -> None:
+    """Waits until a host has published the job's outcome, and ends this process if that is a failure."""
     while True:
         try:
-            verdict = _client().blocking_key_value_get(_VERDICT, _PATIENCE_MS)
+            outcome = _client().blocking_key_value_get(_OUTCOME_KEY, _WAIT_MS)
             break
         except jax.errors.JaxRuntimeError as error:
             if "DEADLINE_EXCEEDED" not in str(error):
                 _abort("Error: The coordinator, process 0, is gone. Run the command again to resume.", 1)
-    if verdict:
-        exit_code, _, message = verdict.partition(" ")
+    if outcome:
+        exit_code, _, message = outcome.partition(" ")
         _abort(message, int(exit_code))
 
 
 def _abort(message: str, exit_code: int) -> NoReturn:
-    """An ordinary exit would wait for the main thread, which may be in a collective that never ends."""
-    _last_words(message)
+    """Prints the message, waits briefly for the other hosts, and ends the process.
+
+    An ordinary exit would wait for the main thread, which may be in a collective that never ends.
+    """
+    _print_before_exit(message)
     with contextlib.suppress(jax.errors.JaxRuntimeError):
-        _client().wait_at_barrier("meshlm/farewell", _FAREWELL_MS)
+        _client().wait_at_barrier("meshlm/exit", _EXIT_WAIT_MS)
     if distributed.global_state.service:
         time.sleep(1)  # JAX crashes a process that outlives the coordinator
     os._exit(exit_code)
 
 
 def _exit_now(message: str, exit_code: int) -> NoReturn:
-    _last_words(message)
+    _print_before_exit(message)
     os._exit(exit_code)
 
 
-def _last_words(message: str) -> None:
+def _print_before_exit(message: str) -> None:
     with contextlib.suppress(OSError):  # a closed pipe must not keep the process alive
         if sys.stdout.isatty():
             sys.stdout.write("\x1b[?25h\n")  # the progress bar has hidden the cursor

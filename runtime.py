@@ -1,4 +1,4 @@
-"""Settings of the process, which the scripts make before JAX's first computation."""
+"""Sets up JAX in this process: XLA's options for each chip, the platform, the compilation cache and the memory."""
 
 import contextlib
 import functools
@@ -26,19 +26,19 @@ from .sharding import Layout
 
 log = logging.getLogger(__name__)
 
-# Left on, these split every FSDP matmul into one per chip, and an 8B step takes many minutes to compile.
+# If they are left on, these split every FSDP matmul into one per chip, and an 8B step takes many minutes to compile.
 _EVERY_TPU = {
     "xla_tpu_enable_windowed_einsum_for_all_gather": False,
     "xla_tpu_enable_windowed_einsum_for_reduce_scatter": False,
 }
-# The next two follow MaxText's benchmarks/xla_flags_library.py. They let weights be gathered while matmuls run.
+# The next two sets follow MaxText's benchmarks/xla_flags_library.py. They let weights be gathered while matmuls run.
 _OVERLAP = {"xla_enable_async_all_gather": "true", "xla_tpu_overlap_compute_collective_tc": True}
 _FUSED_GATHERS = {
     "xla_tpu_enable_async_collective_fusion": True,
     "xla_tpu_enable_async_collective_fusion_fuse_all_gather": "true",
     "xla_tpu_enable_async_collective_fusion_multiple_steps": False,  # starting earlier holds more weights at once
 }
-# These two follow MaxText's recipes for Llama on v5p and v6e. Flags that also have an "auto" state take a string.
+# The next two sets follow MaxText's recipes for Llama on v5p and v6e. A flag that can also be "auto" takes a string.
 _DATA_PARALLEL_OVERLAP = {
     "xla_tpu_enable_data_parallel_all_reduce_opt": True,
     "xla_tpu_data_parallel_opt_different_sized_ops": "true",
@@ -50,7 +50,7 @@ _REDUCE_SCATTER_FUSION = {
 _BY_TPU: dict[str, dict[str, Any]] = {  # by device_kind
     "TPU v4": _OVERLAP,
     "TPU v5 lite": _OVERLAP | _FUSED_GATHERS,  # the compiler advises against fused gathers on any other
-    "TPU v5": _OVERLAP | _DATA_PARALLEL_OVERLAP,  # v5p, whose 64 MiB of VMEM are less than the limit below
+    "TPU v5": _OVERLAP | _DATA_PARALLEL_OVERLAP,  # this is v5p, whose 64 MiB of VMEM are less than v6e's limit
     "TPU v6 lite": _OVERLAP
     | _DATA_PARALLEL_OVERLAP
     | _REDUCE_SCATTER_FUSION
@@ -72,6 +72,7 @@ _SEVERAL_NVIDIAS = {
     "xla_gpu_enable_reduce_scatter_combine_by_dim": False,
 }
 _BY_NVIDIA = {"sm_100": {"xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL"}}
+# O1 would override a user's choice of any of these flags.
 _PART_OF_O1 = re.compile(r"xla_gpu_\w*(latency_hiding_scheduler|pipeline|while_loop_(double_buffering|unrolling))\w*")
 
 
@@ -86,13 +87,13 @@ def compiler_options(layout: Layout) -> dict[str, Any]:
     elif layout.architecture.startswith("sm_"):
         several = _SEVERAL_NVIDIAS if layout.mesh.size > 1 else {}
         options = _EVERY_NVIDIA | several | _BY_NVIDIA.get(layout.architecture, {})
-    own = _users_flags()  # a compiler option would override them
-    if jax.config.values["jax_optimization_level"] != "UNKNOWN" or any(map(_PART_OF_O1.fullmatch, own)):
-        own.add("optimization_level")
-    return {name: value for name, value in options.items() if name not in own}
+    user_flags = _user_flags()  # a compiler option would override them
+    if jax.config.values["jax_optimization_level"] != "UNKNOWN" or any(map(_PART_OF_O1.fullmatch, user_flags)):
+        user_flags.add("optimization_level")
+    return {name: value for name, value in options.items() if name not in user_flags}
 
 
-def _users_flags() -> set[str]:
+def _user_flags() -> set[str]:
     """Returns the names of the flags in XLA_FLAGS and LIBTPU_INIT_ARGS."""
     xla_flags = os.environ.get("XLA_FLAGS", "")
     if os.path.isfile(xla_flags):  # XLA also takes the name of a file of flags
@@ -111,48 +112,62 @@ def gpu_memory_fraction() -> float:
     return GPU_MEMORY_FRACTION
 
 
-def pass_over_absent_tpus() -> None:
-    """Where the TPU library is installed for --plan, JAX would start it without a TPU, and it prints errors."""
+def skip_absent_tpus() -> None:
+    """Keeps JAX from starting the TPU library on a machine without TPUs, where it would print errors.
+
+    The library may be installed on such a machine for --plan.
+    """
 
     def absent() -> NoReturn:
         raise RuntimeError("this machine has no TPU")
 
-    # JAX names the platforms itself where it finds TPU chips.
+    # On a machine with TPU chips, JAX has already set jax_platforms.
     if not jax.config.values["jax_platforms"] and "JAX_FORCE_TPU_INIT" not in os.environ:
         jax.extend.backend.register_backend_factory("tpu", absent, fail_quietly=True)
 
 
 def start(platform: str) -> None:
-    """For a process that is about to compute."""
-    pass_over_absent_tpus()
+    """Configures JAX before its first computation. `platform` is the config key, and "" lets JAX choose."""
+    skip_absent_tpus()
     cache_compilations()
     choose_platform(platform)
     if not any(map(os.environ.get, _MEMORY_FRACTION_VARIABLES)):  # JAX refuses to start if both are set
         os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(GPU_MEMORY_FRACTION)
-    chips, _ = hardware_utils.num_available_tpu_chips_and_device_id()
-    if chips and not jax.config.values["jax_platforms"] and importlib.util.find_spec("libtpu") is None:
+    tpu_chips, _ = hardware_utils.num_available_tpu_chips_and_device_id()
+    if tpu_chips and not jax.config.values["jax_platforms"] and importlib.util.find_spec("libtpu") is None:
         raise UserError('This machine has TPUs, but not their library: pip install "jax[tpu]", or set platform to cpu.')
 
 
-def share_cores(mesh: MeshConfig, batch_size: int) -> None:
-    """XLA gives small products, such as attention's, one thread. Two CPU devices keep two cores busy with them.
+def use_two_cpu_devices(mesh: MeshConfig, batch_size: int) -> None:
+    """Makes JAX present the CPU as two devices, unless the user has chosen the devices or the mesh.
 
-    That pays for pretraining's long rows. Devices or a mesh that the user has chosen stay as they are.
+    XLA gives a small product, such as attention's, only one thread, so two devices keep two cores busy with them. That
+    pays off for the long rows of pretraining.
     """
-    chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
-    chosen = chosen or mesh.to_dict() != MeshConfig().to_dict()
-    if batch_size % 2 == 0 and not chosen and not xla_bridge.backends_are_initialized():  # a recipe may start JAX
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        jax.config.update("jax_num_cpu_devices", min(2, cores or 1))
+    user_has_chosen = (
+        jax.config.values["jax_num_cpu_devices"] > 0
+        or "device_count" in os.environ.get("XLA_FLAGS", "")
+        or mesh.to_dict() != MeshConfig().to_dict()
+    )
+    if user_has_chosen or batch_size % 2 or xla_bridge.backends_are_initialized():  # a recipe may have started JAX
+        return
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    jax.config.update("jax_num_cpu_devices", min(2, cores or 1))
 
 
 def choose_platform(name: str) -> None:
-    if name and xla_bridge.backends_are_initialized():
-        if name.replace("cuda", "gpu").replace("rocm", "gpu").partition(",")[0] != jax.default_backend():
+    """Tells JAX to use the platform `name`, unless that is empty. If JAX has started, checks that it is on that one."""
+    if not name:
+        return
+    if xla_bridge.backends_are_initialized():
+        backend = name.replace("cuda", "gpu").replace("rocm", "gpu").partition(",")[0]
+        if backend != jax.default_backend():
             raise UserError(f"platform is {name}, but JAX has started on {jax.default_backend()}. Restart the process.")
-    elif name:
-        on_amd = name == "gpu" and any(each.name.startswith("jax_rocm") for each in pkgutil.iter_modules())
-        jax.config.update("jax_platforms", {"gpu": "rocm" if on_amd else "cuda"}.get(name, name))
+        return
+    if name == "gpu":
+        has_amd_plugin = any(module.name.startswith("jax_rocm") for module in pkgutil.iter_modules())
+        name = "rocm" if has_amd_plugin else "cuda"
+    jax.config.update("jax_platforms", name)
 
 
 def devices() -> list[jax.Device]:
@@ -161,7 +176,7 @@ def devices() -> list[jax.Device]:
         _drop_unshared_cache()
     try:
         return jax.devices()
-    except (RuntimeError, AssertionError) as error:  # it asserts where it passes over every platform that was named
+    except (RuntimeError, AssertionError) as error:  # JAX asserts if it has skipped every platform that was named
         wanted = jax.config.values["jax_platforms"]
         raise UserError(f"JAX cannot start the platform {wanted!r}; see the key `platform`. {error}".strip()) from error
 
@@ -184,18 +199,20 @@ def _drop_unshared_cache() -> None:
     if not any(hosts.gather(bool(folder))):
         return
     # One host leaves a marker for the others to find. Comparing contents would take two empty folders for one.
-    own_name = f".shared-{uuid.uuid4().hex}"
-    name, marker = hosts.gather(own_name)[0], None
+    proposed_name = f".shared-{uuid.uuid4().hex}"
+    name = hosts.gather(proposed_name)[0]
+    is_writer = name == proposed_name
+    marker = None
     with contextlib.suppress(OSError, UserError):  # a folder that cannot be opened or written counts as not shared
         marker = storage.path(folder, "JAX_COMPILATION_CACHE_DIR") / name if folder else None
-        if marker and name == own_name:
+        if marker and is_writer:
             storage.write(marker, b"")
     hosts.barrier()
     found = False
     with contextlib.suppress(OSError):
         found = marker is not None and marker.exists()
     shared = all(hosts.gather(found))
-    if marker and found and name == own_name:
+    if marker and found and is_writer:
         marker.unlink()
     if not shared:
         jax.config.update("jax_enable_compilation_cache", False)
@@ -208,28 +225,32 @@ def _drop_unshared_cache() -> None:
 
 @contextlib.contextmanager
 def deferred_interrupt() -> Iterator[threading.Event]:
-    """The first Ctrl-C only sets the event. Signals reach the main thread alone."""
+    """Yields an event that the first Ctrl-C sets, instead of raising. A second Ctrl-C has its usual effect.
+
+    Only the main thread receives signals, so in any other thread the event is never set.
+    """
     interrupted = threading.Event()
     if threading.current_thread() is not threading.main_thread():
         yield interrupted
         return
 
-    def note(*_: object) -> None:
+    def on_interrupt(*_: object) -> None:
         interrupted.set()
-        signal.signal(signal.SIGINT, before)
+        signal.signal(signal.SIGINT, previous_handler)
 
-    before = signal.signal(signal.SIGINT, note)
+    previous_handler = signal.signal(signal.SIGINT, on_interrupt)
     try:
         yield interrupted
     finally:
-        signal.signal(signal.SIGINT, before)
+        signal.signal(signal.SIGINT, previous_handler)
 
 
 def host_memory() -> int:
-    """Bytes of main memory, or the container's limit where that is lower."""
+    """Returns the bytes of main memory, or the container's limit where that is lower."""
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for path in map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")):
-        if path.exists() and (limit := path.read_text().strip()).isdigit():
+        limit = path.read_text().strip() if path.exists() else ""
+        if limit.isdigit():
             total = min(total, int(limit))
     return total
 

@@ -14,21 +14,22 @@ LEASES = f"""
 import time
 import pytest
 from meshlm import storage
-storage.LEASE_SECONDS = 1.5
+from meshlm.training.saving import folder_lock
+folder_lock.LEASE_SECONDS = 1.5
 folder = storage.path("{URL}/run", "run_dir")
-first = storage.lock(folder)
-with pytest.raises(storage.Taken):
-    storage.lock(folder)
+first = folder_lock.lock(folder)
+with pytest.raises(folder_lock.LockTaken):
+    folder_lock.lock(folder)
 first.release()
 
 began = time.monotonic()
-frozen = storage.lock(folder)
+frozen = folder_lock.lock(folder)
 assert time.monotonic() - began < 1  # a released lock is free at once
 frozen._released.set()  # its renewals end, as if it were killed or suspended
-heir = storage.lock(folder)
-assert time.monotonic() - began > 1.5 and heir.held() and not frozen.held()
+heir = folder_lock.lock(folder)
+assert time.monotonic() - began > 1.5 and heir.is_held() and not frozen.is_held()
 frozen.release()
-assert (folder / storage.LOCK_FILE).exists()
+assert (folder / folder_lock.LOCK_FILE).exists()
 """
 
 READING = f"""
