@@ -1,4 +1,4 @@
-"""How a model is computed, as opposed to what it is."""
+"""How a model is computed: the mesh, the dtype, the kernels and rematerialization. `Architecture` says what it is."""
 
 import dataclasses
 import math
@@ -17,7 +17,8 @@ from ..sharding import Layout, divisors
 from .architecture import NO_DROPOUT, Architecture, Dropout
 from .weight import MatmulOptions
 
-# What each remat policy keeps of a layer for the backward pass, beside its input. "none" keeps everything.
+# For each remat policy, the `checkpoint_name`s that a layer saves for the backward pass, in addition to its input.
+# "none" recomputes nothing, and so saves everything.
 REMAT: dict[str, tuple[str, ...] | None] = {
     "none": None,
     "minimal": ("attention", "dense"),
@@ -28,64 +29,73 @@ REMAT: dict[str, tuple[str, ...] | None] = {
 
 @dataclasses.dataclass(frozen=True)
 class Context:
+    """The static choices that every layer is called with. `make_context` makes them from the config."""
+
     layout: Layout
-    dtype: jnp.dtype
+    dtype: jnp.dtype  # of the activations
     attention: AttentionOptions
-    remat: str
-    head_chunk: int
-    mlp_chunk: int = 0
-    offload: bool = False
-    pipeline_rows: int = 1  # that a device takes in one microbatch
-    matmuls: Gpu | None = None  # where experts and quantized weights go through Triton's kernels
-    dropout: Dropout = NO_DROPOUT  # applied to tokens that have tags, which in a job only those of a training step do
+    remat: str  # a key of REMAT
+    head_chunk: int  # the most entries of the vocabulary whose logits a device computes at a time
+    mlp_chunk: int = 0  # the tokens of a row that the MLP computes at a time; 0 for all
+    offload: bool = False  # what the remat policy saves goes to host memory
+    pipeline_rows: int = 1  # the rows of a microbatch that go through each pipeline, one after the other
+    matmuls: Gpu | None = None  # set if experts and quantized weights are multiplied by Triton's kernels for this GPU
+    dropout: Dropout = NO_DROPOUT  # applied only in calls that pass `noise_seeds`, as a training step does
 
     @property
     def remat_policy(self) -> Callable[..., Any] | None:
-        if (names := REMAT[self.remat]) is None:
+        """The policy for `jax.checkpoint` around a layer, or None if layers are not rematerialized."""
+        saved_names = REMAT[self.remat]
+        if saved_names is None:
             return None
         if not self.offload:
-            return jax.checkpoint_policies.save_only_these_names(*names)
+            return jax.checkpoint_policies.save_only_these_names(*saved_names)
         return jax.checkpoint_policies.save_and_offload_only_these_names(
             names_which_can_be_saved=(),
-            names_which_can_be_offloaded=("layer_input", *names),
+            names_which_can_be_offloaded=("layer_input", *saved_names),
             offload_src="device",
             offload_dst="pinned_host",
         )
 
-    def use(self, **fields: Any) -> MatmulOptions:
-        return MatmulOptions(self.dtype, self.matmuls or self.layout.platform, self.layout)._replace(**fields)
+    def matmul_options(self, **changes: Any) -> MatmulOptions:
+        """Returns the options of a product in this context, with `changes` to their fields."""
+        options = MatmulOptions(dtype=self.dtype, platform=self.matmuls or self.layout.platform, layout=self.layout)
+        return options._replace(**changes)
 
     def kv_heads(self, arch: Architecture) -> int:
-        """Where there are fewer key-value heads than shards, each is repeated until the shards divide them."""
+        """Returns the number of KV heads, after each has been repeated until the tensor-parallel shards divide them."""
         return math.lcm(arch.num_kv_heads, self.layout.shards("heads"))
 
 
 def make_context(
     model: ModelConfig, arch: Architecture, layout: Layout, pipeline_rows: int = 0, dropout: Dropout = NO_DROPOUT
 ) -> Context:
-    """Settles the `auto` values of the config's `model` section for the platform that `layout` is on."""
-    accelerated, stages = layout.platform != "cpu", layout.shards("layers")
+    """Returns the context for the config's `model` section, whose `auto` values are chosen for the layout's platform.
+
+    `pipeline_rows` of 0 means twice the number of stages.
+    """
     check_choice("model.remat", model.remat, ["auto", *REMAT])
     if model.offload and model.remat == "none":
-        raise UserError("model.offload moves what a remat policy saves. Set model.remat to another value than none.")
-    experts = {"experts": (arch.experts.count, "experts")} if arch.experts else {}
-    counts = {"heads": (arch.num_heads, "attention heads"), "layers": (max(map(len, arch.runs)), "layers"), **experts}
-    for axis, (count, things) in counts.items():
-        if count % layout.shards(axis):
-            raise UserError(
-                f"{layout.describe(axis)} does not divide the model's {count} {things}. Use {divisors(count)}."
-            )
-    dtype = jnp.dtype(model.dtype if model.dtype != "auto" else "bfloat16" if accelerated else "float32")
-    tiles, ring = read_tiles(model.tiles), layout.mesh_axes("length")
+        raise UserError(
+            "model.offload moves the activations that a remat policy saves to the host, but model.remat is none."
+            " Set model.remat to another value, or model.offload to false."
+        )
+    _check_mesh_divides_model(layout, arch)
+
+    on_accelerator = layout.platform != "cpu"
+    default_dtype, default_remat = ("bfloat16", "full") if on_accelerator else ("float32", "minimal")
+    dtype = jnp.dtype(default_dtype if model.dtype == "auto" else model.dtype)
+    tiles = read_tiles(model.tiles)
+    ring_axes = layout.mesh_axes("length")
     needs = Needs(
         head_dim=arch.head_dim,
         dtype=dtype,
-        gpu=Gpu(layout.architecture if accelerated else INTERPRETER, tiles),
+        gpu=Gpu(layout.architecture if on_accelerator else INTERPRETER, tiles),
         runs=isinstance(layout.mesh, jax.sharding.Mesh) and not layout.emulated,
         blocks=(model.block_q, model.block_k),
         capped=arch.attention_cap is not None,
         alibi=bool(arch.alibi_slopes),
-        ring=bool(ring),
+        ring=bool(ring_axes),
         dropout=dropout.attention > 0,
     )
     # An emulated GPU's kernels are chosen as for the real one, and then run in the interpreter.
@@ -98,15 +108,16 @@ def make_context(
         block_q=model.block_q,
         block_k=model.block_k,
         interpret=layout.on_cpu,
-        ring=ring,
+        ring=ring_axes,
         gpu=gpu,
         platform=layout.platform,
     )
+    stages = layout.shards("layers")
     return Context(
         layout=layout,
         dtype=dtype,
         attention=attention,
-        remat=model.remat if model.remat != "auto" else "full" if accelerated else "minimal",
+        remat=default_remat if model.remat == "auto" else model.remat,
         head_chunk=model.head_chunk,
         mlp_chunk=model.mlp_chunk,
         offload=model.offload,
@@ -114,3 +125,15 @@ def make_context(
         matmuls=gpu if choose_matmul(model.matmul, layout.platform, needs) else None,
         dropout=dropout,
     )
+
+
+def _check_mesh_divides_model(layout: Layout, arch: Architecture) -> None:
+    """Refuses a mesh that cannot split the heads, the layers or the experts evenly."""
+    counts = {"heads": (arch.num_heads, "attention heads"), "layers": (max(map(len, arch.layer_stacks)), "layers")}
+    if arch.experts:
+        counts["experts"] = (arch.experts.count, "experts")
+    for axis, (count, noun) in counts.items():
+        if count % layout.shards(axis):
+            raise UserError(
+                f"{layout.describe(axis)} does not divide the model's {count} {noun}. Use {divisors(count)}."
+            )

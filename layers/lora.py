@@ -1,4 +1,4 @@
-"""Low-rank adaptation (arXiv 2106.09685): y = W x + scale · B A dropout(x), with W frozen."""
+"""Low-rank adaptation (LoRA, arXiv 2106.09685): y = W x + scale · B A dropout(x), with W frozen."""
 
 import dataclasses
 import functools
@@ -12,24 +12,27 @@ import numpy as np
 
 from ..sharding import Axes
 from . import noise
-from .dense import matmul
-from .parameters import Params, Spec
+from .matmul import matmul
+from .parameters import Params, WeightSpec
 from .token_rows import TokenRows
-from .weight import MatmulOptions, Weight, axes_of, materialize
+from .weight import MatmulOptions, Weight, for_experts, materialize
 
 
 @functools.partial(
     jax.tree_util.register_dataclass, data_fields=["base", "a", "b"], meta_fields=["scale", "dropout", "name", "owners"]
 )
 @dataclasses.dataclass(frozen=True)
-class Adapted(Weight):
-    base: Any
+class LoraWeight(Weight):
+    """A base weight with its LoRA factors. It stands for base + scale · B A."""
+
+    base: Any  # an array or another `Weight`, [..., out, in]
     a: jax.Array  # [..., rank, in]
     b: jax.Array  # [..., out, rank]
     scale: float = 1.0
     dropout: float = 0.0
     name: str = ""  # seeds the dropout
-    # Several adapters may lie side by side along the rank. A token then takes the part whose owner is its tag.
+    # Serving concatenates several adapters along the rank. `owners` then has the adapter id of each index of the rank,
+    # and a token uses only the indices that match its entry in `MatmulOptions.adapter_ids`.
     owners: tuple[int, ...] | None = None
 
     @property
@@ -41,51 +44,55 @@ class Adapted(Weight):
         return self.base.dtype
 
     def materialize(self) -> jax.Array:
-        assert self.owners is None, "a bank of adapters is no one matrix"
-        return (materialize(self.base) + self.scale * jnp.matmul(self.b, self.a, precision="highest")).astype(
-            self.dtype
-        )
+        assert self.owners is None, "several adapters cannot be merged into one matrix"
+        merged = materialize(self.base) + self.scale * jnp.matmul(self.b, self.a, precision="highest")
+        return merged.astype(self.dtype)
 
-    def matmul(self, x: jax.Array, use: MatmulOptions) -> jax.Array:
-        kept, gate = x, self.scale
-        if self.dropout and use.tag is not None:
-            kept = jnp.where(
-                noise.uniform(noise.seeds(use, self.name), x.shape[-1], use.first_column) < self.dropout, 0, x
-            )
-            gate /= 1 - self.dropout
-        low = gate * matmul(kept, self.a, use._replace(dtype=x.dtype, axes=(None, use.axes[1])))
+    def matmul(self, x: jax.Array, options: MatmulOptions) -> jax.Array:
+        out_axis, in_axis = options.axes
+        adapter_input, scale = x, self.scale
+        if self.dropout and options.noise_seeds is not None:
+            draws = noise.uniform(noise.seeds(options, self.name), x.shape[-1], options.first_column)
+            adapter_input = jnp.where(draws < self.dropout, 0, x)
+            scale /= 1 - self.dropout
+        low_rank = scale * matmul(adapter_input, self.a, options._replace(dtype=x.dtype, axes=(None, in_axis)))
         if self.owners is not None:
-            assert use.tag is not None
-            low = jnp.where(use.tag[..., None] == np.array(self.owners, np.uint32), low, 0)
-        return matmul(x, self.base, use) + matmul(low, self.b, use._replace(axes=(use.axes[0], None)))
+            assert options.adapter_ids is not None
+            low_rank = jnp.where(options.adapter_ids[..., None] == np.array(self.owners, np.uint32), low_rank, 0)
+        return matmul(x, self.base, options) + matmul(low_rank, self.b, options._replace(axes=(out_axis, None)))
 
-    def for_experts(self, axes: Axes) -> tuple[Any, Any]:
-        *stack, out, inputs = axes
-        base, base_axes = axes_of(self.base, axes)
-        return dataclasses.replace(self, base=base), [*base_axes, (*stack, None, inputs), (*stack, out, None)]
+    def for_experts(self, axes: Axes) -> tuple[Any, list[Axes]]:
+        *stack_axes, out_axis, in_axis = axes
+        base, base_axes = for_experts(self.base, axes)
+        a_axes, b_axes = (*stack_axes, None, in_axis), (*stack_axes, out_axis, None)
+        return dataclasses.replace(self, base=base), [*base_axes, a_axes, b_axes]
 
 
 @dataclasses.dataclass(frozen=True)
 class Lora:
-    """What an adapter is, apart from its weights, which are MODULE.lora_a, MODULE.lora_b and MODULE.rows."""
+    """The description of an adapter. Its weights are named MODULE.lora_a, MODULE.lora_b and MODULE.rows.
 
-    # Modules that a family stores as one matrix, such as q, k and v, are one group and share its first member's A.
+    The fields' names are stored in run folders.
+    """
+
+    # The names of the adapted modules. Those that a family stores as one matrix, such as q, k and v, are one group,
+    # and share the A of the group's first module.
     groups: tuple[tuple[str, ...], ...]
     rank: int
     alpha: float
-    stabilized: bool = False  # arXiv 2312.03732
+    stabilized: bool = False  # rsLoRA (arXiv 2312.03732), whose scale is alpha / √rank
     dropout: float = 0.0
-    whole: tuple[str, ...] = ()  # weights that the adapter replaces
-    tokens: tuple[tuple[str, tuple[int, ...]], ...] = ()  # embed.weight or head.weight, and the rows that it replaces
+    whole: tuple[str, ...] = ()  # the weights that the adapter trains in full, as PEFT's `modules_to_save`
+    tokens: tuple[tuple[str, tuple[int, ...]], ...] = ()  # embed.weight or head.weight, and the ids of its trained rows
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Lora":
-        """Undoes `dataclasses.asdict`, whose tuples JSON has made lists."""
+        """Returns the adapter that was saved with `dataclasses.asdict`. JSON has turned its tuples into lists."""
 
-        def frozen(value: Any) -> Any:
-            return tuple(map(frozen, value)) if isinstance(value, list) else value
+        def as_tuples(value: Any) -> Any:
+            return tuple(map(as_tuples, value)) if isinstance(value, list) else value
 
-        return cls(**{name: frozen(value) for name, value in fields.items()})
+        return cls(**{name: as_tuples(value) for name, value in fields.items()})
 
     @property
     def scale(self) -> float:
@@ -94,25 +101,34 @@ class Lora:
     @property
     def factors(self) -> dict[str, tuple[str, str]]:
         """The names of A and B, by the name of the weight that they adapt."""
-        return {f"{each}.weight": (f"{group[0]}.lora_a", f"{each}.lora_b") for group in self.groups for each in group}
+        return {
+            f"{module}.weight": (f"{group[0]}.lora_a", f"{module}.lora_b") for group in self.groups for module in group
+        }
 
-    def specs(self, model: Mapping[str, Spec]) -> dict[str, Spec]:
-        """A starts with the variance that PEFT gives it, and B at zero."""
+    def specs(self, model: Mapping[str, WeightSpec]) -> dict[str, WeightSpec]:
+        """Returns the specs of the adapter's own weights, given the model's. As in PEFT, A is random and B is zero."""
         specs = {}
         for name, (a, b) in self.factors.items():
-            (*stack, out, inputs), (*stack_axes, out_axis, in_axis) = model[name].shape, model[name].axes
-            specs[a] = Spec((*stack, self.rank, inputs), (*stack_axes, None, in_axis), std=(3 * inputs) ** -0.5)
-            specs[b] = Spec((*stack, out, self.rank), (*stack_axes, out_axis, None), zero_matrix=True)
-        for name, ids in self.tokens:  # these start as the model's own
-            specs[rows_name(name)] = Spec((len(ids), model[name].shape[1]), (None, "embed"), model[name].std)
+            *stack, out_features, in_features = model[name].shape
+            *stack_axes, out_axis, in_axis = model[name].axes
+            std = (3 * in_features) ** -0.5  # that of PEFT's uniform distribution
+            specs[a] = WeightSpec((*stack, self.rank, in_features), (*stack_axes, None, in_axis), std=std)
+            specs[b] = WeightSpec((*stack, out_features, self.rank), (*stack_axes, out_axis, None), zero_matrix=True)
+        for name, ids in self.tokens:  # training starts these rows as copies of the model's
+            specs[rows_name(name)] = WeightSpec((len(ids), model[name].shape[1]), (None, "embed"), std=model[name].std)
         return specs
 
     def apply(self, params: Params) -> Params:
+        """Takes the model's and the adapter's weights, and wraps each adapted one in a `LoraWeight` or `TokenRows`."""
         adapted = {
-            name: Adapted(params[name], params[a], params[b], self.scale, self.dropout, a)
+            name: LoraWeight(
+                base=params[name], a=params[a], b=params[b], scale=self.scale, dropout=self.dropout, name=a
+            )
             for name, (a, b) in self.factors.items()
         }
-        rows = {name: TokenRows(params[name], params[rows_name(name)], ids) for name, ids in self.tokens}
+        rows = {
+            name: TokenRows(base=params[name], values=params[rows_name(name)], ids=ids) for name, ids in self.tokens
+        }
         return params | adapted | rows
 
 

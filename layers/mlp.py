@@ -1,4 +1,4 @@
-"""The feed-forward layer, gated (arXiv 2002.05202) or plain."""
+"""The feed-forward network, gated (arXiv 2002.05202) or plain."""
 
 import functools
 from collections.abc import Callable
@@ -22,27 +22,40 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 class MLP(nnx.Module):
+    """down(activation(gate(x)) · up(x)), or without a gate down(activation(up(x))). It has `size` hidden units."""
+
     def __init__(self, arch: Architecture, size: int):
         self.arch = arch
         dense = functools.partial(Dense, std=arch.init_std, bias=arch.mlp_bias)
-        self.gate = dense(arch.hidden_size, size, ("embed", "mlp")) if arch.gated else None
-        self.up = dense(arch.hidden_size, size, ("embed", "mlp"))
-        self.down = dense(size, arch.hidden_size, ("mlp", "embed"))
+        self.gate = dense(arch.hidden_size, size, axes=("embed", "mlp")) if arch.gated else None
+        self.up = dense(arch.hidden_size, size, axes=("embed", "mlp"))
+        self.down = dense(size, arch.hidden_size, axes=("mlp", "embed"))
 
-    def __call__(self, x: jax.Array, context: Context, use: MatmulOptions) -> jax.Array:
+    def __call__(self, x: jax.Array, context: Context, options: MatmulOptions) -> jax.Array:
+        """Maps x [batch, tokens, hidden] to the same shape."""
         activation = ACTIVATIONS[self.arch.activation]
-        up = context.layout.constrain(self.up(x, use), "batch", None, "mlp")
-        return self.down(activation(up) if self.gate is None else activation(self.gate(x, use)) * up, use)
+        up = context.layout.constrain(self.up(x, options), "batch", None, "mlp")  # [batch, tokens, size]
+        units = activation(up) if self.gate is None else activation(self.gate(x, options)) * up
+        return self.down(units, options)
 
 
-def in_chunks(layer: Callable[[Any], Any], inputs: Any, size: int) -> Any:
-    """`layer(inputs)` for `size` tokens at a time, each chunk recomputed in the backward pass (arXiv 2305.19370)."""
-    batch, length = jax.tree.leaves(inputs)[0].shape[:2]
-    if not size or length <= size:
+def in_chunks(layer: Callable[[Any], Any], inputs: Any, chunk_tokens: int) -> Any:
+    """Returns `layer(inputs)`, computed for `chunk_tokens` tokens at a time to save memory (arXiv 2305.19370).
+
+    `inputs` is a pytree of arrays [batch, tokens, ...], and the results are [batch, tokens, width]. Each chunk is
+    recomputed in the backward pass. With `chunk_tokens` of 0, all tokens are computed at once.
+    """
+    batch, tokens = jax.tree.leaves(inputs)[0].shape[:2]
+    if not chunk_tokens or tokens <= chunk_tokens:
         return layer(inputs)
 
     def split(x: jax.Array) -> jax.Array:
-        return pad_to_blocks(x, 1, size).reshape(batch, -1, size, *x.shape[2:]).swapaxes(0, 1)
+        """[batch, tokens, ...] -> [chunks, batch, chunk_tokens, ...]"""
+        return pad_to_blocks(x, 1, chunk_tokens).reshape(batch, -1, chunk_tokens, *x.shape[2:]).swapaxes(0, 1)
+
+    def join(y: jax.Array) -> jax.Array:
+        """[chunks, batch, chunk_tokens, width] -> [batch, tokens, width]"""
+        return y.swapaxes(0, 1).reshape(batch, -1, y.shape[-1])[:, :tokens]
 
     results = jax.lax.map(jax.checkpoint(layer, prevent_cse=False), jax.tree.map(split, inputs))
-    return jax.tree.map(lambda y: y.swapaxes(0, 1).reshape(batch, -1, y.shape[-1])[:, :length], results)
+    return jax.tree.map(join, results)

@@ -1,4 +1,8 @@
-"""Random numbers that are a function of a token's tag, and so do not depend on where the token lies in a batch."""
+"""Dropout and the other noise of training.
+
+There is no PRNG key. Each token comes with a seed, `MatmulOptions.noise_seeds`, and its noise is a hash of that seed,
+the layer and a name. So the noise does not depend on packing or on the mesh. Without seeds there is no noise.
+"""
 
 import zlib
 
@@ -9,32 +13,35 @@ from ..kernels import dropout as hashed
 from .weight import MatmulOptions
 
 
-def seeds(use: MatmulOptions, purpose: str) -> jax.Array:
-    """Returns a seed for each token, in this layer."""
-    assert use.tag is not None
-    layer = jnp.asarray(use.layer, jnp.uint32) + jnp.uint32(zlib.crc32(purpose.encode()))
-    return hashed.mix(use.tag ^ hashed.mix(layer))
+def seeds(options: MatmulOptions, name: str) -> jax.Array:
+    """Returns a uint32 seed for each token, for the noise called `name` in the layer `options.layer`."""
+    assert options.noise_seeds is not None
+    salt = jnp.asarray(options.layer, jnp.uint32) + jnp.uint32(zlib.crc32(name.encode()))
+    return hashed.mix(options.noise_seeds ^ hashed.mix(salt))
 
 
-def uniform(seeds: jax.Array, columns: int, first: jax.Array | int = 0) -> jax.Array:
-    """Returns [..., columns] in [0, 1)."""
-    return hashed.uniform(seeds[..., None], jnp.arange(columns, dtype=jnp.uint32) + jnp.asarray(first, jnp.uint32))
+def uniform(seeds: jax.Array, columns: int, first_column: jax.Array | int = 0) -> jax.Array:
+    """Maps seeds [...] to float32 [..., columns] in [0, 1): each seed's random numbers, from `first_column` on."""
+    seeds = seeds[..., None]
+    return hashed.uniform(seeds, jnp.arange(columns, dtype=jnp.uint32) + jnp.asarray(first_column, jnp.uint32))
 
 
-def dropout(x: jax.Array, rate: float, use: MatmulOptions, purpose: str) -> jax.Array:
-    """Zeroes a share `rate` of x [batch, tokens, width] and scales up the rest. Without tags it returns x."""
-    if not rate or use.tag is None:
+def dropout(x: jax.Array, rate: float, options: MatmulOptions, name: str) -> jax.Array:
+    """Zeroes a share `rate` of x [batch, tokens, width], and scales up the rest. Equal names give equal masks."""
+    if not rate or options.noise_seeds is None:
         return x
-    return (x * hashed.dropout_scale(seeds(use, purpose)[..., None], jnp.arange(x.shape[-1]), rate)).astype(x.dtype)
+    scale = hashed.dropout_scale(seeds(options, name)[..., None], jnp.arange(x.shape[-1]), rate)
+    return (x * scale).astype(x.dtype)
 
 
-def jitter(x: jax.Array, width: float, use: MatmulOptions) -> jax.Array:
-    """Multiplies x by uniform noise within 1 ± `width` (arXiv 2101.03961). Without tags it returns x."""
-    if not width or use.tag is None:
+def jitter(x: jax.Array, width: float, options: MatmulOptions) -> jax.Array:
+    """Multiplies x [batch, tokens, hidden] by uniform noise within 1 ± `width` (arXiv 2101.03961)."""
+    if not width or options.noise_seeds is None:
         return x
-    return (x * (1 + width * (2 * uniform(seeds(use, "jitter"), x.shape[-1]) - 1))).astype(x.dtype)
+    draws = uniform(seeds(options, "jitter"), x.shape[-1])
+    return (x * (1 + width * (2 * draws - 1))).astype(x.dtype)
 
 
-def attention_seeds(use: MatmulOptions, heads: int) -> jax.Array:
-    """Returns [batch, tokens, heads]: the seeds with which a kernel drops each query's attention weights."""
-    return hashed.random_bits(seeds(use, "attention")[..., None], jnp.arange(heads))
+def attention_seeds(options: MatmulOptions, heads: int) -> jax.Array:
+    """Returns uint32 [batch, tokens, heads]: the seeds with which a kernel drops each query's attention weights."""
+    return hashed.random_bits(seeds(options, "attention")[..., None], jnp.arange(heads))

@@ -9,16 +9,25 @@ from .parameters import parameter
 
 
 class Norm(nnx.Module):
-    def __init__(self, arch: Architecture, *shape: int):
+    """y = x / √(mean(x²) + ε) · (weight + offset) + bias, over the last axis. LayerNorm first subtracts x's mean.
+
+    The weight and the bias have `shape`, by default [hidden].
+    """
+
+    def __init__(self, arch: Architecture, shape: tuple[int, ...] | None = None):
         self.arch = arch
         shape = shape or (arch.hidden_size,)
-        self.weight = parameter(shape, (None,) * len(shape), fill=1.0 - arch.norm_offset)
-        self.bias = parameter(shape, (None,) * len(shape)) if arch.norm_bias else None
+        axes = (None,) * len(shape)
+        self.weight = parameter(shape, axes, fill=1.0 - arch.norm_offset)
+        self.bias = parameter(shape, axes) if arch.norm_bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        """Normalizes x [..., *shape], and returns it in the same shape and dtype."""
         y = x.astype(jnp.float32)
         if self.arch.norm == "layer":
-            y -= y.mean(-1, keepdims=True)
-        y *= jax.lax.rsqrt(jnp.mean(y * y, -1, keepdims=True) + self.arch.norm_eps)
+            y -= y.mean(axis=-1, keepdims=True)
+        y *= jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + self.arch.norm_eps)
         y *= self.weight.get_value().astype(jnp.float32) + self.arch.norm_offset
-        return (y if self.bias is None else y + self.bias.get_value()).astype(x.dtype)
+        if self.bias is not None:
+            y += self.bias.get_value()
+        return y.astype(x.dtype)

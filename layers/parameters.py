@@ -1,7 +1,8 @@
-"""Weights by name.
+"""A model's weights as a flat dictionary, and how they get into its modules.
 
-A module is built without memory: each `nnx.Param` holds a `Spec`. Loaders, optimizers and checkpoints work on a flat
-dictionary from dotted names to values, and `bind` puts such a dictionary into a module.
+A module is built without allocating memory: each of its `nnx.Param`s holds a `WeightSpec`. Loaders, optimizers and
+checkpoints work on a dictionary from dotted names, such as "blocks.0.mlp.up.weight", to values. `bind` puts such a
+dictionary into a module.
 """
 
 import dataclasses
@@ -16,47 +17,56 @@ from jax.typing import DTypeLike
 
 from ..sharding import Axes, Layout
 
-Params = dict[str, Any]
-Module = TypeVar("Module", bound=nnx.Module)
+Params = dict[str, Any]  # by dotted name: arrays or `Weight`s, or `jax.ShapeDtypeStruct`s where they are abstract
+ModuleT = TypeVar("ModuleT", bound=nnx.Module)
 
 
 @dataclasses.dataclass(frozen=True)
-class Spec:
+class WeightSpec:
+    """A weight's shape, its logical axes and its initial values."""
+
     shape: tuple[int, ...]
     axes: Axes
-    std: float = 0.0  # of a random start; 0 starts at `fill`
+    std: float = 0.0  # of the normal distribution that it is drawn from; with 0, every entry starts at `fill`
     fill: float = 0.0
-    zero_matrix: bool = False
+    zero_matrix: bool = False  # it is a matrix although it does not start at random, as LoRA's B
 
     @property
     def is_matrix(self) -> bool:
-        """Matrices decay and multiply in the compute dtype; norms and biases do neither."""
+        """Whether the weight decays and is multiplied in the compute dtype. Norms and biases do neither."""
         return self.std > 0 or self.zero_matrix
 
 
 def parameter(shape: tuple[int, ...], axes: Axes, std: float = 0.0, fill: float = 0.0) -> nnx.Param:
-    return nnx.Param(Spec(shape, axes, std, fill))
+    """Declares a weight of a module. The arguments are those of `WeightSpec`."""
+    return nnx.Param(WeightSpec(shape, axes, std=std, fill=fill))
 
 
-def stack(module: Module, count: int, axis: str | None = None) -> Module:
-    """`count` of `module` as one, whose weights have a leading axis."""
-    return jax.tree.map(lambda s: dataclasses.replace(s, shape=(count, *s.shape), axes=(axis, *s.axes)), module)
+def stack(module: ModuleT, count: int, axis: str | None = None) -> ModuleT:
+    """Returns `count` copies of a module as one, whose weights have a new first dimension with the logical `axis`."""
+
+    def stacked(spec: WeightSpec) -> WeightSpec:
+        return dataclasses.replace(spec, shape=(count, *spec.shape), axes=(axis, *spec.axes))
+
+    return jax.tree.map(stacked, module)
 
 
-def specs(module: nnx.Module | dict[str, Spec]) -> dict[str, Spec]:
+def specs(module: nnx.Module | dict[str, WeightSpec]) -> dict[str, WeightSpec]:
+    """Returns the specs of a module's weights by name. A dictionary of specs is returned as it is."""
     if isinstance(module, dict):
         return module
-    return {_name(path): spec for path, spec in jax.tree.leaves_with_path(module)}
+    return {_dotted_name(path): spec for path, spec in jax.tree.leaves_with_path(module)}
 
 
-def bind(module: Module, params: Mapping[str, Any]) -> Module:
-    return jax.tree.map_with_path(lambda path, _: params[_name(path)], module)
+def bind(module: ModuleT, params: Mapping[str, Any]) -> ModuleT:
+    """Returns a copy of the module that holds `params` in place of its specs, and so can be called."""
+    return jax.tree.map_with_path(lambda path, _: params[_dotted_name(path)], module)
 
 
 def abstract(
-    module: nnx.Module | dict[str, Spec], layout: Layout, dtype: DTypeLike, vector_dtype: DTypeLike | None = None
+    module: nnx.Module | dict[str, WeightSpec], layout: Layout, dtype: DTypeLike, vector_dtype: DTypeLike | None = None
 ) -> Params:
-    """The shape, dtype and sharding of each weight. Norms and biases take `vector_dtype` where it is given."""
+    """Returns each weight's shape, dtype and sharding. Norms and biases have `vector_dtype`, if that is given."""
     return {
         name: jax.ShapeDtypeStruct(
             spec.shape,
@@ -67,18 +77,23 @@ def abstract(
     }
 
 
-def initialize(module: nnx.Module | dict[str, Spec], like: Params, seed: int) -> Params:
-    """Random weights, made where they will live. They depend on the seed and not on the mesh."""
+def initialize(module: nnx.Module | dict[str, WeightSpec], abstract_params: Params, seed: int) -> Params:
+    """Returns initial values for the weights in `abstract_params`, each created directly with its sharding.
 
-    def one(name: str, spec: Spec) -> jax.Array:
+    The values depend on the seed and the weight's name, and not on the mesh.
+    """
+    all_specs = specs(module)
+
+    def initial_value(name: str) -> jax.Array:
+        spec, dtype = all_specs[name], abstract_params[name].dtype
         if not spec.std:
-            return jnp.full(spec.shape, spec.fill, like[name].dtype)
+            return jnp.full(spec.shape, spec.fill, dtype)
         key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
-        return (spec.std * jax.random.normal(key, spec.shape)).astype(like[name].dtype)
+        return (spec.std * jax.random.normal(key, spec.shape)).astype(dtype)
 
-    every, shardings = specs(module), {name: value.sharding for name, value in like.items()}
-    return jax.jit(lambda: {name: one(name, every[name]) for name in like}, out_shardings=shardings)()
+    shardings = {name: weight.sharding for name, weight in abstract_params.items()}
+    return jax.jit(lambda: {name: initial_value(name) for name in abstract_params}, out_shardings=shardings)()
 
 
-def _name(path: jax.tree_util.KeyPath) -> str:
-    return jax.tree_util.keystr(path[:-1], simple=True, separator=".")  # the last key is the Param's own
+def _dotted_name(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path[:-1], simple=True, separator=".")  # the last key is the `nnx.Param`'s "value"

@@ -1,5 +1,9 @@
-"""Weights in 8, 6 or 4 bits: how they are made, sharded, loaded and multiplied."""
+"""Frozen weights in 8, 6 or 4 bits: how they are made, sharded, loaded and multiplied.
 
+`kernels/quant_formats.py` describes the formats, and the "parts" of a weight: its codes, scales and peaks.
+"""
+
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -17,99 +21,109 @@ from ..kernels.quant_matmul import quantized_matmul
 from ..sharding import Axes, Layout
 from .weight import MatmulOptions, Weight
 
-_HOST_CHUNK = 2**17  # weights rounded at a time, so that NumPy's many passes stay in the cache
+_HOST_CHUNK = 2**17  # the weights that the host rounds at a time, so that NumPy's many passes stay in the cache
+
+_register_quantized = functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["parts"], meta_fields=["format", "in_features", "float_dtype"]
+)
 
 
-@functools.partial(jax.tree_util.register_dataclass, data_fields=["parts"], meta_fields=["format", "inputs", "plain"])
+@_register_quantized
 @dataclasses.dataclass(frozen=True)
 class Quantized(Weight):
-    parts: Parts  # as kernels/quant_formats.py describes them
+    """A matrix [..., out, in] that is held as packed codes and their scales."""
+
+    parts: Parts  # each with the outputs as its last axis
     format: Format
-    inputs: int  # without the padding of the last block
-    plain: np.dtype  # of `materialize()`
+    in_features: int  # without the padding of the last block
+    float_dtype: np.dtype  # of the result of `materialize`
 
     @property
     def shape(self) -> tuple[int, ...]:
-        *stack, _, out = self.parts["codes"].shape
-        return (*stack, out, self.inputs)
+        *stack, _, out_features = self.parts["codes"].shape
+        return (*stack, out_features, self.in_features)
 
     @property
     def dtype(self) -> np.dtype:
-        return self.plain
+        return self.float_dtype
 
     def materialize(self) -> jax.Array:
-        return decode(self.parts, self.format)[..., : self.inputs, :].swapaxes(-1, -2).astype(self.dtype)
+        return decode(self.parts, self.format)[..., : self.in_features, :].swapaxes(-1, -2).astype(self.dtype)
 
-    def matmul(self, x: jax.Array, use: MatmulOptions) -> jax.Array:
-        """The gradient reaches x only. On a mesh the weight is gathered in its packed form."""
-        layout, out, blocks = use.layout, self.shape[0], self.format.blocks(self.inputs)
-        x = in_blocks(x, self.format.block).reshape(*x.shape[:-1], blocks * self.format.block)
-        product = functools.partial(quantized_matmul, format=self.format, platform=use.platform)
+    def matmul(self, x: jax.Array, options: MatmulOptions) -> jax.Array:
+        """Maps x [..., in] to [..., out]. Only x has a gradient. On a mesh, the weight is gathered while packed."""
+        layout, blocks = options.layout, self.format.blocks(self.in_features)
+        x = in_blocks(x, self.format.block).reshape(*x.shape[:-1], blocks * self.format.block)  # pads the last block
+        product = functools.partial(quantized_matmul, format=self.format, platform=options.platform)
         if layout is None or layout.mesh.size == 1:
-            return product(x, self.parts, use.dtype)
+            return product(x, self.parts, options.dtype)
 
-        axes = tuple(None if axis == "embed" else axis for axis in use.axes)
-        tokens = ("batch", *[None] * (x.ndim - 2)) if x.ndim > 2 else (None,) * (x.ndim - 1)
-        *rows, outputs, inputs = layout.spec((*x.shape[:-1], out, blocks), (*tokens, *axes))
+        weight_axes = tuple(None if axis == "embed" else axis for axis in options.axes)  # FSDP's axis is gathered
+        token_axes = ("batch", *[None] * (x.ndim - 2)) if x.ndim > 2 else (None,) * (x.ndim - 1)
+        spec = layout.spec((*x.shape[:-1], self.shape[0], blocks), (*token_axes, *weight_axes))
+        *token_split, out_split, in_split = spec
 
-        def local(x: jax.Array, parts: Parts) -> jax.Array:
-            y = product(x, parts, use.dtype)
-            return jax.lax.psum(y, inputs) if inputs else y
+        def on_device(x: jax.Array, parts: Parts) -> jax.Array:
+            y = product(x, parts, options.dtype)
+            return jax.lax.psum(y, in_split) if in_split else y
 
-        specs = jax.P(*rows, inputs), {name: _spec(name, jax.P(outputs, inputs)) for name in self.parts}
-        return layout.per_device(local, specs, jax.P(*rows, outputs))(x, self.parts)
+        part_specs = {name: _part_spec(name, jax.P(out_split, in_split)) for name in self.parts}
+        in_specs = (jax.P(*token_split, in_split), part_specs)
+        return layout.per_device(on_device, in_specs=in_specs, out_specs=jax.P(*token_split, out_split))(x, self.parts)
 
     def __getitem__(self, ids: jax.Array) -> jax.Array:
-        """Rows of a single matrix. A stack is sliced with `jax.tree.map`."""
+        """Looks up the rows `ids` [...] of a single matrix, as [..., in]. To slice a stack, use `jax.tree.map`."""
         rows = jax.tree.map(lambda part: part[:, jnp.ravel(ids)], self).materialize()
-        return rows.reshape(*jnp.shape(ids), self.inputs)
+        return rows.reshape(*jnp.shape(ids), self.in_features)
 
     def rows(self, start: jax.Array, count: int) -> "Quantized":
-        return jax.tree.map(lambda part: jax.lax.dynamic_slice_in_dim(part, start, count, part.ndim - 1), self)
+        return jax.tree.map(lambda part: jax.lax.dynamic_slice_in_dim(part, start, count, axis=part.ndim - 1), self)
 
 
-@functools.partial(jax.tree_util.register_dataclass, data_fields=["parts"], meta_fields=["format", "inputs", "plain"])
+@_register_quantized
 @dataclasses.dataclass(frozen=True)
 class QuantizedLeftOperand(Weight):
-    """A quantized weight with its outputs first, as one CPU device serves it. It has no gradient."""
+    """A `Quantized` whose parts have the outputs first, for decoding on one CPU device. It has no gradient."""
 
     parts: Parts  # as kernels/quant_leading.py arranges them
     format: Format
-    inputs: int
-    plain: np.dtype
+    in_features: int
+    float_dtype: np.dtype
 
     @classmethod
-    def of(cls, weight: Quantized) -> "QuantizedLeftOperand":
-        return cls(quant_leading.arrange(weight.parts, weight.format), weight.format, weight.inputs, weight.plain)
+    def from_quantized(cls, weight: Quantized) -> "QuantizedLeftOperand":
+        parts = quant_leading.arrange(weight.parts, weight.format)
+        return cls(parts, weight.format, weight.in_features, weight.float_dtype)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.parts["codes"].shape[:-1], self.inputs)
+        return (*self.parts["codes"].shape[:-1], self.in_features)
 
     @property
     def dtype(self) -> np.dtype:
-        return self.plain
+        return self.float_dtype
 
     def materialize(self) -> jax.Array:
-        return self._restored().materialize()
+        return self._to_quantized().materialize()
 
-    def matmul(self, x: jax.Array, use: MatmulOptions) -> jax.Array:
-        if use.platform != "cpu":  # model.matmul=triton, in its interpreter
-            return self._restored().matmul(x, use)
+    def matmul(self, x: jax.Array, options: MatmulOptions) -> jax.Array:
+        if options.platform != "cpu":  # model.matmul=triton, which a CPU runs in Triton's interpreter
+            return self._to_quantized().matmul(x, options)
         rows = in_blocks(x.reshape(-1, x.shape[-1]).astype(jnp.float32), self.format.block)
         y = quant_leading.product(rows.reshape(len(rows), -1), self.parts, self.format)
-        return y.astype(use.dtype).reshape(*x.shape[:-1], -1)
+        return y.astype(options.dtype).reshape(*x.shape[:-1], -1)
 
     def __getitem__(self, ids: jax.Array) -> jax.Array:
         rows = jax.tree.map(lambda part: part[jnp.ravel(ids)], self).materialize()
         return rows.reshape(*jnp.shape(ids), -1)
 
-    def _restored(self) -> Quantized:
-        return Quantized(quant_leading.restore(self.parts, self.format), self.format, self.inputs, self.plain)
+    def _to_quantized(self) -> Quantized:
+        parts = quant_leading.restore(self.parts, self.format)
+        return Quantized(parts, self.format, self.in_features, self.float_dtype)
 
 
 def quantize(array: jax.Array | np.ndarray, format: Format, dtype: DTypeLike | None = None) -> Quantized:
-    """array [..., out, in], rounded to the nearest. It materializes in `dtype`, by default its own."""
+    """Rounds array [..., out, in] to the nearest codes. The result materializes in `dtype`, by default the array's."""
     array = jnp.asarray(array)
     return Quantized(_encode(array, format), format, array.shape[-1], np.dtype(dtype or array.dtype))
 
@@ -118,61 +132,84 @@ _encode = jax.jit(encode, static_argnums=1)
 
 
 def quantize_on_host(matrix: np.ndarray, format: Format) -> dict[str, np.ndarray]:
-    """The parts of one matrix [out, in]."""
-    step = max(_HOST_CHUNK // matrix.shape[1], 1)
-    chunks = [encode(matrix[first : first + step], format) for first in range(0, len(matrix), step)]
+    """Returns the parts of one matrix [out, in], computed with NumPy."""
+    rows = max(_HOST_CHUNK // matrix.shape[1], 1)
+    chunks = [encode(matrix[start : start + rows], format) for start in range(0, len(matrix), rows)]
     return {name: np.ascontiguousarray(np.concatenate([chunk[name] for chunk in chunks], -1)) for name in chunks[0]}
 
 
-def dequantize_on_host(parts: dict[str, np.ndarray], format: Format, inputs: int) -> np.ndarray:
-    """The float32 matrix [..., out, inputs] that `parts` stand for."""
-    return np.ascontiguousarray(decode(parts, format)[..., :inputs, :].swapaxes(-1, -2))
+def dequantize_on_host(parts: dict[str, np.ndarray], format: Format, in_features: int) -> np.ndarray:
+    """Returns the float32 matrix [..., out, in] that `parts` stand for, computed with NumPy."""
+    return np.ascontiguousarray(decode(parts, format)[..., :in_features, :].swapaxes(-1, -2))
 
 
-def quantized_like(shape: tuple[int, ...], axes: Axes, layout: Layout, format: Format, dtype: DTypeLike) -> Quantized:
-    """The shapes and shardings of a weight's parts. A mesh axis that would cut a block does not split the inputs."""
-    *stack, out, inputs = shape
-    axes = (*axes, *[None] * (len(shape) - len(axes)))
-    split = layout.spec((*stack, out, format.blocks(inputs)), axes)
-    parts = jax.eval_shape(lambda array: _encode(array, format), jax.ShapeDtypeStruct(shape, jnp.float32))
-    like = {
-        name: jax.ShapeDtypeStruct(part.shape, part.dtype, sharding=NamedSharding(layout.mesh, _spec(name, split)))
-        for name, part in parts.items()
-    }
-    return Quantized(like, format, inputs, np.dtype(dtype))
+def abstract_quantized(
+    shape: tuple[int, ...], axes: Axes, layout: Layout, format: Format, dtype: DTypeLike
+) -> Quantized:
+    """Returns a `Quantized` of `shape` whose parts are only shapes, dtypes and shardings.
 
-
-def _spec(name: str, split: PartitionSpec) -> PartitionSpec:
-    """A part's, given that of [..., out, blocks]."""
-    *stack, out, blocks = split
-    return PartitionSpec(*stack, None if name == "peaks" else blocks, out)
-
-
-def load_quantized(like: Quantized, read: Callable[[tuple[slice, ...]], np.ndarray]) -> Quantized:
-    """Quantizes this process's shards, a matrix at a time. `read` gives slices of the plain weight, with all its axes.
-
-    Nested scales depend on every input of an output, so for them a shard's rows are read whole.
+    A mesh axis that would cut through a block does not split the inputs.
     """
-    format, scales = like.format, like.parts["scales"]
-    devices: dict[tuple[range, ...], list[Any]] = {}  # by the shard that they hold
+    *stack, out_features, in_features = shape
+    axes = (*axes, *[None] * (len(shape) - len(axes)))
+    spec = layout.spec((*stack, out_features, format.blocks(in_features)), axes)
+    unsharded = jax.eval_shape(lambda array: _encode(array, format), jax.ShapeDtypeStruct(shape, jnp.float32))
+    parts = {
+        name: jax.ShapeDtypeStruct(part.shape, part.dtype, sharding=NamedSharding(layout.mesh, _part_spec(name, spec)))
+        for name, part in unsharded.items()
+    }
+    return Quantized(parts, format, in_features, np.dtype(dtype))
+
+
+def _part_spec(name: str, weight_spec: PartitionSpec) -> PartitionSpec:
+    """Returns the partition spec of the part `name`, given that of the weight as [..., out, blocks]."""
+    *stack_split, out_split, block_split = weight_spec
+    return PartitionSpec(*stack_split, None if name == "peaks" else block_split, out_split)
+
+
+def load_quantized(abstract_weight: Quantized, read: Callable[[tuple[slice, ...]], np.ndarray]) -> Quantized:
+    """Fills the result of `abstract_quantized`. Each process reads and quantizes only its own devices' shards.
+
+    `read` takes a slice for each axis of the float weight [..., out, in], and returns that part with all its axes.
+    """
+    scales = abstract_weight.parts["scales"]
+    devices_by_shard = collections.defaultdict(list)
     for device, index in scales.sharding.addressable_devices_indices_map(scales.shape).items():
-        devices.setdefault(tuple(range(size)[run] for size, run in zip(scales.shape, index, strict=True)), []).append(
-            device
-        )
+        shard = tuple(range(size)[indices] for size, indices in zip(scales.shape, index, strict=True))
+        devices_by_shard[shard].append(device)
 
-    shards: dict[str, list[jax.Array]] = {name: [] for name in like.parts}
-    for (*stack, blocks, out), holders in devices.items():
-        host = {name: np.empty(part.sharding.shard_shape(part.shape), part.dtype) for name, part in like.parts.items()}
-        first, last = (0, scales.shape[-2]) if format.nested else (blocks.start, blocks.stop)
-        within = slice(out.start, out.stop), slice(first * format.block, min(last * format.block, like.inputs))
-        for place in np.ndindex(*map(len, stack)):
-            matrix = read((*(slice(run[i], run[i] + 1) for run, i in zip(stack, place, strict=True)), *within))
-            for name, part in quantize_on_host(matrix.reshape(matrix.shape[-2:]), format).items():
-                skip = (blocks.start - first) * {"codes": format.block_bytes, "scales": 1, "peaks": 0}[name]
-                host[name][place] = part[skip : skip + host[name].shape[-2]]
-        for name, part in host.items():
-            shards[name] += jax.block_until_ready([jax.device_put(part, device) for device in holders])
+    arrays: dict[str, list[jax.Array]] = {name: [] for name in abstract_weight.parts}
+    for shard, devices in devices_by_shard.items():
+        for name, part in _quantize_shard(abstract_weight, shard, read).items():
+            arrays[name] += jax.block_until_ready([jax.device_put(part, device) for device in devices])
 
-    join = jax.make_array_from_single_device_arrays
-    parts = {name: join(part.shape, part.sharding, shards[name]) for name, part in like.parts.items()}
-    return dataclasses.replace(like, parts=parts)
+    parts = {
+        name: jax.make_array_from_single_device_arrays(part.shape, part.sharding, arrays[name])
+        for name, part in abstract_weight.parts.items()
+    }
+    return dataclasses.replace(abstract_weight, parts=parts)
+
+
+def _quantize_shard(
+    abstract_weight: Quantized, shard: tuple[range, ...], read: Callable[[tuple[slice, ...]], np.ndarray]
+) -> dict[str, np.ndarray]:
+    """Returns the parts of one shard, reading a matrix at a time. `shard` has its indices along [..., blocks, out]."""
+    format, in_features = abstract_weight.format, abstract_weight.in_features
+    *stack, blocks, outputs = shard
+    # Nested scales depend on every input of an output, so for them the shard's rows are read whole.
+    read_blocks = range(format.blocks(in_features)) if format.nested else blocks
+    rows = slice(outputs.start, outputs.stop)
+    columns = slice(read_blocks.start * format.block, min(read_blocks.stop * format.block, in_features))
+    entries_per_block = {"codes": format.block_bytes, "scales": 1, "peaks": 0}
+
+    parts: dict[str, Any] = {
+        name: np.empty(part.sharding.shard_shape(part.shape), part.dtype)
+        for name, part in abstract_weight.parts.items()
+    }
+    for local_index in np.ndindex(*map(len, stack)):
+        stack_slices = [slice(indices[i], indices[i] + 1) for indices, i in zip(stack, local_index, strict=True)]
+        matrix = read((*stack_slices, rows, columns))
+        for name, part in quantize_on_host(matrix.reshape(matrix.shape[-2:]), format).items():
+            start = (blocks.start - read_blocks.start) * entries_per_block[name]
+            parts[name][local_index] = part[start : start + parts[name].shape[-2]]
+    return parts

@@ -1,4 +1,8 @@
-"""A weight is anything that can multiply: a plain array, or a pytree with the interface of `Weight`."""
+"""The interface of a weight. A weight is anything that can multiply: a plain array, or a pytree that is a `Weight`.
+
+The layers call `matmul.matmul` and never ask which kind they hold. So LoRA, quantization and sparsity work in every
+layer without code of their own there.
+"""
 
 import abc
 import functools
@@ -13,47 +17,56 @@ from ..sharding import Axes, Layout
 
 
 class MatmulOptions(NamedTuple):
-    """What a weight may need to know of a product, beside its other operand."""
+    """Everything about a product x Wᵀ apart from its two operands. `Context.matmul_options` makes one."""
 
     dtype: DTypeLike  # of the result
-    platform: str | Gpu = "cpu"  # that the program is compiled for; a `Gpu` asks for Triton's matmuls
-    layout: Layout | None = None  # None where the operands are already one device's
-    axes: Axes = (None, None)  # the weight's: out, in
-    tag: jax.Array | None = None  # uint32 per token: in training a seed for its noise, in serving its adapter
-    sizes: jax.Array | None = None  # of the runs of rows, where the weight is a stack of experts
-    first_column: jax.Array | int = 0  # of x, where it is one device's share of the inputs
-    layer: jax.Array | int = 0
+    platform: str | Gpu = "cpu"  # what the program is compiled for; a `Gpu` asks for Triton's matmul kernels
+    layout: Layout | None = None  # None inside `shard_map`, where the operands are already one device's shards
+    axes: Axes = (None, None)  # the weight's logical axes: out, in
+    noise_seeds: jax.Array | None = None  # uint32 for each token of x, only in training; see noise.py
+    adapter_ids: jax.Array | None = None  # uint32 for each token of x, only in serving: the token's LoRA adapter
+    group_sizes: jax.Array | None = None  # int32 [experts] if the weight is a stack of experts: each one's rows of x
+    first_column: jax.Array | int = 0  # where x begins within the full width, if it is one device's share of that
+    layer: jax.Array | int = 0  # the layer's index in the model, so that each layer has other noise
 
 
 class Weight(abc.ABC):
-    """A matrix [..., out, in] in another form. Its arrays all begin with the stacked axes, so a scan can slice it."""
+    """A matrix [..., out, in] that is not held as a plain array.
+
+    All of a weight's arrays begin with the stacked axes (layers, experts), so that a scan can slice it.
+    """
 
     @property
     @abc.abstractmethod
-    def shape(self) -> tuple[int, ...]: ...
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the plain array: [..., out, in]."""
 
     @property
     @abc.abstractmethod
-    def dtype(self) -> Any: ...
+    def dtype(self) -> Any:
+        """The dtype of the plain array."""
 
     @abc.abstractmethod
     def materialize(self) -> jax.Array:
-        """The plain array that it stands for."""
+        """Returns the plain array [..., out, in] that the weight stands for."""
 
     @abc.abstractmethod
-    def matmul(self, x: jax.Array, use: MatmulOptions) -> jax.Array:
-        """x [..., in] times the weight, as [..., out]."""
+    def matmul(self, x: jax.Array, options: MatmulOptions) -> jax.Array:
+        """Multiplies x [..., in] by the weight, and returns [..., out] in `options.dtype`."""
 
     def __getitem__(self, ids: jax.Array) -> jax.Array:
-        """Rows, as an embedding looks them up."""
+        """Looks up the rows `ids` [...] as an embedding does, and returns [..., in]."""
         return self.materialize()[ids]
 
     def rows(self, start: jax.Array, count: int) -> Any:
-        """A run of rows, as a weight or an array."""
+        """Returns `count` consecutive rows from `start` on, as a weight or an array [count, in]."""
         return jax.lax.dynamic_slice_in_dim(self.materialize(), start, count)
 
     def for_experts(self, axes: Axes) -> tuple[Any, list[Axes]]:
-        """Returns the experts as a weight that takes `MatmulOptions.sizes`, and each of its arrays' logical axes."""
+        """Returns this stack of experts in a form whose `matmul` accepts `MatmulOptions.group_sizes`.
+
+        `axes` are the logical axes of the plain array. The second result has those of each array in the first.
+        """
         return self.materialize(), [axes]
 
 
@@ -61,16 +74,18 @@ def is_weight(value: Any) -> bool:
     return isinstance(value, Weight)
 
 
-def axes_of(weight: Any, axes: Axes) -> tuple[Any, list[Axes]]:
-    return weight.for_experts(axes) if is_weight(weight) else (weight, [axes])
+def for_experts(weight: jax.Array | Weight, axes: Axes) -> tuple[Any, list[Axes]]:
+    """Calls `Weight.for_experts`, and also accepts a plain array."""
+    return weight.for_experts(axes) if isinstance(weight, Weight) else (weight, [axes])
 
 
 def materialize(tree: Any) -> Any:
-    return jax.tree.map(lambda each: each.materialize() if is_weight(each) else each, tree, is_leaf=is_weight)
+    """Replaces every `Weight` in a pytree by its plain array."""
+    return jax.tree.map(lambda leaf: leaf.materialize() if is_weight(leaf) else leaf, tree, is_leaf=is_weight)
 
 
 def takes_weights(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Lets a JAX function take any `Weight` where it expects an array. Under `jit`, it is expanded where it is used."""
+    """Lets a JAX function take any `Weight` in place of an array. Under `jit`, it is expanded where it is used."""
 
     @functools.wraps(function)
     def wrapped(*args: Any, **kwargs: Any) -> Any:

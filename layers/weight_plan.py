@@ -1,4 +1,4 @@
-"""Which of a model's weights are something else than plain arrays that train."""
+"""Which of a model's weights are adapted, frozen, quantized or pruned, instead of being plain arrays that train."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -10,55 +10,68 @@ from ..kernels import quant_tpu
 from ..kernels.quant_formats import Format
 from ..kernels.quant_matmul import MOST_GPU_ROWS
 from ..sharding import Layout
+from . import parameters
 from .context import Context
 from .decoder import Decoder
 from .lora import Lora
-from .parameters import Params, Spec, abstract, specs
-from .quantized import quantized_like
-from .rounded import Rounded, StraightThrough
+from .parameters import Params, WeightSpec
+from .quantized import abstract_quantized
+from .rounded import LowBitWeight, StraightThrough
 
 
 @dataclasses.dataclass(frozen=True)
 class WeightPlan:
-    """Everything goes by the weights' names. `weights/selection.py` makes one from a config."""
+    """How each weight is stored and trained, by the weights' names. `weights/selection.py` makes one from a config."""
 
     lora: Lora | None = None
     frozen: frozenset[str] = frozenset()
-    quantized: Mapping[str, Format] = dataclasses.field(default_factory=dict)  # held so; they must be frozen
-    rounded: Mapping[str, str | Format] = dataclasses.field(default_factory=dict)  # a kind of arithmetic, or a format
+    # These weights are stored in few bits. They must also be frozen.
+    quantized: Mapping[str, Format] = dataclasses.field(default_factory=dict)
+    # These are stored as floats and rounded for each product: to a kind of arithmetic such as "int8", or to a format.
+    rounded: Mapping[str, str | Format] = dataclasses.field(default_factory=dict)
     pruned: tuple[str, ...] = ()
-    frozen_layers: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)  # true along the stacked axes
-    decayed: frozenset[str] | None = None  # None for the matrices
+    # For a stacked weight of which only some layers train: a mask that broadcasts against it, true where it is frozen.
+    frozen_layers: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    decayed: frozenset[str] | None = None  # the weights with weight decay; None means all matrices
 
-    def specs(self, model: Decoder) -> dict[str, Spec]:
-        """The model's, and its adapter's."""
-        own = specs(model)
-        return own | (self.lora.specs(own) if self.lora else {})
+    def specs(self, model: Decoder) -> dict[str, WeightSpec]:
+        """Returns the specs of the model's weights and of its adapter's."""
+        model_specs = parameters.specs(model)
+        return model_specs | (self.lora.specs(model_specs) if self.lora else {})
 
-    def like(self, model: Decoder, layout: Layout, dtype: DTypeLike, vector_dtype: DTypeLike | None = None) -> Params:
-        """The shapes, dtypes and shardings of what is held."""
-        every = self.specs(model)
-        return abstract(every, layout, dtype, vector_dtype) | {
-            name: quantized_like(every[name].shape, every[name].axes, layout, format, dtype)
+    def abstract(
+        self, model: Decoder, layout: Layout, dtype: DTypeLike, vector_dtype: DTypeLike | None = None
+    ) -> Params:
+        """Returns the shapes, dtypes and shardings of the weights as they are stored on the devices.
+
+        Norms and biases have `vector_dtype`, if that is given.
+        """
+        specs = self.specs(model)
+        return parameters.abstract(specs, layout, dtype, vector_dtype) | {
+            name: abstract_quantized(specs[name].shape, specs[name].axes, layout, format, dtype)
             for name, format in self.quantized.items()
         }
 
     def assemble(self, params: Params) -> Params:
-        """What is held -> what the model multiplies by."""
-        params = params | {
-            name: Rounded(params[name], how, name) if isinstance(how, str) else StraightThrough(params[name], how)
-            for name, how in self.rounded.items()
-        }
+        """Wraps the stored weights in the `Weight`s that the model multiplies by. The result is ready for `bind`."""
+        params = dict(params)
+        for name, rounding in self.rounded.items():
+            if isinstance(rounding, str):
+                params[name] = LowBitWeight(params[name], kind=rounding, name=name)
+            else:
+                params[name] = StraightThrough(params[name], format=rounding)
         return self.lora.apply(params) if self.lora else params
 
 
 def describe_formats(formats: Mapping[str, Format], context: Context) -> str:
-    """For the log: what the weights are held in, and what multiplies by them."""
+    """Returns a sentence for the log, which says in what format the weights are and how they are multiplied."""
     format, platform = next(iter(formats.values())), context.layout.platform
-    tiled = platform == "cpu" or (platform == "tpu" and quant_tpu.takes(format, context.dtype))
-    how = "tile by tile" if tiled else "a matrix at a time"
     if context.matmuls and not format.int8_activations:
         how = f"by Triton's kernel, or beyond {MOST_GPU_ROWS} tokens a matrix at a time"
+    elif platform == "cpu" or (platform == "tpu" and quant_tpu.takes(format, context.dtype)):
+        how = "tile by tile"
+    else:
+        how = "a matrix at a time"
     return (
         f"{len(formats)} stacks of weights are held in {format.kind}, in blocks of {format.block}, and expanded {how}."
     )

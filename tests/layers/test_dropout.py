@@ -75,8 +75,9 @@ def test_noise_is_applied_where_transformers_applies_it(name, tmp_path, monkeypa
 
     def logits(params):
         bound, attend = bind(decoder, params), attend_in_rows(position, reach, source.arch, context)
-        lengths, tag = jnp.full((1, 12), source.arch.rope_length(12)), position.astype(jnp.uint32)
-        return bound.output_head().logits(bound(tokens, position, lengths, attend, context, tag=tag).hidden)
+        lengths = jnp.full((1, 12), source.arch.rope_length(12))
+        output = bound(tokens, position, lengths, attend, context, noise_seeds=position.astype(jnp.uint32))
+        return bound.output_head().logits(output.hidden)
 
     np.testing.assert_allclose(jax.jit(logits)(source.load(abstract(decoder, layout, "float32"))), wanted, atol=1e-4)
     assert (wanted - quiet).abs().max() > 0.01
@@ -84,7 +85,9 @@ def test_noise_is_applied_where_transformers_applies_it(name, tmp_path, monkeypa
 
 def test_draws_have_their_rate_and_are_independent():
     def dropped(layer):
-        seeds = noise.attention_seeds(MatmulOptions(jnp.float32, tag=jnp.arange(200, dtype=jnp.uint32), layer=layer), 4)
+        seeds = noise.attention_seeds(
+            MatmulOptions(jnp.float32, noise_seeds=jnp.arange(200, dtype=jnp.uint32), layer=layer), 4
+        )
         return dropout.dropout_scale(seeds[..., None], jnp.arange(100), 0.25) == 0
 
     masks = np.asarray(jax.jit(jax.vmap(dropped))(jnp.arange(2)))  # [layers, tokens, heads, keys]

@@ -1,3 +1,5 @@
+"""The output head, which computes log-probabilities a chunk of the vocabulary at a time."""
+
 import dataclasses
 import itertools
 
@@ -7,7 +9,7 @@ import numpy as np
 import pytest
 from tiny import load
 
-from meshlm.layers.head import Head, _chunking
+from meshlm.layers.head import Head, _chunk_count_and_size
 from meshlm.sharding import make_layout
 
 
@@ -20,20 +22,18 @@ def test_chunked_log_probs_and_gradients_equal_a_whole_softmax(llama, vocabulary
     arch = dataclasses.replace(model.arch, vocab_size=vocabulary, logit_scale=0.5, logit_cap=4.0)
     rng = np.random.default_rng(0)
     inputs = [rng.normal(size=shape).astype(np.float32) for shape in [(vocabulary, 32), (vocabulary,), (2, 5, 32)]]
-    slot, token, cotangent = (
-        rng.integers(5, size=(2, 9)),
-        rng.integers(vocabulary, size=(2, 9)),
-        rng.normal(size=(2, 9)),
-    )
+    slot = rng.integers(5, size=(2, 9))
+    token = rng.integers(vocabulary, size=(2, 9))
+    cotangent = rng.normal(size=(2, 9))
 
-    def ours(weight, bias, hidden):
+    def chunked(weight, bias, hidden):
         return jnp.sum(cotangent * Head(weight, bias, arch).log_probs(hidden, slot, token, context))
 
     def whole(weight, bias, hidden):
         log_probs = jax.nn.log_softmax(4 * jnp.tanh((hidden @ weight.T + bias) * 0.5 / 4))
         return jnp.sum(cotangent * log_probs[np.arange(2)[:, None], slot, token])
 
-    got, wanted = (jax.tree.leaves(jax.jit(jax.value_and_grad(f, (0, 1, 2)))(*inputs)) for f in (ours, whole))
+    got, wanted = (jax.tree.leaves(jax.jit(jax.value_and_grad(f, (0, 1, 2)))(*inputs)) for f in (chunked, whole))
     for a, b in zip(got, wanted, strict=True):
         np.testing.assert_allclose(a, b, atol=2e-5)
 
@@ -41,7 +41,7 @@ def test_chunked_log_probs_and_gradients_equal_a_whole_softmax(llama, vocabulary
 @pytest.mark.parametrize(("platform", "unit", "rest"), [("cpu", 32, 16), ("tpu", 128, 0)])
 def test_chunks_cover_the_vocabulary_within_the_limit_in_sizes_that_suit_the_device(platform, unit, rest):
     for entries, most in itertools.product([4097, 32000, 49152, 50257, 262144], [128, 150, 1024, 4096]):
-        count, size = _chunking(entries, most, platform)
+        count, size = _chunk_count_and_size(entries, most, platform)
         assert size <= most and size % unit == rest and (count - 1) * size < entries <= count * size
 
 

@@ -1,3 +1,5 @@
+"""A mixture of experts in training: its router's losses, other meshes, and the TPU's compiler."""
+
 import json
 
 import numpy as np
@@ -62,6 +64,5 @@ def test_mixtral_compiles_for_a_slice_with_a_sparse_grouped_matmul(tmp_path):
     assert "ragged-all-to-all" in plan["collectives"]
     (program,) = (tmp_path / "dump").glob("*jit_accumulate*.after_optimizations.txt")
     calls = [line for line in program.read_text().splitlines() if 'custom_call_target="tpu_custom_call"' in line]
-    assert (
-        sum("gmm" in call.partition("backend_config")[0] for call in calls) >= 9
-    )  # three products, and two gradients each
+    # There are three products, and each has two gradients.
+    assert sum("gmm" in call.partition("backend_config")[0] for call in calls) >= 9

@@ -15,11 +15,11 @@ from meshlm.layers.quantized import (
     Format,
     Quantized,
     QuantizedLeftOperand,
+    abstract_quantized,
     dequantize_on_host,
     load_quantized,
     quantize,
     quantize_on_host,
-    quantized_like,
 )
 from meshlm.layers.weight import MatmulOptions
 from meshlm.planning.topologies import find_topology
@@ -65,17 +65,17 @@ def on_host(matrix, format):
     return Quantized(quantize_on_host(matrix, format), format, matrix.shape[-1], np.dtype("float32"))
 
 
-@functools.partial(jax.jit, static_argnames="use")
-def with_gradient(weight, x, dy, use):
-    y, vjp = jax.vjp(lambda x: weight.matmul(x, use), x)
+@functools.partial(jax.jit, static_argnames="options")
+def with_gradient(weight, x, dy, options):
+    y, vjp = jax.vjp(lambda x: weight.matmul(x, options), x)
     return y, *vjp(dy)
 
 
-def check_product(format, tokens, out, inputs, use, place=on_host, dtype=jnp.float32):
+def check_product(format, tokens, out, inputs, options, place=on_host, dtype=jnp.float32):
     matrix, x, dy = normal(out, inputs), normal(*tokens, inputs, seed=1), normal(*tokens, out, seed=2)
-    x, dy, plain = x.astype(dtype), dy.astype(use.dtype), rounded(matrix, format)
-    y, dx = with_gradient(place(matrix, format), x, dy, use)
-    assert (y.dtype, dx.dtype) == (use.dtype, dtype)
+    x, dy, plain = x.astype(dtype), dy.astype(options.dtype), rounded(matrix, format)
+    y, dx = with_gradient(place(matrix, format), x, dy, options)
+    assert (y.dtype, dx.dtype) == (options.dtype, dtype)
     seen = rounded(x.reshape(-1, inputs), format).reshape(x.shape) if format.int8_activations else x.astype(np.float64)
     for actual, expected in ((y, seen @ plain.T), (dx, dy.astype(np.float64) @ plain)):
         tolerance = (1e-5 if dtype == jnp.float32 else 1e-2) * np.abs(expected).max()
@@ -135,11 +135,13 @@ def test_mistakes_name_their_key(options, key):
 def test_the_form_in_which_a_cpu_serves(format, monkeypatch):
     monkeypatch.setattr(quant_leading, "_TILE", 1)  # so that there are several tiles, and the last overlaps
     matrix = normal(29, 150)
-    weight, plain = QuantizedLeftOperand.of(on_host(matrix, format)), rounded(matrix, format)
+    weight, plain = QuantizedLeftOperand.from_quantized(on_host(matrix, format)), rounded(matrix, format)
     assert weight.shape == matrix.shape
-    np.testing.assert_allclose(jax.jit(lambda each: each[np.array([[3, 1]])])(weight), plain[None, [3, 1]], rtol=1e-6)
+    np.testing.assert_allclose(
+        jax.jit(lambda weight: weight[np.array([[3, 1]])])(weight), plain[None, [3, 1]], rtol=1e-6
+    )
     for x in (normal(1, 1, 150, seed=1), normal(2, 1, 150, seed=2)):
-        y, expected = jax.jit(lambda each, x: each.matmul(x, MatmulOptions(jnp.float32)))(weight, x), x @ plain.T
+        y, expected = jax.jit(lambda weight, x: weight.matmul(x, MatmulOptions(jnp.float32)))(weight, x), x @ plain.T
         np.testing.assert_allclose(y, expected, atol=1e-5 * np.abs(expected).max())
 
 
@@ -148,18 +150,20 @@ def test_the_form_in_which_a_cpu_serves(format, monkeypatch):
 )
 def test_one_row_of_more_blocks_than_one_sum_holds(kind, blocks):
     format, matrix, x = Format(kind), normal(5, 64 * blocks), normal(1, 64 * blocks, seed=1)
-    weight, expected = QuantizedLeftOperand.of(on_host(matrix, format)), x @ rounded(matrix, format).T
-    y = jax.jit(lambda each, x: each.matmul(x, MatmulOptions(jnp.float32)))(weight, x)
+    weight, expected = QuantizedLeftOperand.from_quantized(on_host(matrix, format)), x @ rounded(matrix, format).T
+    y = jax.jit(lambda weight, x: weight.matmul(x, MatmulOptions(jnp.float32)))(weight, x)
     np.testing.assert_allclose(y, expected, atol=1e-5 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize("rows", [1, 2])
 @pytest.mark.parametrize("kind", ["int8", "int6", "int4"])
 def test_a_cpu_serves_without_copying_the_codes(kind, rows):
-    weight = jax.eval_shape(lambda: QuantizedLeftOperand.of(quantize(jnp.zeros((4096, 4096)), Format(kind))))
+    weight = jax.eval_shape(
+        lambda: QuantizedLeftOperand.from_quantized(quantize(jnp.zeros((4096, 4096)), Format(kind)))
+    )
 
     def chain(weights, x):
-        return functools.reduce(lambda x, each: each.matmul(x, MatmulOptions(jnp.float32)), weights, x)
+        return functools.reduce(lambda x, weight: weight.matmul(x, MatmulOptions(jnp.float32)), weights, x)
 
     memory = jax.jit(chain).lower([weight] * 4, normal(rows, 4096)).compile().memory_analysis()
     assert memory.temp_size_in_bytes < memory.argument_size_in_bytes / 2
@@ -202,7 +206,7 @@ def test_a_scan_saves_no_expanded_weight(wrap):
         loss, weights=weights, multiply=lambda weight, x: weight.matmul(x, MatmulOptions(x.dtype))
     )
     saved = jax.tree.leaves(jax.eval_shape(lambda x: jax.vjp(packed, x)[1], x))
-    assert max(each.size * each.dtype.itemsize for each in saved) <= weights.parts["codes"].nbytes
+    assert max(array.size * array.dtype.itemsize for array in saved) <= weights.parts["codes"].nbytes
     plain = np.stack([rounded(matrix, format) for matrix in stack])
     expected = jax.jit(jax.grad(lambda x: loss(x, plain, lambda weight, x: x @ weight.T)))(x)
     np.testing.assert_allclose(jax.jit(jax.grad(packed))(x), expected, atol=1e-5)
@@ -212,8 +216,10 @@ def test_a_scan_saves_no_expanded_weight(wrap):
 def test_loading_does_not_depend_on_the_mesh(name, inputs, splits):
     format, array, reads = FORMATS[name], normal(2, 4, 6, inputs), []
     layout = make_layout({"fsdp": 2, "expert": 2, "tensor": 2}, jax.devices())
-    like = quantized_like(array.shape, ("layers", "experts", "mlp", "embed"), layout, format, jnp.bfloat16)
-    weight = load_quantized(like, lambda index: reads.append(array[index]) or array[index])
+    abstract_weight = abstract_quantized(
+        array.shape, ("layers", "experts", "mlp", "embed"), layout, format, jnp.bfloat16
+    )
+    weight = load_quantized(abstract_weight, lambda index: reads.append(array[index]) or array[index])
     assert (weight.shape, weight.dtype) == (array.shape, jnp.bfloat16)
     codes = weight.parts["codes"]
     assert math.prod(codes.sharding.shard_shape(codes.shape)) * 4 * splits == codes.size
@@ -232,7 +238,7 @@ def test_product_on_a_mesh(tokens, axes, inputs):
     layout = make_layout({"fsdp": 2, "tensor": 2}, jax.devices()[:4])
 
     def place(matrix, format):
-        return load_quantized(quantized_like(matrix.shape, axes, layout, format, jnp.float32), matrix.__getitem__)
+        return load_quantized(abstract_quantized(matrix.shape, axes, layout, format, jnp.float32), matrix.__getitem__)
 
     check_product(FORMATS["nested"], tokens, 12, inputs, MatmulOptions(jnp.float32, "cpu", layout, axes), place)
 
@@ -259,7 +265,7 @@ TARGETS = {  # slice, format, tokens, out, in, dtype
 
 
 def compile_for_tpu(layout, format, x_shape, out, dtype, axes):
-    weight = quantized_like((out, x_shape[-1]), axes, layout, format, dtype)
+    weight = abstract_quantized((out, x_shape[-1]), axes, layout, format, dtype)
     x, dy = (
         jax.ShapeDtypeStruct(shape, dtype, sharding=layout.sharding(shape, ("batch",)))
         for shape in (x_shape, (*x_shape[:-1], out))
