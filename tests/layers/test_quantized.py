@@ -137,11 +137,16 @@ def test_the_form_in_which_a_cpu_serves(format, monkeypatch):
     matrix = normal(29, 150)
     weight, plain = QuantizedLeftOperand.from_quantized(on_host(matrix, format)), rounded(matrix, format)
     assert weight.shape == matrix.shape
-    np.testing.assert_allclose(
-        jax.jit(lambda weight: weight[np.array([[3, 1]])])(weight), plain[None, [3, 1]], rtol=1e-6
-    )
-    for x in (normal(1, 1, 150, seed=1), normal(2, 1, 150, seed=2)):
-        y, expected = jax.jit(lambda weight, x: weight.matmul(x, MatmulOptions(jnp.float32)))(weight, x), x @ plain.T
+    inputs = [normal(1, 1, 150, seed=1), normal(2, 1, 150, seed=2)]
+
+    @jax.jit  # as one program, which compiles sooner than three
+    def rows_and_products(weight, inputs):
+        return weight[np.array([[3, 1]])], [weight.matmul(x, MatmulOptions(jnp.float32)) for x in inputs]
+
+    rows, products = rows_and_products(weight, inputs)
+    np.testing.assert_allclose(rows, plain[None, [3, 1]], rtol=1e-6)
+    for x, y in zip(inputs, products, strict=True):
+        expected = x @ plain.T
         np.testing.assert_allclose(y, expected, atol=1e-5 * np.abs(expected).max())
 
 
@@ -201,15 +206,16 @@ def test_a_scan_saves_no_expanded_weight(wrap):
     def loss(x, weights, multiply):
         return jax.lax.scan(wrap(lambda x, weight: (jnp.tanh(multiply(weight, x)), None)), x, weights)[0].sum()
 
-    weights = quantize(stack, format)
+    weights = jax.tree.map(lambda *parts: np.stack(parts), *(on_host(matrix, format) for matrix in stack))
     packed = functools.partial(
         loss, weights=weights, multiply=lambda weight, x: weight.matmul(x, MatmulOptions(x.dtype))
     )
     saved = jax.tree.leaves(jax.eval_shape(lambda x: jax.vjp(packed, x)[1], x))
     assert max(array.size * array.dtype.itemsize for array in saved) <= weights.parts["codes"].nbytes
     plain = np.stack([rounded(matrix, format) for matrix in stack])
-    expected = jax.jit(jax.grad(lambda x: loss(x, plain, lambda weight, x: x @ weight.T)))(x)
-    np.testing.assert_allclose(jax.jit(jax.grad(packed))(x), expected, atol=1e-5)
+    unpacked = functools.partial(loss, weights=plain, multiply=lambda weight, x: x @ weight.T)
+    found, expected = jax.jit(lambda x: (jax.grad(packed)(x), jax.grad(unpacked)(x)))(x)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(("name", "inputs", "splits"), [("int6", 250, 2), ("nested", 250, 2), ("int8", 192, 1)])
