@@ -1,17 +1,20 @@
 """Judges a column that a row's form does not use: whether it is bookkeeping, a copy, or content that would be lost."""
 
 import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+from .conversations.texts import PROSE_WORDS, count_words, texts_in
+from .readers.column_names import with_aliases
+
+_PROMPT_COLUMNS = with_aliases("text", "prompt", "instruction", "input", "system", "history", "tools", "messages")
 
 # These patterns are for a column's name in lower case, or for its last word. Such content may be a single word.
 _PROMPT_NAMES = re.compile(
-    r"(.*[\W_])?(text|prompt|instruction|question|input|context|system|system_message|history|tools|functions"
-    r"|messages|conversations?|choices|options|passages?|documents?|query|schema|numbers|nums)"
+    rf"(.*[\W_])?({'|'.join(_PROMPT_COLUMNS)}|choices|options|passages?|documents?|query|schema|numbers|nums)"
     r"|[a-h]|(option|choice)[\W_]?\w"
 )
 _ANSWER_NAMES = re.compile(
-    r"(.*[\W_])?(completion|output|response|answers?|reply|replies|children|solution|summary|target"
+    rf"(.*[\W_])?({'|'.join(with_aliases('completion'))}|answers|reply|replies|children|solution|summary|target"
     r"|explanation|hint|rationale|reasoning|thinking)|chosen|rejected"
 )
 _MEDIA_NAMES = re.compile(r"(image|img|audio|video)s?(_(url|path|file|bytes)s?)?|pixel_values")
@@ -21,9 +24,9 @@ _LABEL_NAMES = re.compile(
     r"(.*[\W_])?(id|name|path|file|filename|url|source|origin|dataset|subset|split|domain|type|labels?|model|version"
     r"|author|annotator|reviewer|by|country|state|date|time|timestamp|at|score|rating|level|difficulty|status)"
 )
-_TITLE_WORDS, _LABEL_WORDS, _PROSE_WORDS = 40, 8, 3  # from which on a column of that kind holds content
-_SPACELESS = "\u0e00-\u0e7f\u3040-\u9fff"  # Thai, Japanese and Chinese, where three characters count as a word
-_WORD = re.compile(rf"[{_SPACELESS}]{{1,3}}|[^\s{_SPACELESS}]+")
+# A column that is named like a title or a label holds content once it has this many words.
+_TITLE_WORDS = 40
+_LABEL_WORDS = 8
 _TIDIED_SHARE = 0.8  # of a prompt's words. UltraChat's `prompt` is its first message, before that was tidied
 
 
@@ -51,10 +54,10 @@ def carries_content(column: str, value: Any) -> bool:
     if belongs_in_prompt(column) or _ANSWER_NAMES.fullmatch(column):
         return column.isalpha() or any(map(str.strip, texts))  # num_answers=3 is a count
     is_label = _LABEL_NAMES.fullmatch(column)
-    least = _TITLE_WORDS if _TITLE_NAMES.fullmatch(column) else _LABEL_WORDS if is_label else _PROSE_WORDS
+    least = _TITLE_WORDS if _TITLE_NAMES.fullmatch(column) else _LABEL_WORDS if is_label else PROSE_WORDS
     for text in texts:
-        words = len(_WORD.findall(text, 0, 100 * least))
-        if words >= least or (column == "source" and words >= _PROSE_WORDS and text.rstrip()[-1] in ".?!。"):
+        words = count_words(text, least)
+        if words >= least or (column == "source" and words >= PROSE_WORDS and text.rstrip()[-1] in ".?!。"):
             return True
     return False
 
@@ -72,21 +75,6 @@ def is_copy(column: str, value: Any, used: Used) -> bool:
     in_prompt = belongs_in_prompt(column) and not is_turns
     places = "|".join(context if in_prompt else answers if _ANSWER_NAMES.fullmatch(column) else context + answers)
     return all(text in places for text in own)
-
-
-def texts_in(value: Any) -> Iterator[str]:
-    """Yields the texts in a value, without the roles of any messages."""
-    if isinstance(value, dict):
-        value = [item for name, item in value.items() if name not in ("role", "from")]
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from texts_in(item)
-    elif isinstance(value, str):
-        yield value
-
-
-def is_prose(text: str) -> bool:
-    return len(_WORD.findall(text, 0, 100 * _PROSE_WORDS)) >= _PROSE_WORDS
 
 
 def _words(text: str) -> str:

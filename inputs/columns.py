@@ -9,26 +9,13 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..errors import UserError, suggest
-from .bookkeeping import Used, belongs_in_prompt, carries_content, is_copy, is_media, texts_in
+from .bookkeeping import Used, belongs_in_prompt, carries_content, is_copy, is_media
+from .conversations.texts import texts_in
+from .readers.column_names import COLUMNS, with_aliases
 from .readers.records import Repeated
 from .token_rows import ID_COLUMNS
 
-# Each column, and the other names that are read as it when it is absent.
-COLUMNS = {
-    "text": (),
-    "messages": ("conversations", "conversation"),
-    "prompt": (),
-    "completion": ("output", "response", "answer"),
-    "instruction": ("question",),
-    "input": ("context",),
-    "chosen": ("preferred_output",),
-    "rejected": ("non_preferred_output",),
-    "system": ("system_prompt", "system_message"),
-    "history": (),
-    "tools": ("functions",),
-    "chat_template_kwargs": (),
-}
-CANONICAL = {alias: name for name, aliases in COLUMNS.items() for alias in (name, *aliases)}
+CANONICAL = {alias: name for name in COLUMNS for alias in with_aliases(name)}  # from any name to the standard one
 _LEADING = {"text", "messages", "prompt", "instruction"}  # each can hold what the model is asked
 _ANSWERS = {"completion", "chosen", "rejected"}
 _NAMED_COLUMNS = 40  # in one error

@@ -1,6 +1,5 @@
 """From a data source to tokenized examples. Conversations go through the codec, and plain text is read as it is."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -17,7 +16,7 @@ from .conversations.messages import is_trained
 from .conversations.turns import Turn
 from .cutting import Counts, Place, Tokenized, fit, join
 from .examples import Example, Origin, TokenSequence
-from .readers.records import Cursor, Piece, Record, size_of
+from .readers.records import Cursor, Piece, Record, errors_at, size_of
 from .rows import Row, Turns, parse_prompt, parse_row
 from .sources import DataSource
 from .token_rows import ID_COLUMNS, parse_ids, parse_prompt_ids
@@ -201,7 +200,7 @@ def _with_own_ids(record: Record, tokenizer: Tokenizer, tokenize: Callable[..., 
 
 def _encode_prompt(tokenizer: Tokenizer, options: EncodeOptions, record: Record) -> Example:
     columns = {} if record.plain else options.columns
-    with _naming(record):
+    with errors_at(record.where):
         if (ids := parse_prompt_ids(record.values, columns)) is not None:
             prompt: Turns = tokenizer.decode(ids)
         else:
@@ -222,21 +221,13 @@ def _encode_prompt(tokenizer: Tokenizer, options: EncodeOptions, record: Record)
     return (TokenSequence(np.array([*ids, 0], np.int32), trained, origin=Origin(record.where, record.values, prompt)),)
 
 
-@contextlib.contextmanager
-def _naming(record: Record) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{record.where}: {error}") from error
-
-
 def _read(record: Record, tokenizer: Tokenizer, options: EncodeOptions) -> _Read:
     if record.piece not in (None, Piece()) and not options.paired:
         return _Read(record)
     templated = options.chat_template and tokenizer.chat_template is not None
     train_all = options.joined or (options.train_on == "all" and not options.paired)
     columns = {} if record.plain else options.columns
-    with _naming(record):
+    with errors_at(record.where):
         if example := parse_ids(record.values, options.paired, train_all and not options.joined, columns):
             return _Read(example)
         row = parse_row(record.values, options.paired, templated, columns, options.ignored)

@@ -5,7 +5,8 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from .readers.records import CONTENT_COLUMNS, is_blank
+from .readers.column_names import CONTENT_COLUMNS
+from .readers.records import is_blank
 
 
 def is_held_out(content: bytes, share: float) -> bool:

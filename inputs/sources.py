@@ -30,14 +30,18 @@ _MOST_SPOOLED_ONCE, _MOST_SPOOLED_IN_TURN = 8 * 2**30, 2**30
 _MOST_LOADED_ROWS = 1_000_000  # however short they are, unless data.stream_bytes is raised
 _MARKED_SHARDS = 16
 _MOST_COUNTED_SHARDS = 256  # each must be opened for its metadata
-_FIELDS = {
-    "source": "a path, URL, hub id or tfds:NAME",
-    "weight": "a number above 0",
-    "limit": "a whole number of rows, or 0 for all",
-    "split": "the name of a split",
-    "columns": "a dict from our column names to the source's",
-    "filter": "a function from a row to True or False, which only a recipe can give",
-    "map": "a function from a row to a row, which only a recipe can give",
+# The fields of an entry of data.mixture: what each must be, and the test for that.
+_FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "source": ("a path, URL, hub id or tfds:NAME", lambda value: isinstance(value, str | InMemory)),
+    "weight": ("a number above 0", lambda value: isinstance(value, int | float) and 0 < value < math.inf),
+    "limit": ("a whole number of rows, or 0 for all", lambda value: isinstance(value, int) and value >= 0),
+    "split": ("the name of a split", lambda value: isinstance(value, str)),
+    "columns": (
+        "a dict from the standard column names to the source's",
+        lambda value: isinstance(value, Mapping) and all(isinstance(name, str) for name in value.values()),
+    ),
+    "filter": ("a function from a row to True or False, which only a recipe can give", callable),
+    "map": ("a function from a row to a row, which only a recipe can give", callable),
 }
 
 
@@ -237,20 +241,9 @@ def _member(defaults: DataSource, key: str, entry: Any) -> DataSource:
         if name not in _FIELDS:
             hint = suggest(name, _FIELDS) or f" The fields are {', '.join(_FIELDS)}."
             raise UserError(f"{key} has the unknown field {name!r}.{hint}")
-        if not _is_valid(name, value):
-            raise UserError(f"{key}: {name} is {value!r}; it must be {_FIELDS[name]}.")
+        expected, is_valid = _FIELDS[name]
+        if not is_valid(value):
+            raise UserError(f"{key}: {name} is {value!r}; it must be {expected}.")
     fields["columns"] = dict(fields.get("columns", defaults.columns))
     check_columns(fields["columns"], f"{key}'s columns")
     return dataclasses.replace(defaults, key=key, **fields)
-
-
-def _is_valid(name: str, value: Any) -> bool:
-    if name == "weight":
-        return isinstance(value, int | float) and 0 < value < math.inf
-    if name == "limit":
-        return isinstance(value, int) and value >= 0
-    if name == "columns":
-        return isinstance(value, Mapping) and all(isinstance(each, str) for each in value.values())
-    return (
-        callable(value) if name in ("filter", "map") else isinstance(value, str | InMemory if name == "source" else str)
-    )

@@ -21,7 +21,7 @@ from ..configs.base import DataConfig, VideoConfig
 from ..errors import UserError
 from ..inputs.conversations.control_tokens import check_unicode
 from ..inputs.examples import Example, TokenSequence
-from ..inputs.readers.records import Record, is_blank
+from ..inputs.readers.records import Record, errors_at, is_blank
 from ..inputs.sources import Shuffle, find_sources
 from ..inputs.tokenizer.tokenizer import Tokenizer
 from .files import read_video
@@ -106,14 +106,12 @@ def encode_row(
     trains: bool = True,
 ) -> Example:
     most, parts = video.frames, list[Part]()
-    try:
+    with errors_at(record.where):
         for kind, value in _parts(record, columns):
             if kind == "codes":
                 value = vocabulary.check(value)[:most]
             parts.append(vocabulary.read(value, most) if kind == "video" else value)
         tokens = np.array(vocabulary.sequence(parts), np.int32)
-    except UserError as error:
-        raise UserError(f"{record.where}: {error}") from error
     if trains and len(parts) == 2 and is_blank(record.values.get("content")):
         # By the content, so that neither the row's place nor the machine decides.
         digest = hashlib.sha256(f"{seed} ".encode() + tokens.tobytes()).digest()
@@ -153,21 +151,17 @@ def texts_beside_clips(record: Record, columns: Mapping[str, str]) -> list[str] 
     names = {name.strip().lower() for name, value in record.values.items() if not is_blank(value)}
     if not names & {"video", "codes"} and not isinstance(record.values.get("content"), list):
         return None
-    try:
+    with errors_at(record.where):
         return [value for kind, value in _parts(record, columns) if kind == "text"]
-    except UserError as error:
-        raise UserError(f"{record.where}: {error}") from error
 
 
 def _clips(record: Record, video: VideoConfig, columns: Mapping[str, str]) -> Iterator[np.ndarray]:
-    try:
+    with errors_at(record.where):
         for kind, value in _parts(record, columns):
             if kind == "codes":
                 raise UserError("the row has codes. Set video.codes and video.frame_codes to their tokenizer's sizes.")
             if kind == "video":
                 yield read_video(value, video.size, video.fps, video.frames)
-    except UserError as error:
-        raise UserError(f"{record.where}: {error}") from error
 
 
 def _parts(record: Record, columns: Mapping[str, str]) -> list[tuple[str, Any]]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from ..errors import UserError
 
@@ -55,7 +56,7 @@ def write_video(file: Path, frames: np.ndarray, fps: float) -> None:
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt, stream.thread_count = "pal8" if is_gif else "yuv420p", 1  # threads would change the pixels
         for number, pixels in enumerate(frames):
-            frame = av.VideoFrame.from_ndarray(*((_indexed(pixels), "pal8") if is_gif else (pixels, "rgb24")))
+            frame = av.VideoFrame.from_ndarray(*((_with_palette(pixels), "pal8") if is_gif else (pixels, "rgb24")))
             frame.pts, frame.time_base = number, 1 / rate
             video.mux(stream.encode(frame))
         video.mux(stream.encode())
@@ -86,17 +87,10 @@ def _square(frame: Any, size: int, pixel_aspect: float) -> np.ndarray:
     return np.rot90(pixels[top : top + size, left : left + size], round(frame.rotation / 90))
 
 
-def _indexed(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A GIF's frame has 256 colours. Median cut: the group of colours that spans the most is halved each time."""
-    colours, inverse = np.unique(pixels.reshape(-1, 3), axis=0, return_inverse=True)
-    groups, spans = [np.arange(len(colours))], [np.ptp(colours, 0)]
-    while len(groups) < min(len(colours), 256):
-        widest, channel = divmod(int(np.argmax(spans)), 3)
-        group, _ = groups.pop(widest), spans.pop(widest)
-        halves = np.array_split(group[np.argsort(colours[group, channel], kind="stable")], 2)
-        groups += halves
-        spans += [np.ptp(colours[half], 0) for half in halves]
-    palette, index = np.full((256, 4), 255, np.uint8), np.zeros(len(colours), np.uint8)  # alpha, red, green, blue
-    for number, group in enumerate(groups):
-        palette[number, 1:], index[group] = colours[group].mean(0).round(), number
-    return index[inverse].reshape(pixels.shape[:2]), palette
+def _with_palette(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns a frame in a GIF's 256 colours: uint8 indices [height, width], and the palette [256, ARGB]."""
+    image = Image.fromarray(pixels).quantize(256, Image.Quantize.MEDIANCUT)
+    colours = np.reshape(image.getpalette() or [], (-1, 3))
+    palette = np.full((256, 4), 255, np.uint8)
+    palette[: len(colours), 1:] = colours
+    return np.asarray(image), palette

@@ -11,10 +11,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ...errors import UserError
-from ..bookkeeping import is_prose, texts_in
 from ..tokenizer.chat_template import ChatTemplate, Message, Refused, common_length
 from .dialect import Dialect, Endings
 from .messages import is_trained
+from .texts import is_prose, texts_in
 
 _MARK, _NO_REASONING = "MeshlmMarkQzx", "MeshlmEmptyQzx"
 _THINK_TAGS = re.compile(r"</?think>")
@@ -248,7 +248,9 @@ class _Search:
         functions = [call["function"] for call in message.get("tool_calls", ())]
         parts = {
             "reasoning": [message.get("reasoning_content", "")],
-            "tool calls": [text for each in functions for text in (each["name"], *_texts(each["arguments"]))],
+            "tool calls": [
+                text for each in functions for text in (each["name"], *texts_in(each["arguments"], with_keys=True))
+            ],
             "text": [message["content"]],
         }
         parts |= {name: list(texts_in(message[name])) for name in _CONTENT_FIELDS if name in message}
@@ -266,16 +268,6 @@ class _Search:
             return False
         self._at = at
         return True
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, dict):
-        value = [*value, *value.values()]
-    if isinstance(value, list):
-        for item in value:
-            yield from _texts(item)
-    elif isinstance(value, str):
-        yield value
 
 
 def _tool_name(tool: Any) -> str:

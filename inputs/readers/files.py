@@ -6,6 +6,7 @@ import hashlib
 import io
 import json
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -182,5 +183,5 @@ class File:
             return self.place
         copy = storage.scratch() / "shard"
         with open_bytes(self.place, unpack=False) as stream, copy.open("wb") as output:
-            output.writelines(iter(lambda: stream.read(2**22), b""))
+            shutil.copyfileobj(stream, output, 2**22)
         return str(copy)

@@ -1,5 +1,6 @@
 """What every reader yields, and what it is told."""
 
+import contextlib
 import dataclasses
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,13 +16,6 @@ MAX_EMPTY = 1_100_000  # empty rows, or white-space characters, in a row; a spre
 MAX_EXPANSION = 2000  # times its stored size that a compressed file may unpack to; gzip cannot pass 1,032
 _FREE_EXPANSION = 2**27  # bytes that any file may unpack to
 _CONTAINERS = (dict, list, tuple)
-# The columns by which a table's header is found and copies of a row are recognised. Which rows a run holds out
-# depends on this set, so a change to it keeps such runs from resuming.
-CONTENT_COLUMNS = frozenset({
-    "text", "content", "messages", "conversations", "conversation", "prompt", "instruction", "question", "input",
-    "context", "completion", "output", "response", "answer", "chosen", "rejected", "preferred_output",
-    "non_preferred_output", "caption", "video", "input_ids", "prompt_ids", "chosen_ids", "rejected_ids",
-})  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,6 +110,15 @@ def make_record(where: str, row: Any, after: Cursor = None) -> Record:
             f'{where}: expected an object such as {{"text": …}}, found {json.dumps(row, default=str)[:60]}.'
         )
     return Record(where, row or {}, after)
+
+
+@contextlib.contextmanager
+def errors_at(where: str) -> Iterator[None]:
+    """Puts `where`, a row's file and line, before the message of any `UserError` that is raised inside."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from error
 
 
 def is_blank(value: Any) -> bool:

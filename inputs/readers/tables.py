@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...errors import UserError
+from .column_names import CONTENT_COLUMNS
 from .records import (
-    CONTENT_COLUMNS,
     MAX_EMPTY,
     Cursor,
     ReadOptions,

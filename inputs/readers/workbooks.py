@@ -16,7 +16,8 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 from ...errors import UserError
-from .records import CONTENT_COLUMNS, Cursor, ReadOptions, Record, is_blank, written_number
+from .column_names import CONTENT_COLUMNS
+from .records import Cursor, ReadOptions, Record, is_blank, written_number
 from .splits import splits_named_in
 from .tables import HEADER_ROWS, find_header, note_left_out, read_header, row_values
 

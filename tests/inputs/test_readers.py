@@ -18,6 +18,7 @@ import zstandard
 from tiny import read_records, script
 
 from meshlm.errors import UserError
+from meshlm.inputs.readers.column_names import CONTENT_COLUMNS
 from meshlm.inputs.readers.libraries import InMemory
 from meshlm.inputs.readers.records import MAX_NESTING, ReadOptions, Repeated, check_nesting, size_of
 from meshlm.inputs.sources import DataSource
@@ -400,3 +401,12 @@ def test_data_that_looks_like_a_header_is_not_taken_for_one(tmp_path):
     assert [each.values for each in read_records(str(file))] == [{"src": "One\n\nQuestion\n", "tgt": "Eins"}]
     file.write_text("english,german\n" + "dog,Hund\n" * 5 + "input,Output\n")
     assert [each.values["english"] for each in read_records(str(file))] == ["dog"] * 5 + ["input"]
+
+
+def test_the_columns_that_decide_which_rows_are_held_out_never_change():
+    """A run that holds out a share of its rows could not resume with another set."""
+    assert sorted(CONTENT_COLUMNS) == [
+        "answer", "caption", "chosen", "chosen_ids", "completion", "content", "context", "conversation",
+        "conversations", "input", "input_ids", "instruction", "messages", "non_preferred_output", "output",
+        "preferred_output", "prompt", "prompt_ids", "question", "rejected", "rejected_ids", "response", "text", "video",
+    ]  # fmt: skip
