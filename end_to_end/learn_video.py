@@ -32,15 +32,17 @@ SEEDS = 3  # clips a caption
 
 
 def read_clips(data: str) -> np.ndarray:
+    """Returns the clips that a data file names, as uint8 [clips, frames, size, size, 3]."""
     rows = map(json.loads, Path(data).read_text().splitlines())
     return np.stack([read_video(Path(data).parent / row["video"], shapes.SIZE, shapes.FPS) for row in rows])
 
 
 def copy_loss(fitted: np.ndarray, held_out: np.ndarray, codes: int) -> float:
-    """Nats a vision token, for clips of [clips, frames, codes of a frame].
+    """Returns the loss, in nats a vision token, of a baseline that copies the last frame.
 
-    A code repeats the one in its place a frame earlier with a fitted probability, and else comes from a unigram; both
-    are fitted by EM. The first frame has its own unigram. The ends of frames count as tokens, and cost nothing.
+    The clips are codes of the shape [clips, frames, frame_codes]. A code repeats the one in its place a frame earlier
+    with some probability, and otherwise comes from a unigram distribution. Both are fitted on `fitted` by EM. The first
+    frame has a unigram of its own. The ends of frames count as tokens, and cost nothing.
     """
 
     def unigram(seen: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
@@ -59,7 +61,7 @@ def copy_loss(fitted: np.ndarray, held_out: np.ndarray, codes: int) -> float:
 
 
 def recognise(clip: np.ndarray) -> tuple[str, str, str]:
-    """The colour, shape and direction in the pixels. A direction counts only if every step goes that way."""
+    """Returns the colour, shape and direction in a clip. A direction counts only if every step goes that way."""
     lit = clip.max(-1) > 100
     if not lit.any((1, 2)).all():
         return "", "", ""
@@ -67,10 +69,11 @@ def recognise(clip: np.ndarray) -> tuple[str, str, str]:
     shape = min(shapes.SHAPES, key=lambda name: abs(lit.sum((1, 2)).mean() - shapes.SHAPES[name].sum()))
     steps = np.diff([np.argwhere(frame).mean(0) for frame in lit], axis=0)
     cosines = {name: steps @ way / (np.hypot(*steps.T) + 1e-9) for name, way in shapes.DIRECTIONS.items()}
-    return colour, shape, next((name for name, each in cosines.items() if (each > 0.8).all()), "")
+    return colour, shape, next((name for name, cosine in cosines.items() if (cosine > 0.8).all()), "")
 
 
 def contact_sheet(clips: list[np.ndarray], file: Path) -> None:
+    """Writes an image with the frames of one clip for each caption."""
     side, across = 2 * shapes.SIZE + 2, 4
     width, height = side * shapes.FRAMES + 12, side + 16
     sheet = Image.new("RGB", (across * width, len(clips) // across * height), "white")
@@ -83,38 +86,45 @@ def contact_sheet(clips: list[np.ndarray], file: Path) -> None:
 
 
 def learn(config: Config) -> bool:
+    """Trains the model, prints the measurements, and returns whether they are good enough."""
     train(prepare(config))
     folder = Path(config.run_dir)
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     loss = [line["eval_vision_loss"] for line in lines if "eval_vision_loss" in line][-1]
     model = VideoModel(EngineConfig.of(load_config(overrides={"model.source": config.run_dir})))
-    frames = model.vocabulary.tokenizer.frames
-    assert frames is not None
+    frame_tokenizer = model.vocabulary.frame_tokenizer
+    assert frame_tokenizer is not None
     clips = [read_clips(data) for data in (config.data.train, config.data.eval)]
-    fitted, held_out = (np.stack([frames.encode(clip) for clip in each]) for each in clips)
-    copying = copy_loss(fitted, held_out, len(frames.codebook))
-    print(f"\nThe frame tokenizer's PSNR on held-out clips: {frames.psnr(np.concatenate(clips[1])):.1f} dB")
+    fitted, held_out = (np.stack([frame_tokenizer.encode(clip) for clip in part]) for part in clips)
+    copying = copy_loss(fitted, held_out, len(frame_tokenizer.codebook))
+    psnr = frame_tokenizer.psnr(np.concatenate(clips[1]))
+    print(f"\nThe frame tokenizer's PSNR on held-out clips: {psnr:.1f} dB")
     print(f"Held-out vision loss: {loss:.3f}; copying the last frame: {copying:.3f}")
 
     print(f"Of {SEEDS * len(KINDS)} clips, the shares with the caption's colour, shape, direction, and all three:")
     for guidance in (0.0, 1.0, 2.0):  # 0 ignores the caption, and so shows what chance gives
-        made = [
-            frames.decode(model.generate(shapes.caption(*kind), shapes.FRAMES, Sampling(seed=seed), guidance))
+        generated = [
+            frame_tokenizer.decode(model.generate(shapes.caption(*kind), shapes.FRAMES, Sampling(seed=seed), guidance))
             for seed, kind in enumerate(SEEDS * KINDS)
         ]
-        right = np.array([recognise(clip) for clip in made]) == np.array(SEEDS * KINDS)
-        print(f"  guidance {guidance:g}:", *(f"{share:4.0%}" for share in (*right.mean(0), right.all(1).mean())))
-    contact_sheet(made[: len(KINDS)], folder / "samples.png")
+        right = np.array([recognise(clip) for clip in generated]) == np.array(SEEDS * KINDS)
+        shares = [*right.mean(0), right.all(1).mean()]
+        print(f"  guidance {guidance:g}:", " ".join(f"{share:4.0%}" for share in shares))
+    contact_sheet(generated[: len(KINDS)], folder / "samples.png")
     print(f"Look at {folder / 'samples.png'}.")
     return bool(loss < copying and right.mean(0).min() >= 0.8)
 
 
 def measure_footage(files: list[str]) -> None:
-    """Fits on the first half of every file, and reports on the second."""
+    """Fits frame tokenizers on the first half of every file, and prints their PSNR on the second half."""
     for size, patch, codes in ((64, 8, 512), (64, 4, 512), (64, 4, 4096), (128, 8, 4096)):
-        halves = [np.array_split(read_video(Path(file), size, 8), 2) for file in files]
-        frames = FrameTokenizer.fit(np.concatenate([first for first, _ in halves]), codes, patch, 8, 0)
-        figures = (f"{Path(file).stem} {frames.psnr(half):.1f}" for file, (_, half) in zip(files, halves, strict=True))
+        halves = [np.array_split(read_video(Path(file), size=size, fps=8), 2) for file in files]
+        frame_tokenizer = FrameTokenizer.fit(
+            np.concatenate([first for first, _ in halves]), codes=codes, patch=patch, fps=8, seed=0
+        )
+        figures = (
+            f"{Path(file).stem} {frame_tokenizer.psnr(half):.1f}" for file, (_, half) in zip(files, halves, strict=True)
+        )
         print(f"size {size}, patch {patch}, {codes} codes: PSNR in dB:", ", ".join(figures))
 
 

@@ -1,4 +1,7 @@
-"""Judges a column that a row's form does not use: whether it is bookkeeping, a copy, or content that would be lost."""
+"""Judges a column that a row's form does not use: it is bookkeeping, a copy, or content that would be lost.
+
+Bookkeeping is what describes a row and is not meant for the model, such as its id, source or licence.
+"""
 
 import re
 from typing import Any, NamedTuple
@@ -8,7 +11,8 @@ from .readers.column_names import with_aliases
 
 _PROMPT_COLUMNS = with_aliases("text", "prompt", "instruction", "input", "system", "history", "tools", "messages")
 
-# These patterns are for a column's name in lower case, or for its last word. Such content may be a single word.
+# These patterns match a column's name in lower case, or its last word. A column that is named like a prompt or an
+# answer holds content even if that is a single word.
 _PROMPT_NAMES = re.compile(
     rf"(.*[\W_])?({'|'.join(_PROMPT_COLUMNS)}|choices|options|passages?|documents?|query|schema|numbers|nums)"
     r"|[a-h]|(option|choice)[\W_]?\w"
@@ -27,15 +31,15 @@ _LABEL_NAMES = re.compile(
 # A column that is named like a title or a label holds content once it has this many words.
 _TITLE_WORDS = 40
 _LABEL_WORDS = 8
-_TIDIED_SHARE = 0.8  # of a prompt's words. UltraChat's `prompt` is its first message, before that was tidied
+_TIDIED_SHARE = 0.8  # see `is_copy`
 
 
-class Used(NamedTuple):
-    """What reaches the model of a row. Each is a text, or lists and objects that hold texts."""
+class UsedText(NamedTuple):
+    """The parts of a row that reach the model. Each is a text, or lists and objects that hold texts."""
 
     context: Any
     answers: Any
-    is_conversation: bool = False  # the row had its own messages
+    is_conversation: bool = False  # whether the row was stored as messages
 
 
 def is_media(column: str) -> bool:
@@ -53,30 +57,42 @@ def carries_content(column: str, value: Any) -> bool:
     texts = list(texts_in(value))
     if belongs_in_prompt(column) or _ANSWER_NAMES.fullmatch(column):
         return column.isalpha() or any(map(str.strip, texts))  # num_answers=3 is a count
-    is_label = _LABEL_NAMES.fullmatch(column)
-    least = _TITLE_WORDS if _TITLE_NAMES.fullmatch(column) else _LABEL_WORDS if is_label else PROSE_WORDS
+    if _TITLE_NAMES.fullmatch(column):
+        min_words = _TITLE_WORDS
+    elif _LABEL_NAMES.fullmatch(column):
+        min_words = _LABEL_WORDS
+    else:
+        min_words = PROSE_WORDS
     for text in texts:
-        words = count_words(text, least)
-        if words >= least or (column == "source" and words >= PROSE_WORDS and text.rstrip()[-1] in ".?!。"):
+        words = count_words(text, min_words)
+        # A `source` may name a data set, or it may be the sentence to translate.
+        if words >= min_words or (column == "source" and words >= PROSE_WORDS and text.rstrip()[-1] in ".?!。"):
             return True
     return False
 
 
-def is_copy(column: str, value: Any, used: Used) -> bool:
+def is_copy(column: str, value: Any, used: UsedText) -> bool:
     """Returns whether a column only repeats what reaches the model in the place where its name says that it belongs."""
-    own = [words for text in texts_in(value) if (words := _words(text)).strip()] or [_words(str(value))]
-    context, answers = ([_words(text) for text in texts_in(side)] for side in (used.context, used.answers))
-    if column == "text" and all(text in own[0] for text in context + answers):  # as Alpaca's, a rendering of the row
+    texts = [text for text in map(_normalised, texts_in(value)) if text.strip()] or [_normalised(str(value))]
+    context = [_normalised(text) for text in texts_in(used.context)]
+    answers = [_normalised(text) for text in texts_in(used.answers)]
+    if column == "text" and all(text in texts[0] for text in context + answers):  # Alpaca's renders the whole row
         return True
     if column == "prompt" and used.is_conversation:
-        known, asked = set(" ".join(context).split()), " ".join(own).split()
-        return sum(word in known for word in asked) >= _TIDIED_SHARE * len(asked)
-    is_turns = column.endswith(("messages", "conversation", "conversations"))
-    in_prompt = belongs_in_prompt(column) and not is_turns
-    places = "|".join(context if in_prompt else answers if _ANSWER_NAMES.fullmatch(column) else context + answers)
-    return all(text in places for text in own)
+        # UltraChat's `prompt` is its first message before that was tidied, so most of its words are enough.
+        context_words = set(" ".join(context).split())
+        words = " ".join(texts).split()
+        return sum(word in context_words for word in words) >= _TIDIED_SHARE * len(words)
+
+    if belongs_in_prompt(column) and not column.endswith(("messages", "conversation", "conversations")):
+        originals = "|".join(context)
+    elif _ANSWER_NAMES.fullmatch(column):
+        originals = "|".join(answers)
+    else:
+        originals = "|".join(context + answers)
+    return all(text in originals for text in texts)
 
 
-def _words(text: str) -> str:
+def _normalised(text: str) -> str:
     """Returns the words in lower case, each with a space on both sides, so that one text can be found in another."""
     return " ".join(["", *re.findall(r"\w+", text.casefold()), ""])

@@ -1,4 +1,7 @@
-"""From tokenized rows to examples of at most `max_length` tokens: cut, split into windows, or joined."""
+"""Turns tokenized rows into examples of at most `max_length` tokens: it cuts, splits or joins them.
+
+Each example comes with its start in the source, from which a resumed stream can make it again.
+"""
 
 import collections
 import dataclasses
@@ -8,119 +11,140 @@ from typing import NamedTuple
 import numpy as np
 
 from .examples import Example, TokenSequence
-from .readers.records import Cursor, Piece
+from .readers.records import Cursor, TextPiece
 from .trees import cut_tree
 
 # Where an example begins: at which record, and after how many of its tokens, or of its parts if it is a tree.
-Place = tuple[Cursor, int]
-_LISTED_COLUMNS = 30
+ExampleStart = tuple[Cursor, int]
+_LISTED_COLUMNS = 30  # in one line of the log
 
 
-class Tokenized(NamedTuple):
+class TokenizedRow(NamedTuple):
+    """A row of the data as token ids, at its full length."""
+
     example: Example
-    cursor: Cursor = None
-    piece: Piece | None = None
+    cursor: Cursor = None  # from which the source gives this row first
+    piece: TextPiece | None = None  # if the row is a part of a text file
     left_out: tuple[str, ...] = ()  # the row's columns that are bookkeeping
-    dropped: str | None = None  # why the row gives no example
+    dropped: str | None = None  # the reason, if the row gives no example
 
 
 @dataclasses.dataclass
-class Counts:
-    rows: int = 0  # read, including those dropped
-    cut: int = 0  # kept, but shortened to max_length
-    dropped: dict[str, int] = dataclasses.field(default_factory=collections.Counter)  # reason -> count
-    left_out: dict[str, int] = dataclasses.field(default_factory=collections.Counter)  # column -> rows
+class RowCounts:
+    """What became of the rows that have been read, for the log."""
 
-    def add(self, row: Tokenized) -> None:
-        self.rows += row.piece is None or not row.piece.before
+    rows: int = 0  # including those that were dropped
+    cut: int = 0  # the rows that were kept, but shortened to max_length
+    dropped: dict[str, int] = dataclasses.field(default_factory=collections.Counter)  # rows by reason
+    left_out: dict[str, int] = dataclasses.field(default_factory=collections.Counter)  # rows by unused column
+
+    def add(self, row: TokenizedRow) -> None:
+        if row.piece is None or not row.piece.before:  # a text file counts once, at its first piece
+            self.rows += 1
         for column in row.left_out:
             self.left_out[column] += 1
         if row.dropped:
             self.dropped[row.dropped] += 1
 
-    def columns_left_out(self) -> str:
+    def describe_left_out(self) -> str:
         more = f" and {len(self.left_out) - _LISTED_COLUMNS:,} more" if len(self.left_out) > _LISTED_COLUMNS else ""
         return f"Columns left out: {', '.join(list(self.left_out)[:_LISTED_COLUMNS])}{more}"
 
-    def reasons(self) -> str:
+    def describe_dropped(self) -> str:
         return "; ".join(f"{count:,} because {reason}" for reason, count in self.dropped.items())
 
 
-class _Row:
-    """Collects tokens, and gives them out in rows of `length`, of which each repeats `overlap` of the one before."""
+def join_documents(
+    rows: Iterable[TokenizedRow], length: int, counts: RowCounts, skip: int = 0
+) -> Iterator[tuple[ExampleStart, Example]]:
+    """Joins documents into examples of exactly `length` tokens, as for pretraining. Only the last may be shorter.
 
-    def __init__(self, length: int, overlap: int = 0):
-        self._length, self._overlap, self._size = length, overlap, 0
-        self._parts: list[tuple[np.ndarray, np.ndarray]] = []
-        self._starts: list[int] = []
-        self._place: Place = (None, 0)
-
-    def add(self, row: Tokenized, at: int) -> Iterator[tuple[Place, TokenSequence]]:
-        (sequence,) = row.example
-        follows = row.piece is not None and row.piece.follows
-        while at < len(sequence.tokens):
-            if not self._size:
-                self._place = (row.cursor, at)
-            if not (self._size and follows):
-                self._starts.append(self._size)
-            stop = min(at + self._length - self._size, len(sequence.tokens))
-            self._parts.append((sequence.tokens[at:stop], sequence.trained[at:stop]))
-            self._size, at = self._size + stop - at, stop
-            if self._size == self._length:
-                yield from self.flush()
-                at -= self._overlap
-
-    def flush(self) -> Iterator[tuple[Place, TokenSequence]]:
-        parts, starts = self._parts, self._starts
-        self._parts, self._starts, self._size = [], [], 0
-        if parts:
-            tokens, trained = map(np.concatenate, zip(*parts, strict=True))
-            trained[starts] = False
-            if trained.any() or len(tokens) == self._length:
-                yield self._place, TokenSequence(tokens, trained, np.array(starts))
-
-
-def join(rows: Iterable[Tokenized], length: int, counts: Counts, skip: int = 0) -> Iterator[tuple[Place, Example]]:
-    """Rows of `length` tokens; only the last may be shorter. A document that is cut goes on in the next row."""
-    joined = _Row(length)
+    A document that does not fit goes on in the next example. The first row's first `skip` tokens are left out.
+    """
+    buffer = _WindowBuffer(length)
     for row in rows:
         counts.add(row)
         if not row.dropped:
-            yield from ((place, (sequence,)) for place, sequence in joined.add(row, skip))
+            yield from ((start, (window,)) for start, window in buffer.add(row, skip))
         skip = 0
-    yield from ((place, (sequence,)) for place, sequence in joined.flush())
+    yield from ((start, (window,)) for start, window in buffer.flush())
 
 
-def fit(
-    rows: Iterable[Tokenized], length: int, keep: str | None, bos: int | None, counts: Counts, skip: int = 0
-) -> Iterator[tuple[Place, Example]]:
-    """Cuts each sequence to `length`, and drops the rows that then train nothing. Without `keep`, none is cut.
+def cut_to_length(
+    rows: Iterable[TokenizedRow], length: int, keep: str | None, bos_id: int | None, counts: RowCounts, skip: int = 0
+) -> Iterator[tuple[ExampleStart, Example]]:
+    """Cuts each sequence to `length` tokens, and drops the rows that then train nothing.
 
-    A text file becomes windows that train each token once. Each opens with `bos`, or else the token before it.
+    `keep` is the end that stays, "start" or "end". If it is None, a row that is too long is dropped. A text file is
+    not cut, but split into windows that train each token once. A window opens with `bos_id`, or if that is None, with
+    the token before it. The first row's first `skip` tokens, or parts of a tree, are left out.
     """
-    text = _Row(length, overlap=1)
+    text_buffer = _WindowBuffer(length, overlap=1)
 
-    def windows(found: Iterable[tuple[Place, TokenSequence]]) -> Iterator[tuple[Place, Example]]:
-        for place, window in found:
-            if bos is not None:
-                window.tokens[0] = bos
-            yield place, (TokenSequence(window.tokens, window.trained),)
+    def as_examples(windows: Iterable[tuple[ExampleStart, TokenSequence]]) -> Iterator[tuple[ExampleStart, Example]]:
+        for start, window in windows:
+            if bos_id is not None:
+                window.tokens[0] = bos_id
+            yield start, (TokenSequence(tokens=window.tokens, trained=window.trained),)
 
     for row in rows:
         counts.add(row)
         if not (row.piece and row.piece.follows):
-            yield from windows(text.flush())
+            yield from as_examples(text_buffer.flush())
         if row.piece:
-            yield from windows(text.add(row, skip))
+            yield from as_examples(text_buffer.add(row, skip))
         elif not row.dropped:
-            examples = _fitted(row.example, length, keep, counts)
-            yield from (((row.cursor, part), example) for part, example in enumerate(examples[skip:], skip))
+            examples = _cut_example(row.example, length, keep, counts)
+            for part, example in enumerate(examples[skip:], skip):
+                yield (row.cursor, part), example
         skip = 0
-    yield from windows(text.flush())
+    yield from as_examples(text_buffer.flush())
 
 
-def _fitted(example: Example, length: int, keep: str | None, counts: Counts) -> list[Example]:
-    """Returns a row's examples, and counts it if it is cut or dropped. Only a large tree gives more than one."""
+class _WindowBuffer:
+    """Collects tokens, and gives them out in windows of `length`. Each repeats `overlap` tokens of the one before."""
+
+    def __init__(self, length: int, overlap: int = 0):
+        self._length = length
+        self._overlap = overlap
+        # These describe the window that is being filled.
+        self._size = 0
+        self._parts: list[tuple[np.ndarray, np.ndarray]] = []  # slices of `tokens` and `trained`
+        self._document_starts: list[int] = []
+        self._start: ExampleStart = (None, 0)
+
+    def add(self, row: TokenizedRow, offset: int) -> Iterator[tuple[ExampleStart, TokenSequence]]:
+        """Takes the row's tokens from `offset` on, and yields each window that they fill."""
+        (sequence,) = row.example
+        continues_document = row.piece is not None and row.piece.follows
+        while offset < len(sequence.tokens):
+            if not self._size:
+                self._start = (row.cursor, offset)
+            if not (self._size and continues_document):
+                self._document_starts.append(self._size)
+            stop = min(offset + self._length - self._size, len(sequence.tokens))
+            self._parts.append((sequence.tokens[offset:stop], sequence.trained[offset:stop]))
+            self._size += stop - offset
+            offset = stop
+            if self._size == self._length:
+                yield from self.flush()
+                offset -= self._overlap
+
+    def flush(self) -> Iterator[tuple[ExampleStart, TokenSequence]]:
+        """Empties the buffer, and yields its tokens as a window, unless that is short and trains nothing."""
+        parts, starts = self._parts, self._document_starts
+        self._parts = []
+        self._document_starts = []
+        self._size = 0
+        if parts:
+            tokens, trained = map(np.concatenate, zip(*parts, strict=True))
+            trained[starts] = False  # nothing predicts a document's first token
+            if trained.any() or len(tokens) == self._length:
+                yield self._start, TokenSequence(tokens=tokens, trained=trained, starts=np.array(starts))
+
+
+def _cut_example(example: Example, length: int, keep: str | None, counts: RowCounts) -> list[Example]:
+    """Returns a row's examples, and counts the row if it is cut or dropped. Only a large tree gives more than one."""
     if not any(sequence.trained.any() for sequence in example):
         counts.dropped["there is no assistant turn or text to train on"] += 1
         return []
@@ -129,12 +153,15 @@ def _fitted(example: Example, length: int, keep: str | None, counts: Counts) -> 
     if keep is None:
         counts.dropped[f"it is longer than data.max_length={length}"] += 1
         return []
+
+    examples: list[Example]
     if len(example) == 1 and example[0].positions is not None:
         parts, is_cut = cut_tree(example[0], length, keep)
-        examples: list[Example] = [(part,) for part in parts]
+        examples = [(part,) for part in parts]
     else:
-        examples, is_cut = [tuple(_cut(sequence, length, keep) for sequence in example)], True
-    if not any(sequence.trained.any() for each in examples for sequence in each):
+        examples = [tuple(_cut_sequence(sequence, length, keep) for sequence in example)]
+        is_cut = True
+    if not any(sequence.trained.any() for part in examples for sequence in part):
         untrained = "the prompt" if keep == "start" else "what follows the last answer"
         counts.dropped[f"{untrained} alone fills data.max_length={length}"] += 1
         return []
@@ -142,12 +169,15 @@ def _fitted(example: Example, length: int, keep: str | None, counts: Counts) -> 
     return examples
 
 
-def _cut(sequence: TokenSequence, length: int, keep: str) -> TokenSequence:
+def _cut_sequence(sequence: TokenSequence, length: int, keep: str) -> TokenSequence:
+    """Returns the first or the last `length` tokens of a sequence, or of a tree, its first or last part."""
     if len(sequence.tokens) <= length:
         return sequence
-    if sequence.positions is not None and (parts := cut_tree(sequence, length, keep)[0]):
-        return parts[0 if keep == "start" else -1]
+    if sequence.positions is not None:
+        parts, _ = cut_tree(sequence, length, keep)
+        if parts:
+            return parts[0] if keep == "start" else parts[-1]
     kept = slice(length) if keep == "start" else slice(-length, None)
-    tokens, trained = sequence.tokens[kept].copy(), sequence.trained[kept].copy()
+    trained = sequence.trained[kept].copy()
     trained[0] = False
-    return TokenSequence(tokens, trained, origin=sequence.origin)
+    return TokenSequence(tokens=sequence.tokens[kept].copy(), trained=trained, origin=sequence.origin)

@@ -1,8 +1,10 @@
-"""From a data source to tokenized examples. Conversations go through the codec, and plain text is read as it is."""
+"""Turns the rows of a data source into tokenized examples.
+
+A row is parsed (rows.py), written as text (through the chat template, if it is a conversation), tokenized in a batch
+with other rows, and then cut or joined to the maximum length (cutting.py).
+"""
 
 import dataclasses
-import functools
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -13,43 +15,47 @@ from .columns import check_columns
 from .conversations.codec import Codec, Conversation, codec_for, stop_ids
 from .conversations.control_tokens import check_unicode
 from .conversations.messages import is_trained
-from .conversations.turns import Turn
-from .cutting import Counts, Place, Tokenized, fit, join
+from .conversations.turns import RenderedTurn
+from .cutting import ExampleStart, RowCounts, TokenizedRow, cut_to_length, join_documents
 from .examples import Example, Origin, TokenSequence
-from .readers.records import Cursor, Piece, Record, errors_at, size_of
-from .rows import Row, Turns, parse_prompt, parse_row
-from .sources import DataSource
+from .readers.records import Cursor, Record, TextPiece, errors_at, size_of
+from .rows import ParsedRow, TextOrMessages, parse_prompt, parse_row
 from .token_rows import ID_COLUMNS, parse_ids, parse_prompt_ids
-from .tokenizer.chat_template import common_length
+from .tokenizer.prefixes import common_prefix_length
 from .tokenizer.tokenizer import Tokenizer
-from .trees import SplitTurn, branches, grow_tree, segments_of, split_turns
+from .trees import SplitTurn, build_tree, segments_of, split_turns
 
 _TRAIN_ON = ("assistant", "all")
-_ROWS_PER_CALL = 256  # enough to keep the tokenizer's threads busy; its results take about 100 bytes a token
-_BYTES_PER_CALL = 2**19
-_SHOWN_BRANCHES = 4
+# A batch this large keeps the tokenizer's threads busy. Its results take about 100 bytes a token.
+_ROWS_PER_BATCH = 256
+_BYTES_PER_BATCH = 2**19
 
 
 @dataclasses.dataclass(frozen=True)
 class EncodeOptions:
-    paired: bool  # two sequences an example, chosen and rejected
+    """How rows become examples. The objective and the config's `data` section decide these together."""
+
+    paired: bool  # an example has two sequences, chosen and rejected
     max_length: int
     train_on: str = "assistant"  # or "all"; a pair always trains its answers only
-    chat_template: bool = True  # False leaves plain-string prompts untemplated
-    columns: Mapping[str, str] = dataclasses.field(default_factory=dict)  # our name -> the file's name
-    joined: bool = False  # every row is a document; they are joined and cut into full rows
-    keep: str = "start"  # or "end", of a sequence that is too long
-    origins: bool = False  # each sequence keeps its row
-    # Above 0, rows end where an answer of this many tokens would begin, with one token that stands in for it.
+    chat_template: bool = True  # if False, a prompt that is a plain string does not go through the template
+    columns: Mapping[str, str] = dataclasses.field(default_factory=dict)  # from standard names to the source's
+    joined: bool = False  # every row is a document, and documents are joined into examples of `max_length`
+    keep: str = "start"  # or "end": the part that stays of a sequence that is too long
+    origins: bool = False  # each sequence keeps the row that it came from, as its `origin`
+    # If this is above 0, an example is a prompt for a completion of up to so many tokens. It ends in one placeholder
+    # token, which `with_completion` replaces.
     answer_tokens: int = 0
-    encoder: Callable[[Record], Example] | None = None  # for rows that are not text
+    encoder: Callable[[Record], Example] | None = None  # the objective's own, for rows that are not text
     tokenize: Callable[[dict[str, Any], Tokenizer], Any] | None = None  # the user's, from a row to a row of ids
-    scored: bool = False  # a reward model reads each sequence whole, as one path and uncut
-    ignored: tuple[str, ...] = ()  # columns that are left out, whatever they hold
-    for_rewards: tuple[str, ...] = ()  # columns that a reward reads, and that a prompt therefore need not use
-    template_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # a row's own win
-    keeps_rows: bool = False  # blank answers, equal pairs and long scored pairs stay, for a run that began so
-    date: str = dataclasses.field(default="", repr=False)  # that a template takes for today; no count depends on it
+    scored: bool = False  # a reward model reads each sequence whole, so none is a tree and none is cut
+    ignored: tuple[str, ...] = ()  # the columns that are left out, whatever they hold
+    for_rewards: tuple[str, ...] = ()  # the columns that a reward reads, and that a prompt therefore need not use
+    template_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # a row's own override these
+    # Version 0.1 kept blank answers, equal pairs and long scored pairs, and a run that it began must go on so.
+    keeps_rows: bool = False
+    # The day that a chat template takes for today. It is not in the `repr`, which keys the cache of example counts.
+    date: str = dataclasses.field(default="", repr=False)
 
     def __post_init__(self) -> None:
         if self.train_on not in _TRAIN_ON:
@@ -61,131 +67,102 @@ class EncodeOptions:
         check_columns(self.columns)
 
 
-@dataclasses.dataclass
-class Corpus(Counts):
-    examples: list[Example] = dataclasses.field(default_factory=list)
+@dataclasses.dataclass(frozen=True)
+class _PlainRow:
+    """A row that is written as plain text, and is not yet tokenized."""
+
+    texts: list[str]  # the whole text of each sequence
+    prompt: str | None  # the beginning of the texts that is not trained, or None if all is trained
 
 
 @dataclasses.dataclass(frozen=True)
-class _Plain:
-    """A row of plain text. The trained part is what follows `prompt`, or without one, everything."""
-
-    texts: list[str]
-    prompt: str | None
-
-
-@dataclasses.dataclass(frozen=True)
-class _Chat:
-    """A row that has gone through the chat template."""
+class _ChatRow:
+    """A row that has gone through the chat template, and is not yet tokenized."""
 
     sequences: list[list[SplitTurn]]
-    trains_all: bool
-    trains_trailing: bool
+    trains_all: bool  # the context too
+    trains_trailing: bool  # what the template writes after an end-of-turn token, such as a line break
 
 
 @dataclasses.dataclass(frozen=True)
-class _Read:
-    """A record on its way to an example. A part of a text file stays a record, and a row of ids is an example."""
+class _PendingRow:
+    """A row that waits for the tokenizer. A piece of a text file is still a record, and a row of ids an example."""
 
-    content: _Plain | _Chat | Record | Example
-    left_out: tuple[str, ...] = ()
+    content: _PlainRow | _ChatRow | Record | Example
+    left_out: tuple[str, ...] = ()  # as in `TokenizedRow`
     dropped: str | None = None
-
-
-def make_corpus(source: DataSource, records: list[Record], tokenizer: Tokenizer, options: EncodeOptions) -> Corpus:
-    corpus = Corpus()
-    corpus.examples += (each for _, each in encode(((None, each) for each in records), tokenizer, options, corpus))
-    if not corpus.examples:
-        raise nothing_left(source, corpus)
-    return corpus
-
-
-def nothing_left(source: DataSource, counts: Counts) -> UserError:
-    if not counts.rows:
-        return UserError(
-            f"{source.key}: {source.source} has no rows{' that pass its filter' if source.filter else ''}."
-        )
-    return UserError(f"{source.key}: no example remains of {source.source}. Rows dropped: {counts.reasons()}.")
 
 
 def encode(
     records: Iterable[tuple[Cursor, Record]],
     tokenizer: Tokenizer,
     options: EncodeOptions,
-    counts: Counts,
+    counts: RowCounts,
     skip: int = 0,
-) -> Iterator[tuple[Place, Example]]:
-    """The examples, each with the place where it begins. They leave out the first record's first `skip` tokens."""
-    rows = (row for batch in _batches(records) for row in _encode_batch(batch, tokenizer, options))
+) -> Iterator[tuple[ExampleStart, Example]]:
+    """Yields each example with the place in the source where it starts, and adds the rows to `counts`.
+
+    To go on from such a start, pass the records from its cursor on, and its second item as `skip`.
+    """
+    rows = (row for batch in _in_batches(records) for row in _encode_batch(batch, tokenizer, options))
     if options.joined:
-        return join(rows, options.max_length, counts, skip)
-    bos = tokenizer.bos_id if tokenizer.encode("")[:1] == [tokenizer.bos_id] else None
-    keep = None if options.scored and not options.keeps_rows else options.keep
-    return fit(rows, options.max_length, keep, bos, counts, skip)
+        return join_documents(rows, length=options.max_length, counts=counts, skip=skip)
+    adds_bos = tokenizer.encode("")[:1] == [tokenizer.bos_id]
+    return cut_to_length(
+        rows,
+        length=options.max_length,
+        keep=None if options.scored and not options.keeps_rows else options.keep,
+        bos_id=tokenizer.bos_id if adds_bos else None,
+        counts=counts,
+        skip=skip,
+    )
 
 
-def describe(corpus: Corpus, tokenizer: Tokenizer) -> str:
-    """The counts, and the first example with its trained spans marked."""
-    dropped = sum(corpus.dropped.values())
-    sequences = [sequence for example in corpus.examples for sequence in example]
-    tokens = sum(len(sequence.tokens) for sequence in sequences)
-    trained = sum(np.count_nonzero(sequence.trained) for sequence in sequences)
-    lines = [
-        f"Rows: {corpus.rows:,} read, {corpus.rows - dropped:,} kept, {corpus.cut:,} cut, {dropped:,} dropped"
-        + (f" ({corpus.reasons()})" if dropped else ""),
-        f"Examples: {len(corpus.examples):,}, with {tokens:,} tokens, {trained:,} of them trained",
-    ]
-    if corpus.left_out:
-        lines[0] += f". {corpus.columns_left_out()}"
-    for example in corpus.examples[:1]:
-        if example[0].origin and example[0].origin.prompt is not None:
-            prompt = TokenSequence(example[0].tokens[:-1], example[0].trained[:-1])
-            return "\n".join([lines[0], "First prompt:", _marked(prompt, tokenizer)])
-        names = ("chosen", "rejected") if len(example) == 2 else ("text",)
-        for name, sequence in zip(names, example, strict=True):
-            lines += [f"First example, {name} (⟦trained⟧):", _marked(sequence, tokenizer)]
-    return "\n".join(lines)
-
-
-def _batches(records: Iterable[tuple[Cursor, Record]]) -> Iterator[list[tuple[Cursor, Record]]]:
+def _in_batches(records: Iterable[tuple[Cursor, Record]]) -> Iterator[list[tuple[Cursor, Record]]]:
     batch, size = [], 0
     for cursor, record in records:
         batch.append((cursor, record))
         size += size_of(record.values)
-        if len(batch) == _ROWS_PER_CALL or size >= _BYTES_PER_CALL:
+        if len(batch) == _ROWS_PER_BATCH or size >= _BYTES_PER_BATCH:
             yield batch
             batch, size = [], 0
     yield batch
 
 
-def _encode_batch(batch: list[tuple[Cursor, Record]], tokenizer: Tokenizer, options: EncodeOptions) -> list[Tokenized]:
+def _encode_batch(
+    batch: list[tuple[Cursor, Record]], tokenizer: Tokenizer, options: EncodeOptions
+) -> list[TokenizedRow]:
+    """Tokenizes a batch of records, with one call to the tokenizer for each kind of row."""
     if options.tokenize:
-        batch = [(cursor, _with_own_ids(record, tokenizer, options.tokenize)) for cursor, record in batch]
+        batch = [(cursor, _call_tokenize(options.tokenize, record, tokenizer)) for cursor, record in batch]
         options = dataclasses.replace(options, columns={})
-    if encoder := options.encoder or (options.answer_tokens and functools.partial(_encode_prompt, tokenizer, options)):
-        return [Tokenized(encoder(record), cursor) for cursor, record in batch]
-    rows = [_read(record, tokenizer, options) for _, record in batch]
-    tokenizers: dict[type, Callable[..., Iterator[Example]]] = {
-        _Plain: _tokenize_plain,
-        _Chat: _tokenize_chats,
-        Record: _tokenize_pieces,
-    }
-    examples = {
-        kind: tokenize([row.content for row in rows if isinstance(row.content, kind)], tokenizer)
-        for kind, tokenize in tokenizers.items()
+    if options.encoder:
+        return [TokenizedRow(options.encoder(record), cursor) for cursor, record in batch]
+    if options.answer_tokens:
+        return [TokenizedRow(_encode_prompt(record, tokenizer, options), cursor) for cursor, record in batch]
+
+    rows = [_write_row(record, tokenizer, options) for _, record in batch]
+    contents = [row.content for row in rows]
+    examples_by_kind: dict[type, Iterator[Example]] = {
+        _PlainRow: _tokenize_plain([row for row in contents if isinstance(row, _PlainRow)], tokenizer),
+        _ChatRow: _tokenize_chats([row for row in contents if isinstance(row, _ChatRow)], tokenizer),
+        Record: _tokenize_pieces([row for row in contents if isinstance(row, Record)], tokenizer),
     }
     tokenized = []
     for row, (cursor, record) in zip(rows, batch, strict=True):
-        example = row.content if isinstance(row.content, tuple) else next(examples[type(row.content)])
+        example = row.content if isinstance(row.content, tuple) else next(examples_by_kind[type(row.content)])
         if options.origins:
-            example = tuple(dataclasses.replace(each, origin=Origin(record.where, record.values)) for each in example)
+            origin = Origin(record.where, record.values)
+            example = tuple(dataclasses.replace(sequence, origin=origin) for sequence in example)
+        # A reward model reads the margin from the origin, so that column is not left out.
         left_out = tuple(name for name in row.left_out if not (options.scored and name == "margin"))
-        tokenized.append(Tokenized(example, cursor, record.piece, left_out, row.dropped))
+        tokenized.append(TokenizedRow(example, cursor, piece=record.piece, left_out=left_out, dropped=row.dropped))
     return tokenized
 
 
-def _with_own_ids(record: Record, tokenizer: Tokenizer, tokenize: Callable[..., Any]) -> Record:
-    if record.piece not in (None, Piece()):
+def _call_tokenize(tokenize: Callable[..., Any], record: Record, tokenizer: Tokenizer) -> Record:
+    """Returns the record with the ids that the user's `data.tokenize` gives, in place of any that it had."""
+    if record.is_partial:
         raise UserError(f"{record.where}: data.tokenize takes rows, and this is one long text. Set data.separator.")
     try:
         ids = tokenize(record.values, tokenizer)
@@ -194,18 +171,22 @@ def _with_own_ids(record: Record, tokenizer: Tokenizer, tokenize: Callable[..., 
     if not isinstance(ids, Mapping) or not ids.keys() & {"input_ids", "prompt_ids", "chosen_ids"}:
         wanted = "a dict with input_ids, or with prompt_ids, chosen_ids and rejected_ids"
         raise UserError(f"{record.where}: data.tokenize must return {wanted}, not {str(ids)[:60]}.")
-    others = {name: each for name, each in record.values.items() if name.strip().lower() not in ID_COLUMNS}
+    others = {name: value for name, value in record.values.items() if name.strip().lower() not in ID_COLUMNS}
     return Record(record.where, {**others, **ids})
 
 
-def _encode_prompt(tokenizer: Tokenizer, options: EncodeOptions, record: Record) -> Example:
+def _encode_prompt(record: Record, tokenizer: Tokenizer, options: EncodeOptions) -> Example:
+    """Returns a row's prompt, followed by one placeholder for the completion that the model will write."""
     columns = {} if record.plain else options.columns
     with errors_at(record.where):
-        if (ids := parse_prompt_ids(record.values, columns)) is not None:
-            prompt: Turns = tokenizer.decode(ids)
+        ids = parse_prompt_ids(record.values, columns)
+        if ids is not None:
+            prompt: TextOrMessages = tokenizer.decode(ids)
         else:
             templated = options.chat_template and tokenizer.chat_template is not None
-            row = parse_prompt(record.values, templated, columns, options.ignored, options.for_rewards)
+            row = parse_prompt(
+                record.values, templated, columns, ignored=options.ignored, for_rewards=options.for_rewards
+            )
             prompt = row.prompt
             if isinstance(prompt, str):
                 check_unicode(prompt)
@@ -214,128 +195,149 @@ def _encode_prompt(tokenizer: Tokenizer, options: EncodeOptions, record: Record)
                 codec = codec_for(tokenizer)
                 ids = codec.encode(codec.prompt(_conversation(row, [], options)))
         if not ids:
-            raise UserError("the prompt is empty.")
+            raise UserError("the prompt is empty. Fill it in, or remove the row.")
     if options.keep == "end":
-        ids = ids[-max(options.max_length - options.answer_tokens, options.max_length // 2) :]
-    trained = np.arange(len(ids) + 1) == len(ids)
-    return (TokenSequence(np.array([*ids, 0], np.int32), trained, origin=Origin(record.where, record.values, prompt)),)
+        max_prompt_tokens = max(options.max_length - options.answer_tokens, options.max_length // 2)
+        ids = ids[-max_prompt_tokens:]
+    sequence = TokenSequence(
+        tokens=np.array([*ids, 0], np.int32),
+        trained=np.arange(len(ids) + 1) == len(ids),
+        origin=Origin(record.where, record.values, prompt),
+    )
+    return (sequence,)
 
 
-def _read(record: Record, tokenizer: Tokenizer, options: EncodeOptions) -> _Read:
-    if record.piece not in (None, Piece()) and not options.paired:
-        return _Read(record)
+def _write_row(record: Record, tokenizer: Tokenizer, options: EncodeOptions) -> _PendingRow:
+    """Parses a record, and writes it as the text that is to be tokenized."""
+    if record.is_partial and not options.paired:
+        return _PendingRow(record)
     templated = options.chat_template and tokenizer.chat_template is not None
     train_all = options.joined or (options.train_on == "all" and not options.paired)
     columns = {} if record.plain else options.columns
     with errors_at(record.where):
-        if example := parse_ids(record.values, options.paired, train_all and not options.joined, columns):
-            return _Read(example)
-        row = parse_row(record.values, options.paired, templated, columns, options.ignored)
-        if (reason := row.reason_to_drop) and not (options.keeps_rows and row.prompt != []):
-            return _Read((), row.left_out, reason)
+        # Rows of ids keep their labels and masks in pretraining too.
+        example = parse_ids(
+            record.values, paired=options.paired, train_all=train_all and not options.joined, columns=columns
+        )
+        if example:
+            return _PendingRow(example)
+        row = parse_row(
+            record.values, paired=options.paired, templated=templated, columns=columns, ignored=options.ignored
+        )
+        reason = row.reason_to_drop
+        if reason and (not options.keeps_rows or row.prompt == []):
+            return _PendingRow((), row.left_out, dropped=reason)
         if isinstance(row.prompt, str):
-            return _Read(_write_plain(row.prompt, row.answers, _eos(tokenizer), train_all), row.left_out)
-        return _Read(_write_chat(row, codec_for(tokenizer), options, train_all), row.left_out)
+            return _PendingRow(_write_plain(row.prompt, row.answers, _eos_token(tokenizer), train_all), row.left_out)
+        return _PendingRow(_write_chat(row, codec_for(tokenizer), options, train_all), row.left_out)
 
 
-def _write_plain(prompt: str, answers: tuple[str, ...], eos: str, train_all: bool) -> _Plain:
+def _write_plain(prompt: str, answers: tuple[str, ...], eos: str, train_all: bool) -> _PlainRow:
+    """Joins the prompt to each answer, and ends each text in one EOS. Without answers, the prompt is the text."""
     texts = [prompt + answer.removesuffix(eos) + eos for answer in answers] or [prompt.removesuffix(eos) + eos]
     for text in texts:
         check_unicode(text)
-    return _Plain(texts, prompt if answers and not train_all else None)
+    return _PlainRow(texts, prompt if answers and not train_all else None)
 
 
-def _write_chat(row: Row, codec: Codec, options: EncodeOptions, train_all: bool) -> _Chat:
-    first = len(row.prompt) if row.answers else 0  # the message from which on the assistant's turns are trained
+def _write_chat(row: ParsedRow, codec: Codec, options: EncodeOptions, train_all: bool) -> _ChatRow:
+    """Renders the conversation with each of the row's answers, or once if it is a whole conversation."""
+    first_trained = len(row.prompt) if row.answers else 0  # the assistant's turns before this message are context
     sequences = []
     for answer in row.answers or ([],):
         conversation = _conversation(row, answer, options)
-        turns: Iterable[Turn]
+        turns: Iterable[RenderedTurn]
         if options.joined:
-            turns = [Turn("", codec.whole(conversation, first))]
+            turns = [RenderedTurn(context="", answer=codec.whole(conversation, first_trained))]
         elif options.scored:
-            text, prompt = codec.whole(conversation, first), codec.prompt(_conversation(row, [], options))
-            common = common_length(text, prompt)
-            turns = [Turn(text[:common], text[common:], merges=True)]
+            text = codec.whole(conversation, first_trained)
+            split = common_prefix_length(text, codec.prompt(_conversation(row, [], options)))
+            turns = [RenderedTurn(context=text[:split], answer=text[split:], merges=True)]
         else:
-            turns = _with_closing_messages(codec.turns(conversation, first), conversation, codec, train_all)
+            turns = _with_closing_messages(codec.turns(conversation, first_trained), conversation, codec, train_all)
         sequences.append(split_turns(turns, codec.tokens))
         for segment in segments_of(sequences[-1]):
             check_unicode(segment)
     # As in TRL, a template's {% generation %} tags apply to conversations, and a completion is trained to its end.
-    return _Chat(sequences, train_all, trains_trailing=bool(row.answers) or codec.trains_trailing(conversation))
+    trains_trailing = bool(row.answers) or codec.trains_trailing(conversation)
+    return _ChatRow(sequences, trains_all=train_all, trains_trailing=trains_trailing)
 
 
 def _with_closing_messages(
-    turns: Iterable[Turn], conversation: Conversation, codec: Codec, train_all: bool
-) -> Iterator[Turn]:
-    """Yields the turns, and then any messages after the last as a turn without an answer."""
+    turns: Iterable[RenderedTurn], conversation: Conversation, codec: Codec, train_all: bool
+) -> Iterator[RenderedTurn]:
+    """Yields the trained turns, and then any messages after the last of them as a turn without an answer."""
     last = None
     for last in turns:
         yield last
     if not is_trained(conversation.messages[-1]):
         text = codec.whole(conversation, first=len(conversation.messages))
         if train_all or (last and text.startswith(last.context + last.answer)):
-            yield Turn(text, "")
+            yield RenderedTurn(context=text, answer="")
 
 
-def _conversation(row: Row, answer: list[Any], options: EncodeOptions) -> Conversation:
+def _conversation(row: ParsedRow, answer: list[Any], options: EncodeOptions) -> Conversation:
+    """Returns the row's prompt, followed by the messages of `answer`, with all that the template is given."""
     assert isinstance(row.prompt, list)
+    messages = row.prompt + answer
+    if options.keeps_rows:  # an explicit weight has even a blank turn trained
+        messages = [{"weight": 1} | message for message in messages]
     variables = {**options.template_kwargs, **(row.template_kwargs or {})}
-    messages = [{"weight": 1} | each for each in row.prompt + answer] if options.keeps_rows else row.prompt + answer
-    return Conversation(messages, row.tools, variables, options.date)
+    return Conversation(messages, tools=row.tools, variables=variables, date=options.date)
 
 
-def _eos(tokenizer: Tokenizer) -> str:
-    if (eos := tokenizer.special_tokens.get("eos_token")) is None:
-        raise UserError("plain text must end in EOS, but tokenizer_config.json names no eos_token.")
+def _eos_token(tokenizer: Tokenizer) -> str:
+    eos = tokenizer.special_tokens.get("eos_token")
+    if eos is None:
+        raise UserError("plain text must end in EOS, but tokenizer_config.json names no eos_token. Add one there.")
     return eos
 
 
-def _tokenize_plain(rows: list[_Plain], tokenizer: Tokenizer) -> Iterator[Example]:
-    ids = iter(tokenizer.encode_batch([text for row in rows for text in (*row.texts, row.prompt) if text is not None]))
+def _tokenize_plain(rows: list[_PlainRow], tokenizer: Tokenizer) -> Iterator[Example]:
+    """Yields an example for each row. As in TRL, a prompt and its answer are tokenized as one text."""
+    texts = [text for row in rows for text in (*row.texts, row.prompt) if text is not None]
+    encoded = iter(tokenizer.encode_batch(texts))
     for row in rows:
-        wholes = [next(ids) for _ in row.texts]
-        prompt = [] if row.prompt is None else next(ids)
+        sequences = [next(encoded) for _ in row.texts]
+        prompt = [] if row.prompt is None else next(encoded)
         # A token may merge across the boundary, so the answers start where either one's ids leave the prompt's.
-        start = max(min(common_length(prompt, whole) for whole in wholes), 1)  # nothing predicts the first token
-        yield tuple(TokenSequence(np.asarray(whole, np.int32), np.arange(len(whole)) >= start) for whole in wholes)
+        start = min(common_prefix_length(prompt, ids) for ids in sequences)
+        start = max(start, 1)  # nothing predicts the first token
+        yield tuple(TokenSequence(np.asarray(ids, np.int32), trained=np.arange(len(ids)) >= start) for ids in sequences)
 
 
-def _tokenize_chats(rows: list[_Chat], tokenizer: Tokenizer) -> Iterator[Example]:
-    tokens, stops = codec_for(tokenizer).tokens, set(stop_ids(tokenizer))
-    ids = tokens.encode(segment for row in rows for turns in row.sequences for segment in segments_of(turns))
+def _tokenize_chats(rows: list[_ChatRow], tokenizer: Tokenizer) -> Iterator[Example]:
+    """Yields an example for each row, in which each conversation is a prefix tree of its trained turns."""
+    control_tokens = codec_for(tokenizer).tokens
+    stops = set(stop_ids(tokenizer))
+    ids = control_tokens.encode(segment for row in rows for turns in row.sequences for segment in segments_of(turns))
     for row in rows:
-        trees = [grow_tree(turns, ids, tokens, stops, row.trains_trailing) for turns in row.sequences]
-        starts = [int(tree.trained.argmax()) for tree in trees if len(tree.tokens)]
+        trees = [build_tree(turns, ids, control_tokens, stops, row.trains_trailing) for turns in row.sequences]
+        answer_starts = [int(tree.trained.argmax()) for tree in trees if len(tree.tokens)]
+        may_merge = any(turns[0].merges for turns in row.sequences if turns)
         for tree in trees:
             if row.trains_all:
                 tree.trained[1:] = True
-            elif any(turn.merges for turns in row.sequences for turn in turns[:1]):  # a pair's answers start together
-                tree.trained[max(min(starts), 1) : tree.trained.argmax()] = True
+            elif may_merge:  # if one answer of a pair merges with the prompt's last token, both are trained from there
+                tree.trained[max(min(answer_starts), 1) : tree.trained.argmax()] = True
         yield tuple(trees)
 
 
 def _tokenize_pieces(records: list[Record], tokenizer: Tokenizer) -> Iterator[Example]:
-    """Each is tokenized after the text before it, since some tokenizers put a space at the start of any text."""
-    eos, parts = _eos(tokenizer), [(record.piece or Piece(), record.values["text"]) for record in records]
+    """Yields an example for each piece of a text file.
+
+    A piece is tokenized together with the characters before it, whose ids are then removed, because some tokenizers
+    put a space at the start of any text.
+    """
+    eos = _eos_token(tokenizer)
+    parts = [(record.piece or TextPiece(), record.values["text"]) for record in records]
     texts = [piece.before + (text.removesuffix(eos) + eos if piece.ends else text) for piece, text in parts]
     for (piece, text), ids in zip(parts, tokenizer.encode_batch(texts, add_special_tokens=False), strict=True):
         if piece.before:
-            ids = ids[common_length(tokenizer.encode(piece.before, add_special_tokens=False), ids) :]
-        elif (opening := tokenizer.encode(text[:64])[:1]) == [tokenizer.bos_id] != ids[:1]:
-            ids = opening + ids
-        yield (TokenSequence(np.asarray(ids, np.int32), np.ones(len(ids), bool)),)
-
-
-def _marked(sequence: TokenSequence, tokenizer: Tokenizer) -> str:
-    pieces = []
-    for start, stop in itertools.islice(branches(sequence), _SHOWN_BRANCHES):
-        if start and sequence.positions is not None:
-            pieces.append(f"\n⟨Later turns go on from token {sequence.positions[start]} with:⟩\n")
-        pairs = zip(sequence.tokens[start:stop], sequence.trained[start:stop], strict=True)
-        for trained, run in itertools.groupby(pairs, lambda pair: pair[1]):
-            text = tokenizer.decode(token for token, _ in run)
-            text = text if len(text) <= 500 else f"{text[:240]} […] {text[-240:]}"
-            pieces.append(f"⟦{text}⟧" if trained else text)
-    return "".join(pieces)
+            ids_before = tokenizer.encode(piece.before, add_special_tokens=False)
+            ids = ids[common_prefix_length(ids_before, ids) :]
+        else:  # the file's first piece gets BOS, if a plain text would
+            first_id = tokenizer.encode(text[:64])[:1]
+            if first_id == [tokenizer.bos_id] and ids[:1] != first_id:
+                ids = first_id + ids
+        yield (TokenSequence(np.asarray(ids, np.int32), trained=np.ones(len(ids), bool)),)

@@ -1,4 +1,4 @@
-"""Tokenized examples: what the readers produce and the packer consumes."""
+"""Tokenized examples, which encoding.py produces and packing.py consumes."""
 
 import copy
 import dataclasses
@@ -15,20 +15,24 @@ class Origin(NamedTuple):
 
     where: str  # the file, and the line or row
     columns: Mapping[str, Any]
-    prompt: Any = None  # text or messages, where the sequence is a prompt to be completed
-    reward: float = 0.0  # this and the next are set once it is
-    truncated: bool = False
+    prompt: Any = None  # the text or messages, if the sequence is a prompt for the model to complete
+    reward: float = 0.0  # of the completion, once there is one
+    truncated: bool = False  # whether the completion was cut off at the limit on its length
 
 
 @dataclasses.dataclass(frozen=True)
 class TokenSequence:
-    """One run of tokens. `trained[i]` says that token i is predicted from those before it; `trained[0]` is False."""
+    """Token ids, and which of them are trained.
+
+    `trained[i]` says that the loss includes the prediction of token i from those before it, so `trained[0]` is False.
+    """
 
     tokens: np.ndarray  # int32 [length]
-    trained: np.ndarray  # bool [length]; see also `at_end`
-    starts: np.ndarray | None = None  # in a row of joined documents, where each begins; none attends another
+    trained: np.ndarray  # bool [length]; one longer after `with_target_at_end`
+    starts: np.ndarray | None = None  # where each document begins, if several are joined; none attends another
     origin: Origin | None = None
-    # Of a tree in depth-first order, each token's depth: it follows the latest token that is one less deep.
+    # If the sequence is a prefix tree in depth-first order (see trees.py): int32 [length], each token's depth.
+    # A token follows the latest token before it whose depth is one less.
     positions: np.ndarray | None = None
 
 
@@ -37,41 +41,44 @@ Example = tuple[TokenSequence, ...]
 Edit = Callable[[list[Example], int], Any]  # the user's `data.edit`
 
 
-def at_end(tokens: Any) -> TokenSequence:
-    """A sequence whose one target lies past its end, and so is read from the last token's hidden state."""
+def with_target_at_end(tokens: Any) -> TokenSequence:
+    """Returns a sequence whose one target lies past its end, and is read from the last token's hidden state."""
     return TokenSequence(np.asarray(tokens, np.int32), np.arange(len(tokens) + 1) == len(tokens))
 
 
-def completed(prompt: TokenSequence, completion: list[int], reward: float = 0.0, truncated: bool = False) -> Example:
-    """The prompt, with `completion` in place of the token that stood in for it."""
+def with_completion(
+    prompt: TokenSequence, completion: list[int], reward: float = 0.0, truncated: bool = False
+) -> Example:
+    """Returns a prompt with `completion` in place of its last token, a placeholder. Only the completion is trained."""
     assert prompt.origin is not None
     tokens = np.concatenate([prompt.tokens[:-1], np.array(completion, np.int32)])
     origin = prompt.origin._replace(reward=reward, truncated=truncated)
     return (TokenSequence(tokens, np.arange(len(tokens)) >= len(prompt.tokens) - 1, origin=origin),)
 
 
-def edited(edit: Edit, examples: list[Example], step: int, max_length: int) -> list[Example]:
-    """What the user's function makes of a copy of a step's examples, checked."""
+def apply_edit(edit: Edit, examples: list[Example], step: int, max_length: int) -> list[Example]:
+    """Calls the user's `data.edit` on a copy of a step's examples, and returns its result after checking it."""
 
-    def as_arrays(each: TokenSequence) -> TokenSequence:
-        return dataclasses.replace(
-            each, tokens=np.asarray(each.tokens, np.int32), trained=np.asarray(each.trained, bool)
+    def with_arrays(sequence: TokenSequence) -> TokenSequence:
+        tokens, trained = np.asarray(sequence.tokens, np.int32), np.asarray(sequence.trained, bool)
+        return dataclasses.replace(sequence, tokens=tokens, trained=trained)
+
+    def is_valid(sequence: TokenSequence) -> bool:
+        return (
+            len(sequence.trained) == len(sequence.tokens) <= max_length
+            and sequence.tokens.min(initial=0) >= 0
+            and (sequence.positions is None or len(sequence.positions) == len(sequence.tokens))
         )
 
     try:
-        result = [tuple(map(as_arrays, example)) for example in edit(copy.deepcopy(examples), step)]
+        edited = [tuple(map(with_arrays, example)) for example in edit(copy.deepcopy(examples), step)]
     except Exception as error:  # the user's own code, or what it returned
         raise UserError(f"data.edit failed at step {step + 1}: {type(error).__name__}: {error}") from error
-    sequences = [each for example in result for each in example]
-    if [*map(len, result)] != [*map(len, examples)] or not all(
-        len(each.trained) == len(each.tokens) <= max_length
-        and each.tokens.min(initial=0) >= 0
-        and (each.positions is None or len(each.positions) == len(each.tokens))
-        for each in sequences
-    ):
+    has_same_counts = [len(example) for example in edited] == [len(example) for example in examples]
+    if not has_same_counts or not all(is_valid(sequence) for example in edited for sequence in example):
         raise UserError(
             f"data.edit, at step {step + 1}, must return {len(examples)} examples of {len(examples[0])} sequence(s),"
             f" each with at most data.max_length={max_length} token ids and as many entries in `trained`, and in any"
             " `positions`."
         )
-    return result
+    return edited

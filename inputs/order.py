@@ -1,4 +1,4 @@
-"""Which examples make up each step: a function of the data's size, the seed and the step, and of nothing else."""
+"""Chooses each step's examples, as a function of the data's size, the seed and the step, and of nothing else."""
 
 import dataclasses
 import math
@@ -7,10 +7,10 @@ import grain
 
 
 @dataclasses.dataclass(frozen=True)
-class Order:
-    """Every epoch uses each example once, so its last batch may be short."""
+class ExampleOrder:
+    """The order of a loaded source. Every epoch uses each example once, so its last batch may be short."""
 
-    examples: int
+    examples: int  # how many the source has
     batch_size: int
     seed: int | None = None  # None keeps the data's order
 
@@ -19,8 +19,8 @@ class Order:
         return math.ceil(self.examples / self.batch_size)
 
     def batches(self) -> grain.MapDataset[list[int]]:
-        """An endless data set whose element N holds the example numbers of step N + 1."""
-        numbers = grain.MapDataset.range(self.examples)
+        """Returns an endless data set whose element N holds the indices of the examples of step N + 1."""
+        indices = grain.MapDataset.range(self.examples)
         if self.seed is not None:
-            numbers = numbers.shuffle(self.seed)
-        return numbers.batch(self.batch_size, batch_fn=list).repeat()
+            indices = indices.shuffle(self.seed)
+        return indices.batch(self.batch_size, batch_fn=list).repeat()

@@ -8,166 +8,97 @@ its `reach`, the index just past its subtree. Query i attends key j if and only 
     position   0  1  2 | 3  4 | 3  4  5 | 0  1
     reach      8  8  8 | 5  5 | 8  8  8 |10 10
 
+`Packer.pack` turns each sequence into a `_Path`, assigns the paths to rows, and lays each row's `_Forest` out as
+`PackedRows`. `PackedExamples.padded` then stacks the rows of a microbatch in arrays of a fixed shape.
+
 Prior work: FlashMask (arXiv 2410.01359), and prefix sharing for DPO (arXiv 2410.20305).
 """
 
 import bisect
-import collections.abc
 import dataclasses
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .examples import Example, TokenSequence
-from .tokenizer.chat_template import common_length
+from .tokenizer.prefixes import common_prefix_length
 from .trees import branches
 
-TARGETS_PER_TOKEN = 2  # a shared token predicts for each of its sequences, so a row may have more targets than tokens
+# A shared token predicts a target for each of its sequences, so a row may have more targets than tokens.
+TARGETS_PER_TOKEN = 2
 
 
-class Shape(NamedTuple):
-    """The capacities of a row."""
+class RowShape(NamedTuple):
+    """The lengths of a row's three kinds of arrays."""
 
-    tokens: int
-    slots: int  # tokens that predict a target: the head runs on these
-    targets: int
+    tokens: int  # the input tokens, which the layers run on
+    slots: int  # the input tokens that predict a target, which the head runs on
+    targets: int  # the tokens that are predicted
 
-    def holds(self, need: "Shape") -> bool:
-        return all(have >= want for have, want in zip(self, need, strict=True))
+    def holds(self, other: "RowShape") -> bool:
+        """Returns whether a row of the shape `other` can be padded to this shape."""
+        return all(capacity >= size for capacity, size in zip(self, other, strict=True))
 
 
-class Rows(NamedTuple):
-    """The arrays of a row or a piece of one, or with a leading axis those of a microbatch. All are int32."""
+class PackedRows(NamedTuple):
+    """The integer arrays of one row, or with a leading [rows] axis, those of a microbatch.
 
-    tokens: Any  # [tokens]
-    place: Any  # [tokens]: the index in the whole row, of which this may be a piece
-    position: Any  # [tokens]
-    reach: Any  # [tokens]
-    rope_length: Any  # [tokens]
-    tag: Any  # [tokens]: a hash of the token and all before it, which seeds its dropout
-    slot_index: Any  # [slots], into the tokens
-    target_slot: Any  # [targets], into the slots
-    target_token: Any  # [targets]
+    With context parallelism a row is cut into pieces, and each piece takes the place of a row here.
+    """
+
+    tokens: Any  # [tokens]: the token ids
+    index_in_row: Any  # [tokens]: 0, 1, 2, … in a whole row; in a piece, the token's index before the row was cut
+    position: Any  # [tokens]: the token's position in its own sequence
+    reach: Any  # [tokens]: the index in the whole row just past the last token that attends this one
+    rope_length: Any  # [tokens]: `Packer.rope_length` of the token's sequence
+    prefix_hash: Any  # [tokens]: a hash of the token and all before it in its sequence, which seeds its dropout
+    slot_index: Any  # [slots]: the indices of the tokens that predict a target
+    target_slot: Any  # [targets]: the slot that predicts the target
+    target_token: Any  # [targets]: the target's token id
     target_sequence: Any  # [targets]: example × sequences per example + which of them; -1 is padding
 
 
-class _Branches(NamedTuple):
-    """For each token of a tree, as indices within that tree."""
-
-    position: np.ndarray
-    parent: np.ndarray
-    reach: np.ndarray
-
-    @classmethod
-    def of(cls, tree: TokenSequence) -> "_Branches":
-        assert tree.positions is not None
-        count, depth = len(tree.tokens), 0
-        parent, reach, path = np.arange(count) - 1, np.full(count, count), np.zeros(count, int)
-        for start, stop in branches(tree):
-            fork = int(tree.positions[start])
-            reach[path[fork:depth]] = start
-            parent[start], depth = path[fork - 1], fork + stop - start
-            path[fork:depth] = np.arange(start, stop)
-        return cls(tree.positions, parent, reach)
-
-
-@dataclasses.dataclass(frozen=True, order=True)
-class _Path:
-    """A sequence as a path in a tree. Sorting paths puts them in depth-first order."""
-
-    tree: tuple[int, int]  # only paths with the same value share tokens; the first number is the RoPE length
-    key: bytes
-    number: int
-    inputs: np.ndarray = dataclasses.field(compare=False)  # the tokens before the last target: no others matter
-    predictors: np.ndarray = dataclasses.field(compare=False)  # the positions that predict a target
-    targets: np.ndarray = dataclasses.field(compare=False)
-    documents: tuple[tuple[int, int], ...] = dataclasses.field(compare=False)  # of a joined row: start, RoPE length
-    branches: "_Branches | None" = dataclasses.field(compare=False)  # of a sequence that is a tree itself
-
-    def shared(self, other: "_Path") -> int:
-        return common_length(self.key, other.key) // self.inputs.itemsize if self.tree == other.tree else 0
-
-
-class _Forest:
-    """The paths of a row, in depth-first order."""
-
-    def __init__(self, paths: Iterable[_Path] = ()):
-        self.paths: list[_Path] = []
-        self.tokens = self.targets = 0
-        for path in paths:
-            self.add(path)
-
-    def add(self, path: _Path, capacity: float = math.inf) -> bool:
-        """Adds the path and returns True, unless the row would then need more than `capacity` tokens."""
-        at = bisect.bisect(self.paths, path)
-        shared = max((path.shared(other) for other in self.paths[max(at - 1, 0) : at + 1]), default=0)
-        tokens, targets = self.tokens + len(path.inputs) - shared, self.targets + len(path.targets)
-        if tokens > capacity or targets > TARGETS_PER_TOKEN * capacity:
-            return False
-        self.paths.insert(at, path)
-        self.tokens, self.targets = tokens, targets
-        return True
-
-    def lay_out(self) -> Rows:
-        tokens, position, reach, rope_length, tag = np.zeros((5, self.tokens), np.int32)
-        targets = [np.zeros((3, 0), np.int32)]
-        indices, end = np.zeros(0, np.int32), 0  # where the previous path's tokens lie, and the first free index
-        for number, path in enumerate(self.paths):
-            shared = path.shared(self.paths[number - 1]) if number else 0
-            new = np.arange(end, end + len(path.inputs) - shared, dtype=np.int32)
-            indices, end = np.concatenate([indices[:shared], new]), end + len(new)
-            tokens[new], position[new], rope_length[new] = path.inputs[shared:], new - end + len(indices), path.tree[0]
-            reach[indices], tag[new] = end, _hashes(path.inputs)[shared:]
-            for (start, length), (stop, _) in itertools.pairwise([*path.documents, (len(new), 0)]):
-                if (part := new[start:stop]).size:
-                    position[part], reach[part], rope_length[part] = part - part[0], part[-1] + 1, length
-            if tree := path.branches:  # it shares no token with another path
-                count = len(new)
-                position[new], reach[new] = tree.position[:count], end - count + np.minimum(tree.reach[:count], count)
-            targets.append(np.stack([indices[path.predictors], path.targets, np.full_like(path.targets, path.number)]))
-        target_index, target_token, target_sequence = np.concatenate(targets, axis=1)
-        slot_index, target_slot = np.unique(target_index, return_inverse=True)
-        per_token = tokens, np.arange(self.tokens), position, reach, rope_length, tag
-        return Rows(*per_token, slot_index, target_slot, target_token, target_sequence)
-
-
-def _hashes(tokens: np.ndarray) -> np.ndarray:
-    """Of each prefix: a polynomial in an odd number, modulo 2⁶⁴."""
-    powers = np.cumprod(np.full(len(tokens), 0x9E3779B97F4A7C15, np.uint64))
-    return (np.cumsum((tokens.astype(np.uint64) + 1) * powers) >> 33).astype(np.int32)
-
-
-def _cut(row: Rows, count: int) -> list[Rows]:
-    """`count` pieces for ring attention. Each has an early and a late stretch, so all have equal causal work."""
-    stretches = np.array_split(row.place, 2 * count)
-    pieces = []
-    for early, late in zip(stretches[:count], stretches[::-1], strict=False):
-        place = np.concatenate([early, late])
-        predictor = row.slot_index[row.target_slot]
-        own = np.isin(predictor, place)
-        slots = np.unique(np.searchsorted(place, predictor[own]), return_inverse=True)
-        targets = row.target_token[own], row.target_sequence[own]
-        pieces.append(Rows._make([*(each[place] for each in row[:6]), *slots, *targets]))
-    return pieces
+def field_sizes(shape: RowShape) -> PackedRows:
+    """Returns the length of each array in a row of this shape."""
+    return PackedRows(
+        tokens=shape.tokens,
+        index_in_row=shape.tokens,
+        position=shape.tokens,
+        reach=shape.tokens,
+        rope_length=shape.tokens,
+        prefix_hash=shape.tokens,
+        slot_index=shape.slots,
+        target_slot=shape.targets,
+        target_token=shape.targets,
+        target_sequence=shape.targets,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class PackedExamples:
-    rows: list[Rows]  # or their pieces, in the order of the devices
-    examples: list[int]  # their places in the step's batch
+    """One microbatch before it is padded."""
+
+    rows: list[PackedRows]  # or their pieces, in the order of the devices
+    examples: list[int]  # the indices of its examples in the step's batch
 
     @property
-    def need(self) -> Shape:
-        sizes = [(len(row.tokens), len(row.slot_index), len(row.target_slot)) for row in self.rows]
-        return Shape(*map(max, zip(*sizes, strict=True)))
+    def min_shape(self) -> RowShape:
+        """The smallest shape that holds each of the rows."""
+        return RowShape(
+            tokens=max(len(row.tokens) for row in self.rows),
+            slots=max(len(row.slot_index) for row in self.rows),
+            targets=max(len(row.target_slot) for row in self.rows),
+        )
 
-    def padded(self, shape: Shape) -> Rows:
-        arrays = Rows(*(np.zeros((len(self.rows), size), np.int32) for size in field_sizes(shape)))
-        arrays.place[:] = max(row.reach.max(initial=0) for row in self.rows)  # padding attends nothing
+    def padded(self, shape: RowShape) -> PackedRows:
+        """Returns the rows padded to `shape` and stacked, as int32 arrays of [rows, tokens or slots or targets]."""
+        arrays = PackedRows._make(np.zeros((len(self.rows), size), np.int32) for size in field_sizes(shape))
+        # Padding lies beyond every token's reach, so it attends nothing.
+        arrays.index_in_row[:] = max(row.reach.max(initial=0) for row in self.rows)
         arrays.target_sequence[:] = -1
         for number, row in enumerate(self.rows):
             for array, values in zip(arrays, row, strict=True):
@@ -175,99 +106,304 @@ class PackedExamples:
         return arrays
 
 
-def field_sizes(shape: Shape) -> Rows:
-    return Rows._make([shape.tokens] * 6 + [shape.slots] + [shape.targets] * 3)
-
-
 @dataclasses.dataclass(frozen=True)
 class Packer:
-    rows: int  # per microbatch: `turns` for each data-parallel shard
-    row_tokens: int
+    """Assigns examples to the rows of as few microbatches as it can, and lays the rows out."""
+
+    rows: int  # in a microbatch: `pipeline_rows` for each data-parallel shard
+    row_tokens: int  # the capacity of a row
     share_prefixes: bool = True
+    # From a sequence's length to the length that scales its RoPE frequencies, in a model where one does.
     rope_length: Callable[[int], int] = lambda length: 0
-    cuts: int = 1  # pieces of a row, one for each device of the ring
-    turns: int = 1  # rows that follow each other through a pipeline
+    pieces_per_row: int = 1  # one for each device of the ring, with context parallelism
+    pipeline_rows: int = 1  # the rows that follow each other through a pipeline
 
     @property
     def pieces(self) -> int:
-        return self.rows * self.cuts
+        """The length of a microbatch's leading axis."""
+        return self.rows * self.pieces_per_row
 
     @property
     def piece_tokens(self) -> int:
-        return math.ceil(self.row_tokens / self.cuts)
+        """The capacity of one piece of a row."""
+        return math.ceil(self.row_tokens / self.pieces_per_row)
 
-    def same_row(self) -> np.ndarray:
-        """For each piece of a microbatch, the number of its row."""
-        return np.arange(self.rows).reshape(-1, 1, self.turns).repeat(self.cuts, 1).ravel()
+    def row_of_piece(self) -> np.ndarray:
+        """Returns [pieces]: the row that each piece of a microbatch was cut from.
 
-    def pack(self, examples: collections.abc.Sequence[Example], together: int = 1) -> list[PackedExamples]:
+        The pieces are ordered by data-parallel shard, then by device in the ring, and then by turn in the pipeline.
+        """
+        return np.arange(self.rows).reshape(-1, 1, self.pipeline_rows).repeat(self.pieces_per_row, 1).ravel()
+
+    def pack(self, examples: Sequence[Example], group_size: int = 1) -> list[PackedExamples]:
         """Spreads the examples evenly over few microbatches. An example may span rows, but never microbatches.
 
-        Each run of `together` examples has a common prompt, and stays in one row as far as it fits.
+        Each run of `group_size` examples has a common prompt, and stays in one row as far as it fits.
         """
-        groups: dict[tuple[int, ...], list[_Path]] = {}
-        places: tuple[int, ...] = ()
-        forest = _Forest()
-        for place, example in enumerate(examples):
-            paths = [self._path(sequence, place * len(example) + which) for which, sequence in enumerate(example)]
-            if place % together and all(forest.add(path, self.row_tokens) for path in paths):
-                paths, places = groups.pop(places) + paths, (*places, place)
-            else:
-                places, forest = (place,), _Forest(paths if together > 1 else [])
-            groups[places] = paths
-        groups = dict(sorted(groups.items(), key=lambda item: -sum(len(path.inputs) for path in item[1])))
-        paths = sorted(path for group in groups.values() for path in group)
-        distinct = sum(len(path.inputs) for path in paths) - sum(map(_Path.shared, paths, paths[1:]))
-        count = max(1, math.ceil(distinct / (self.rows * self.row_tokens)))
-        while isinstance(microbatches := self._spread(groups, count), float):
+        groups = self._group(examples, group_size)
+        groups.sort(key=lambda group: -group.tokens)
+
+        # The first guess is the number of microbatches that would do if every common prefix were stored only once.
+        paths = sorted(path for group in groups for path in group.paths)
+        shared_tokens = sum(path.shared_tokens(following) for path, following in itertools.pairwise(paths))
+        distinct_tokens = sum(group.tokens for group in groups) - shared_tokens
+        count = max(1, math.ceil(distinct_tokens / (self.rows * self.row_tokens)))
+        while True:
+            try:
+                return self._spread(groups, count)
+            except _TooFewMicrobatches as error:
+                share_placed = error.share_placed
             if count >= len(examples):
                 raise ValueError(f"An example does not fit in {self.rows} row(s) of {self.row_tokens} tokens.")
-            # Paths that lie apart share less, so `distinct` can be far too low.
-            count = min(max(count + 1 + count // 16, int(count / max(microbatches, 0.5))), len(examples))
-        return microbatches
+            # Paths in different rows share nothing, so the guess can be far too low. It may therefore double.
+            estimate = int(count / max(share_placed, 0.5))
+            count = min(max(estimate, count + 1 + count // 16), len(examples))
 
-    def _path(self, sequence: TokenSequence, number: int) -> _Path:
+    def _group(self, examples: Sequence[Example], group_size: int) -> list["_Group"]:
+        """Turns the examples into paths, and joins those with a common prompt for as long as they fit in one row."""
+        groups: list[_Group] = []
+        trial_row = _Forest()  # holds the latest group
+        for index, example in enumerate(examples):
+            paths = [self._path(sequence, index * len(example) + which) for which, sequence in enumerate(example)]
+            has_same_prompt = index % group_size > 0
+            if has_same_prompt and all(trial_row.add(path, self.row_tokens) for path in paths):
+                groups[-1].examples.append(index)
+                groups[-1].paths.extend(paths)
+            else:
+                groups.append(_Group(examples=[index], paths=paths))
+                trial_row = _Forest(paths if group_size > 1 else [])
+        return groups
+
+    def _path(self, sequence: TokenSequence, number: int) -> "_Path":
+        """Returns what the model must read and predict of a sequence. `number` becomes its `target_sequence`."""
         trained = np.flatnonzero(sequence.trained[1:]) + 1
-        own_tree = None if sequence.positions is None else _Branches.of(sequence)
-        predictors = own_tree.parent[trained] if own_tree else trained - 1
+        if sequence.positions is None:
+            tree = None
+            predictors = trained - 1
+            length = len(sequence.tokens)
+        else:
+            tree = _TreeLinks.of(sequence)
+            predictors = tree.parent[trained]
+            length = int(tree.position.max()) + 1
         inputs = sequence.tokens[: predictors.max(initial=-1) + 1]
+
         edges = [] if sequence.starts is None else [*sequence.starts.tolist(), len(sequence.tokens)]
         documents = tuple((start, self.rope_length(stop - start)) for start, stop in itertools.pairwise(edges))
-        length = int(own_tree.position.max()) + 1 if own_tree else len(sequence.tokens)
-        shares = self.share_prefixes and not documents and not own_tree
-        tree = (self.rope_length(length), 0 if shares else number + 1)
-        targets = sequence.tokens.take(trained, mode="clip")
-        return _Path(tree, inputs.tobytes(), number, inputs, predictors, targets, documents, own_tree)
+        can_share = self.share_prefixes and not documents and tree is None
+        return _Path(
+            rope_length=self.rope_length(length),
+            tree_id=0 if can_share else number + 1,
+            key=inputs.tobytes(),
+            number=number,
+            inputs=inputs,
+            predictors=predictors,
+            targets=sequence.tokens.take(trained, mode="clip"),  # `with_target_at_end` has one past the last token
+            documents=documents,
+            tree=tree,
+        )
 
-    def _spread(self, groups: dict[tuple[int, ...], list[_Path]], count: int) -> list[PackedExamples] | float:
-        """Puts each example, largest first, in the emptiest row.
-
-        If `count` microbatches are too few, it returns the share of the tokens that they held.
-        """
+    def _spread(self, groups: list["_Group"], count: int) -> list[PackedExamples]:
+        """Puts each group in turn into the emptiest row of `count` microbatches, or raises `_TooFewMicrobatches`."""
         forests = [[_Forest() for _ in range(self.rows)] for _ in range(count)]
-        loads = np.zeros((count, self.rows), int)
-        members: list[list[int]] = [[] for _ in range(count)]
-        emptiest = [(0, 0, microbatch) for microbatch in range(count)]  # a heap, by the emptiest row and then by all
-        for done, (places, paths) in enumerate(groups.items()):
-            microbatch = emptiest[0][2]
+        loads = np.zeros((count, self.rows), int)  # the tokens in each row
+        examples: list[list[int]] = [[] for _ in range(count)]
+        # A heap of (the tokens in a microbatch's emptiest row, those in all its rows, the microbatch's number).
+        heap = [(0, 0, microbatch) for microbatch in range(count)]
+        for groups_placed, group in enumerate(groups):
+            microbatch = heap[0][2]
             load, rows = loads[microbatch], forests[microbatch]
+            examples[microbatch] += group.examples
             row = int(load.argmin())
-            members[microbatch] += places
-            for path in paths:
-                if not rows[row].add(path, self.row_tokens):  # go on in another row, repeating the prompt
-                    row = int(load.argmin())
+            for path in group.paths:
+                if not rows[row].add(path, self.row_tokens):
+                    row = int(load.argmin())  # the group goes on in another row, which repeats the prompt
                     if not rows[row].add(path, self.row_tokens):
-                        sizes = [sum(len(path.inputs) for path in group) for group in groups.values()]
-                        return sum(sizes[:done]) / sum(sizes)
+                        sizes = [other.tokens for other in groups]
+                        raise _TooFewMicrobatches(share_placed=sum(sizes[:groups_placed]) / sum(sizes))
                 load[row] = max(rows[row].tokens, 1)
-            heapq.heapreplace(emptiest, (int(load.min()), int(load.sum()), microbatch))
+            heapq.heapreplace(heap, (int(load.min()), int(load.sum()), microbatch))
         return [
-            PackedExamples(self._pieces(rows), places) for rows, places in zip(forests, members, strict=True) if places
+            PackedExamples(rows=self._lay_out(rows), examples=indices)
+            for rows, indices in zip(forests, examples, strict=True)
+            if indices
         ]
 
-    def _pieces(self, forests: list[_Forest]) -> list[Rows]:
+    def _lay_out(self, forests: list["_Forest"]) -> list[PackedRows]:
+        """Returns the arrays of a microbatch's rows, or of their pieces, in the order of the devices."""
         rows = [forest.lay_out() for forest in forests]
-        if self.cuts == 1:
+        if self.pieces_per_row == 1:
             return rows
-        pieces = [iter(_cut(row, self.cuts)) for row in rows]
-        return [next(pieces[row]) for row in self.same_row()]
+        pieces = [iter(_cut_for_ring(row, self.pieces_per_row)) for row in rows]
+        return [next(pieces[row]) for row in self.row_of_piece()]
+
+
+class _TooFewMicrobatches(Exception):
+    def __init__(self, share_placed: float):
+        self.share_placed = share_placed  # of the step's tokens, before a row overflowed
+
+
+class _TreeLinks(NamedTuple):
+    """The structure of a sequence that is itself a tree. Each array is [tokens], and counts within that tree."""
+
+    position: np.ndarray
+    parent: np.ndarray  # the index of the token that this one follows
+    reach: np.ndarray
+
+    @classmethod
+    def of(cls, tree: TokenSequence) -> "_TreeLinks":
+        assert tree.positions is not None
+        count = len(tree.tokens)
+        parent = np.arange(count) - 1
+        reach = np.full(count, count)
+        path = np.zeros(count, int)  # path[:depth] are the indices from the root to the end of the previous branch
+        depth = 0
+        for start, stop in branches(tree):
+            fork = int(tree.positions[start])
+            reach[path[fork:depth]] = start  # the subtrees below the fork end where this branch begins
+            parent[start] = path[fork - 1]
+            depth = fork + stop - start
+            path[fork:depth] = np.arange(start, stop)
+        return cls(position=tree.positions, parent=parent, reach=reach)
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class _Path:
+    """A sequence as a path from the root of a prefix tree. Sorting paths puts them in depth-first order."""
+
+    # Two paths share their common prefix only if they agree in both of these.
+    rope_length: int
+    tree_id: int  # 0, unless the path must not share tokens
+    key: bytes  # `inputs` as bytes, which are quick to compare
+    number: int  # of the sequence in the step's batch
+
+    inputs: np.ndarray = dataclasses.field(compare=False)  # the tokens up to the last that predicts a target
+    predictors: np.ndarray = dataclasses.field(compare=False)  # [targets]: indices into `inputs`
+    targets: np.ndarray = dataclasses.field(compare=False)  # [targets]: token ids
+    # Of a sequence of joined documents: the start and the RoPE length of each.
+    documents: tuple[tuple[int, int], ...] = dataclasses.field(compare=False)
+    tree: _TreeLinks | None = dataclasses.field(compare=False)  # of a sequence that is itself a tree
+
+    def shared_tokens(self, other: "_Path") -> int:
+        """Returns the number of leading tokens that the two paths would store once in a row."""
+        if self.rope_length != other.rope_length or self.tree_id != other.tree_id:
+            return 0
+        return common_prefix_length(self.key, other.key) // self.inputs.itemsize
+
+
+class _Group(NamedTuple):
+    """Examples that go into one microbatch, and if possible into one row."""
+
+    examples: list[int]  # their indices in the step's batch
+    paths: list[_Path]
+
+    @property
+    def tokens(self) -> int:
+        """The number of input tokens, without any sharing."""
+        return sum(len(path.inputs) for path in self.paths)
+
+
+class _Forest:
+    """The paths of one row, in depth-first order."""
+
+    def __init__(self, paths: Iterable[_Path] = ()):
+        self.paths: list[_Path] = []
+        self.tokens = 0  # with shared ones counted once
+        self.targets = 0
+        for path in paths:
+            self.add(path)
+
+    def add(self, path: _Path, capacity: float = math.inf) -> bool:
+        """Adds the path and returns True, unless the row would then need more than `capacity` tokens."""
+        index = bisect.bisect(self.paths, path)
+        # In sorted order, a path shares its longest prefix with one of its two neighbours.
+        neighbours = self.paths[max(index - 1, 0) : index + 1]
+        shared = max((path.shared_tokens(neighbour) for neighbour in neighbours), default=0)
+        tokens = self.tokens + len(path.inputs) - shared
+        targets = self.targets + len(path.targets)
+        if tokens > capacity or targets > TARGETS_PER_TOKEN * capacity:
+            return False
+        self.paths.insert(index, path)
+        self.tokens, self.targets = tokens, targets
+        return True
+
+    def lay_out(self) -> PackedRows:
+        """Returns the row's arrays, without padding. Each path adds the tokens that the path before it lacks."""
+        tokens, position, reach, rope_length, prefix_hash = np.zeros((5, self.tokens), np.int32)
+        targets = [np.zeros((3, 0), np.int32)]  # for each path: its predictors' indices, its targets and its number
+        indices = np.zeros(0, np.int32)  # where the latest path's tokens lie in the row
+        end = 0  # the first free index
+        for number, path in enumerate(self.paths):
+            shared = path.shared_tokens(self.paths[number - 1]) if number else 0
+            start, end = end, end + len(path.inputs) - shared
+            new = slice(start, end)
+            indices = np.concatenate([indices[:shared], np.arange(start, end, dtype=np.int32)])
+
+            tokens[new] = path.inputs[shared:]
+            position[new] = np.arange(shared, len(path.inputs))
+            rope_length[new] = path.rope_length
+            prefix_hash[new] = _prefix_hashes(path.inputs)[shared:]
+            reach[indices] = end  # the shared tokens too, whose subtrees now include this path
+
+            # Joined documents and trees share nothing with other paths, so all of their tokens are new.
+            for (first, length), (stop, _) in itertools.pairwise([*path.documents, (end - start, 0)]):
+                document = indices[first:stop]
+                if document.size:
+                    position[document] = document - document[0]
+                    reach[document] = document[-1] + 1
+                    rope_length[document] = length
+            if path.tree:
+                count = end - start
+                position[new] = path.tree.position[:count]
+                reach[new] = start + np.minimum(path.tree.reach[:count], count)
+
+            targets.append(np.stack([indices[path.predictors], path.targets, np.full_like(path.targets, path.number)]))
+
+        predictors, target_token, target_sequence = np.concatenate(targets, axis=1)
+        slot_index, target_slot = np.unique(predictors, return_inverse=True)
+        return PackedRows(
+            tokens=tokens,
+            index_in_row=np.arange(self.tokens),
+            position=position,
+            reach=reach,
+            rope_length=rope_length,
+            prefix_hash=prefix_hash,
+            slot_index=slot_index,
+            target_slot=target_slot,
+            target_token=target_token,
+            target_sequence=target_sequence,
+        )
+
+
+def _prefix_hashes(tokens: np.ndarray) -> np.ndarray:
+    """Returns int32 [tokens]: a hash of each prefix, the top 31 bits of a polynomial in an odd number modulo 2⁶⁴."""
+    powers = np.cumprod(np.full(len(tokens), 0x9E3779B97F4A7C15, np.uint64))
+    return (np.cumsum((tokens.astype(np.uint64) + 1) * powers) >> 33).astype(np.int32)
+
+
+def _cut_for_ring(row: PackedRows, count: int) -> list[PackedRows]:
+    """Cuts a row into `count` pieces for ring attention, in zigzag order.
+
+    Each piece gets an early and a late stretch of the row, so that all have equal work under a causal mask. A target
+    goes to the piece that has the token which predicts it.
+    """
+    stretches = np.array_split(row.index_in_row, 2 * count)
+    predictors = row.slot_index[row.target_slot]
+    pieces = []
+    for number in range(count):
+        indices = np.concatenate([stretches[number], stretches[-1 - number]])
+        in_piece = np.isin(predictors, indices)
+        slot_index, target_slot = np.unique(np.searchsorted(indices, predictors[in_piece]), return_inverse=True)
+        piece = PackedRows(
+            tokens=row.tokens[indices],
+            index_in_row=indices,
+            position=row.position[indices],
+            reach=row.reach[indices],
+            rope_length=row.rope_length[indices],
+            prefix_hash=row.prefix_hash[indices],
+            slot_index=slot_index,
+            target_slot=target_slot,
+            target_token=row.target_token[in_piece],
+            target_sequence=row.target_sequence[in_piece],
+        )
+        pieces.append(piece)
+    return pieces

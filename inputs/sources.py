@@ -1,8 +1,9 @@
-"""A source as the config describes it: its rows, filtered and mapped, from any place on and in a seeded order."""
+"""A data source as the config describes it: its rows, filtered and mapped, in a seeded order and from any cursor."""
 
 import dataclasses
 import functools
 import hashlib
+import itertools
 import logging
 import math
 import sys
@@ -18,18 +19,20 @@ from .held_out import content_of, is_held_out
 from .readers.code_pages import check_code_page
 from .readers.libraries import InMemory
 from .readers.prefetch import check_stop
-from .readers.records import Cursor, ReadOptions, Record, Shard, check_nesting, size_of, too_large
-from .readers.shards import is_empty, open_shards
+from .readers.records import Cursor, ReadOptions, Record, Shard, check_nesting, size_of, too_large_error
+from .readers.shards import is_empty_record, open_shards
 from .readers.spool import Spool
 
 log = logging.getLogger(__name__)
-_MIXED_SHARDS = 8  # their blocks are shuffled together; listing those of all shards would open every file
-# The stored bytes of those shards that are copied for shuffling. Training waits for the copy, which happens once if the
-# source has no more shards, and else again and again.
-_MOST_SPOOLED_ONCE, _MOST_SPOOLED_IN_TURN = 8 * 2**30, 2**30
-_MOST_LOADED_ROWS = 1_000_000  # however short they are, unless data.stream_bytes is raised
-_MARKED_SHARDS = 16
-_MOST_COUNTED_SHARDS = 256  # each must be opened for its metadata
+# The blocks of a group of shards are shuffled together. Listing the blocks of all shards would open every file.
+_SHARDS_PER_GROUP = 8
+# The most stored bytes of a group that are copied for shuffling (see spool.py). Training waits for the copy, which is
+# made once if the source has one group, and otherwise again for each group.
+_MAX_SPOOLED_ONCE = 8 * 2**30
+_MAX_SPOOLED_PER_GROUP = 2**30
+_MAX_LOADED_ROWS = 1_000_000  # however short the rows are, unless data.stream_bytes is raised
+_FINGERPRINTED_SHARDS = 16
+_MAX_COUNTED_SHARDS = 256  # each shard must be opened for its metadata
 # The fields of an entry of data.mixture: what each must be, and the test for that.
 _FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "source": ("a path, URL, hub id or tfds:NAME", lambda value: isinstance(value, str | InMemory)),
@@ -47,56 +50,68 @@ _FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Shuffle:
+    """How the blocks of a source are shuffled in one epoch."""
+
     seed: tuple[int, ...]
     block_bytes: int
-    spools: bool = True  # shards without small blocks of their own are copied into such blocks
+    spools: bool = True  # whether a shard without small blocks of its own is copied into such blocks
 
 
 @dataclasses.dataclass(frozen=True)
 class DataSource:
+    """`data.train`, `data.eval`, or one entry of `data.mixture`. Nothing is opened until it is read."""
+
     source: str | InMemory
     key: str = "data.train"  # the config key that named it
     split: str = "train"
     weight: float = 1.0
-    limit: int = 0  # its first rows that pass the filter
+    limit: int = 0  # if above 0, only the first so many rows that pass the filter are read
     columns: Mapping[str, str] = dataclasses.field(default_factory=dict)
     filter: Callable[[dict[str, Any]], Any] | None = None
     map: Callable[[dict[str, Any]], Any] | None = None
     options: ReadOptions = dataclasses.field(default_factory=ReadOptions)
-    commit: str = ""  # that a hub data set is pinned to
-    eval_share: float = 0.0  # of its rows, that are held out
-    held_out: bool = False  # it gives those rows, and not the others
+    commit: str = ""  # the commit that a hub data set is pinned to
+    eval_share: float = 0.0  # the share of the rows that is held out
+    held_out: bool = False  # whether this source gives the held-out rows, or the others
 
     @functools.cached_property
     def shards(self) -> list[Shard]:
-        options = dataclasses.replace(self.options, pieces=not (self.filter or self.map), names=self._names)
-        return open_shards(self.source, self.split, self.key, options, self.commit)
+        options = dataclasses.replace(self.options, pieces=not (self.filter or self.map), names=self._mapped_columns)
+        return open_shards(self.source, split=self.split, key=self.key, options=options, commit=self.commit)
 
     def records(self, cursor: Cursor = None, shuffle: Shuffle | None = None) -> Iterator[tuple[Cursor, Record]]:
-        """One pass. Each record comes with the cursor from which it is the first."""
-        group, index, inside, rows = cursor or (0, 0, None, 0)
-        # With a limit, another order of the blocks would give other rows.
-        for place, shard, block in self._blocks(group, index, None if self.limit else shuffle):
-            for read in shard.read(block, inside):
+        """Yields the records of one pass from `cursor` on, each with the cursor from which it would come first.
+
+        A cursor is [the group of shards, the block in that group, the shard's own cursor, the rows before it].
+        """
+        first_group, first_block, shard_cursor, rows = cursor or (0, 0, None, 0)
+        if self.limit:  # another order of the blocks would give other rows
+            shuffle = None
+        for group, block_index, shard, block in self._blocks(first_group, first_block, shuffle):
+            for stored in shard.read(block, shard_cursor):
                 check_stop()
-                if record := self._process(read):
+                if record := self._filter_and_map(stored):
                     if not self.eval_share or self._is_held_out(record, shard) == self.held_out:
-                        yield [*place, inside, rows], record
-                    rows += record.piece is None or record.piece.ends
+                        yield [group, block_index, shard_cursor, rows], record
+                    if record.piece is None or record.piece.ends:
+                        rows += 1
                     if self.limit and rows == self.limit:
                         return
-                inside = read.after
-            inside = None
+                shard_cursor = stored.after
+            shard_cursor = None
 
-    def load(self, most_bytes: float = math.inf) -> list[Record] | None:
-        """All records, or None if they are too large. The size of a packed file tells too little, so it is read."""
-        stored, size, records = 0, 0, list[Record]()
-        for shard in [] if self.limit else self.shards:
-            if (stored := stored + shard.size()) > most_bytes:
+    def load(self, max_bytes: float = math.inf) -> list[Record] | None:
+        """Returns all records, or None if they take more than `max_bytes`, as stored or once they are read."""
+        if not self.limit:
+            stored_sizes = itertools.accumulate(shard.size() for shard in self.shards)
+            if any(size > max_bytes for size in stored_sizes):
                 return None
+        # The size of a compressed file tells too little, so the rows are measured as well.
+        records: list[Record] = []
+        size = 0
         for _, record in self.records():
             size += size_of(record.values)
-            if size > most_bytes or len(records) >= max(_MOST_LOADED_ROWS, most_bytes / 32):
+            if size > max_bytes or len(records) >= max(_MAX_LOADED_ROWS, max_bytes / 32):
                 return None
             records.append(record)
         return records
@@ -105,37 +120,42 @@ class DataSource:
         """Returns the number of rows if the source's metadata has it, for a progress bar."""
         if self.eval_share:
             return None
-        counts = [shard.stated_rows() for shard in self.shards[:_MOST_COUNTED_SHARDS]]
+        counts = [shard.stated_rows() for shard in self.shards[:_MAX_COUNTED_SHARDS]]
         if None in counts or len(counts) < len(self.shards) or self.filter:
             return self.limit or None
         return min(sum(filter(None, counts)), self.limit or sys.maxsize)
 
-    def mark(self) -> bytes:
-        """A hash of every shard's size, and of stretches of some."""
-        marked = self.shards[:: math.ceil(len(self.shards) / _MARKED_SHARDS)]
+    def fingerprint(self) -> bytes:
+        """Returns a hash of every shard's size, and of stretches sampled from some of the shards."""
+        sampled = self.shards[:: math.ceil(len(self.shards) / _FINGERPRINTED_SHARDS)]
         sizes = repr([self.limit, *(shard.size() for shard in self.shards)]).encode()
-        return hashlib.sha256(sizes + b"".join(shard.mark() for shard in marked)).digest()
+        return hashlib.sha256(sizes + b"".join(shard.fingerprint() for shard in sampled)).digest()
 
-    def _blocks(self, first: int, skip: int, shuffle: Shuffle | None) -> Iterator[tuple[list[int], Shard, Any]]:
+    def _blocks(
+        self, first_group: int, first_block: int, shuffle: Shuffle | None
+    ) -> Iterator[tuple[int, int, Shard, Any]]:
+        """Yields (group, index in the group, shard, block) in reading order. An unshuffled shard is one block."""
         shards = permuted(self.shards, shuffle.seed) if shuffle else self.shards
-        for group in range(first, math.ceil(len(shards) / _MIXED_SHARDS)):
-            members = shards[group * _MIXED_SHARDS :][:_MIXED_SHARDS]
+        for group in range(first_group, math.ceil(len(shards) / _SHARDS_PER_GROUP)):
+            members = shards[group * _SHARDS_PER_GROUP : (group + 1) * _SHARDS_PER_GROUP]
             blocks: list[tuple[Shard, Any]] = [(shard, None) for shard in members]
             if shuffle:
-                members = self._spooled(members, shuffle.block_bytes) if shuffle.spools else members
+                if shuffle.spools:
+                    members = self._spooled(members, shuffle.block_bytes)
                 blocks = [(shard, block) for shard in members for block in shard.blocks(shuffle.block_bytes)]
                 blocks = permuted(blocks, (*shuffle.seed, group + 1))
-            for index in range(skip if group == first else 0, len(blocks)):
-                yield [group, index], *blocks[index]
+            for index in range(first_block if group == first_group else 0, len(blocks)):
+                shard, block = blocks[index]
+                yield group, index, shard, block
 
     def _spooled(self, shards: list[Shard], block_bytes: int) -> list[Shard]:
         """Returns the shards, with a copy in place of each whose own blocks are too large to mix well."""
         coarse = {(id(shard), block_bytes): shard for shard in shards if _is_coarse(shard, block_bytes)}
-        most = _MOST_SPOOLED_ONCE if len(self.shards) <= _MIXED_SHARDS else _MOST_SPOOLED_IN_TURN
-        if sum(shard.size() for shard in coarse.values()) > most:
+        max_bytes = _MAX_SPOOLED_ONCE if len(self.shards) <= _SHARDS_PER_GROUP else _MAX_SPOOLED_PER_GROUP
+        if sum(shard.size() for shard in coarse.values()) > max_bytes:
             _warn_of_coarse_shuffle(self.key)
             return shards
-        # The copies serve the next epoch too, if it has the same shards. The others are given up first, for their room.
+        # A copy serves the next epoch too. Copies of other shards are deleted first, to free their disk space.
         spools = {key: spool for key, spool in list(self._spools.items()) if key in coarse}
         self._spools.clear()
         spools |= {key: Spool(shard, block_bytes) for key, shard in coarse.items() if key not in spools}
@@ -144,33 +164,39 @@ class DataSource:
 
     @functools.cached_property
     def _spools(self) -> dict[tuple[int, int], Spool]:
+        """The copies of the current group's shards, by the shard's `id` and the size of a block."""
         return {}
 
     @functools.cached_property
-    def _names(self) -> tuple[str, ...]:
-        """The columns that `columns` names, or whose nested fields it names."""
+    def _mapped_columns(self) -> tuple[str, ...]:
+        """The source's columns that `columns` names, or whose nested fields it names, in lower case."""
         names = {name.strip().lower() for name in self.columns.values()}
         return tuple(sorted(names | {name.partition(".")[0] for name in names}))
 
     def _is_held_out(self, record: Record, shard: Shard) -> bool:
-        # A text file is one row, and its pieces depend on the order of reading.
-        return is_held_out(shard.mark() if record.piece else content_of(record.values, self._names), self.eval_share)
+        # A text file is held out as a whole, because its pieces depend on the order of reading.
+        content = shard.fingerprint() if record.piece else content_of(record.values, self._mapped_columns)
+        return is_held_out(content, self.eval_share)
 
-    def _process(self, record: Record) -> Record | None:
-        if is_empty(record):
+    def _filter_and_map(self, record: Record) -> Record | None:
+        """Returns the record after the user's `map`, or None if it is empty or fails the user's `filter`."""
+        if is_empty_record(record):
             return None
         if record.piece is None and size_of(record.values) > self.options.max_row_bytes:
-            raise too_large(record.where, self.options.max_row_bytes)
+            raise too_large_error(record.where, self.options.max_row_bytes)
         if self.filter and not self._call("filter", record):
             return None
         if not self.map:
             return record
-        if not isinstance(values := self._call("map", record), Mapping):
+        values = self._call("map", record)
+        if not isinstance(values, Mapping):
             raise UserError(f"{record.where}: {self.key}'s map or format must return a dict, not {str(values)[:60]}.")
-        check_nesting(values := dict(values), record.where)
+        values = dict(values)
+        check_nesting(values, record.where)
         return dataclasses.replace(record, values=values)
 
     def _call(self, name: str, record: Record) -> Any:
+        """Calls the user's "filter" or "map" on a row, and names the row in any error."""
         try:
             return getattr(self, name)(record.values)
         except Exception as error:  # the recipe's own code
@@ -178,7 +204,10 @@ class DataSource:
 
 
 def _is_coarse(shard: Shard, block_bytes: int) -> bool:
-    """A shard of unknown size may have no end, and is never copied."""
+    """Returns whether the shard's own blocks are much larger than `block_bytes`.
+
+    A shard of unknown size may have no end and cannot be copied, so it never counts as coarse.
+    """
     blocks = shard.blocks(block_bytes) if shard.size() else []
     return blocks == [None] or 0 < 2 * block_bytes * len(blocks) < shard.size()
 
@@ -193,6 +222,7 @@ def _warn_of_coarse_shuffle(key: str) -> None:
 
 
 def permuted(items: list[Any], seed: tuple[int, ...]) -> list[Any]:
+    """Returns the items in an order that depends only on the seed and on their number."""
     # NumPy keeps this generator's numbers the same in every version, which a resumed run relies on.
     return [items[index] for index in np.random.RandomState(seed).permutation(len(items))]
 
@@ -209,31 +239,33 @@ def find_sources(data: DataConfig, part: str = "train") -> list[DataSource]:
     if data.eval_share and data.eval:
         raise UserError("data.eval and data.eval_share are both set. Clear one, as with --config.data.eval=''.")
     if data.eval_share and part == "eval":
-        return [dataclasses.replace(each, key=f"{each.key} (held out)", held_out=True) for each in find_sources(data)]
+        trained = find_sources(data, "train")
+        return [dataclasses.replace(source, key=f"{source.key} (held out)", held_out=True) for source in trained]
     if data.encoding:
         check_code_page(data.encoding)
     separator = data.separator.replace("\\n", "\n").replace("\\t", "\t")  # as a shell passes them
     key = f"data.{part}"
     check_columns(data.columns)
-    plain = DataSource(
+    source = DataSource(
         source=getattr(data, part),
         key=key,
         split=getattr(data, f"{part}_split"),
         columns=dict(data.columns),
         map=data.format or None,
-        options=ReadOptions(data.max_row_bytes, separator, encoding=data.encoding),
+        options=ReadOptions(max_row_bytes=data.max_row_bytes, separator=separator, encoding=data.encoding),
         eval_share=data.eval_share,
     )
     if part == "train" and data.mixture:
         if data.train:
             raise UserError("data.train and data.mixture are both set. Clear one, as with --config.data.train=''.")
-        return [_member(plain, f"data.mixture[{index}]", entry) for index, entry in enumerate(data.mixture)]
+        return [_mixture_entry(source, f"data.mixture[{index}]", entry) for index, entry in enumerate(data.mixture)]
     if not getattr(data, part):
         raise UserError(f"{key} is not set. Give a file, folder, glob or hub data set with --config.{key}=…")
-    return [plain]
+    return [source]
 
 
-def _member(defaults: DataSource, key: str, entry: Any) -> DataSource:
+def _mixture_entry(defaults: DataSource, key: str, entry: Any) -> DataSource:
+    """Checks an entry of `data.mixture`, and returns it as a source that has `defaults` for all other fields."""
     if not isinstance(entry, Mapping) or ("source" in entry) == ("path" in entry):
         raise UserError(f'{key} is {entry!r}; it must be like {{"source": "a.jsonl", "weight": 2}}.')
     fields = {"source" if name == "path" else name: value for name, value in entry.items() if value is not None}

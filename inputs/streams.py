@@ -1,22 +1,25 @@
-"""Endless runs of examples that go on from any position: a streamed source, a loaded one, and a mixture of them.
+"""Endless iterators of examples that can go on from any position: a streamed source, a loaded one, and a mixture.
 
-A position is a small JSON value. Every host reads the same examples, so it does not depend on their number.
+A position is a small JSON value that is stored in checkpoints, so its keys must never change. Every host reads the same
+examples, and so a position does not depend on the number of hosts.
 """
 
 import bisect
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
 import logging
 import math
 from collections.abc import Callable, Generator, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import UserError
-from .cutting import Counts, Place
-from .encoding import Corpus, EncodeOptions, encode, nothing_left
+from .corpus import Corpus, make_corpus, no_examples_error
+from .cutting import ExampleStart, RowCounts
+from .encoding import EncodeOptions, encode
 from .examples import Example
 from .readers.prefetch import prefetch
 from .sources import DataSource, Shuffle, permuted
@@ -24,14 +27,15 @@ from .tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 Position = dict[str, Any]  # of one source; "epoch" counts its finished passes
-Examples = Generator[tuple[Example, Position], None, None]  # each with the position after it
-_HEAD = 64  # the first examples of a stream, which are checked, shown and hashed before it starts
-_UNSHUFFLED_TOKENS = 2**16  # a window that only serves to work ahead
+Examples = Generator[tuple[Example, Position], None, None]  # each example with the position after it
+_HEAD_EXAMPLES = 64  # the first examples of a stream, which are checked, shown and hashed before it starts
+_UNSHUFFLED_TOKENS = 2**16  # in a window of a stream that is not shuffled, where windows only serve to prefetch
 
 
 def hash_examples(examples: Iterable[Example]) -> str:
+    """Returns a short hash of the examples' tokens, their masks, and any rows that they keep."""
     digest = hashlib.sha256()
-    for sequence in (sequence for example in examples for sequence in example):
+    for sequence in itertools.chain.from_iterable(examples):
         digest.update(sequence.tokens.tobytes() + sequence.trained.tobytes())
         if sequence.origin:
             digest.update(json.dumps(sorted(sequence.origin.columns.items()), default=str).encode())
@@ -39,106 +43,143 @@ def hash_examples(examples: Iterable[Example]) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class Loaded:
-    """A small source in a mixture."""
+class LoadedSource:
+    """A source whose examples are all in memory. Its position is the epoch, and the examples "taken" in that epoch."""
 
     source: DataSource
     corpus: Corpus
-    seed: tuple[int, ...] | None
+    seed: tuple[int, ...] | None  # None keeps the source's order
 
     @property
     def size(self) -> int:
+        """The number of examples in one epoch."""
         return len(self.corpus.examples)
 
     def fingerprint(self) -> str:
         return hash_examples(self.corpus.examples)
 
     def examples(self, position: Position | None) -> Examples:
-        first, taken = (position["epoch"], position["taken"]) if position else (0, 0)
-        for epoch in itertools.count(first):
+        """Yields the examples from `position` on, epoch after epoch, each with the position after it."""
+        first_epoch, taken = (position["epoch"], position["taken"]) if position else (0, 0)
+        for epoch in itertools.count(first_epoch):
             examples = permuted(self.corpus.examples, (*self.seed, epoch)) if self.seed else self.corpus.examples
             for count, example in enumerate(examples[taken:], taken + 1):
                 yield example, {"epoch": epoch + count // len(examples), "taken": count % len(examples)}
             taken = 0
 
 
+class _ShuffleWindow(NamedTuple):
+    examples: list[Example]  # in the order in which they are trained
+    position: Position  # of the window's start
+    next_position: Position  # of the next window's start
+
+
 @dataclasses.dataclass(frozen=True)
 class Stream:
-    """Shuffled by blocks, then within windows. A position names a window's start, so a resume reads just that again."""
+    """A source that is read and tokenized while it is trained on.
+
+    It is shuffled twice: the blocks of its files are read in a seeded order, and then the examples are shuffled within
+    windows of `window_tokens`. A resumed run reads only the window that it stopped in again. A position has:
+
+        epoch    the number of finished passes
+        window   the number of the window in this pass
+        place    the `ExampleStart` of the window's first example
+        taken    how many of the window's examples have been used
+        hash     of the window's examples, by which a change to the data is noticed
+    """
 
     source: DataSource
     tokenizer: Tokenizer
     options: EncodeOptions
-    seed: tuple[int, ...] | None
+    seed: tuple[int, ...] | None  # None keeps the source's order
     window_tokens: int
-    size: int | None = None  # the number of examples in one epoch, where they have been counted
+    size: int | None = None  # the number of examples in one epoch, if they have been counted
     spools: bool = True  # see `Shuffle`
 
     def shuffle(self, epoch: int) -> Shuffle | None:
-        """Returns the order of the blocks in that epoch. At about four bytes a token, a window draws on 16 of them."""
-        return Shuffle((*self.seed, epoch), math.ceil(self.window_tokens / 4), self.spools) if self.seed else None
+        """Returns how the blocks are shuffled in an epoch. At about four bytes a token, a window spans 16 blocks."""
+        if not self.seed:
+            return None
+        return Shuffle(seed=(*self.seed, epoch), block_bytes=math.ceil(self.window_tokens / 4), spools=self.spools)
 
     def head(self) -> Corpus:
-        corpus = Corpus()
-        found = encode(self.source.records(), self.tokenizer, self.options, corpus)
-        corpus.examples += (example for _, example in itertools.islice(found, _HEAD))
-        if not corpus.examples:
-            raise nothing_left(self.source, corpus)
-        return corpus
+        """Returns the first few examples, in the source's own order."""
+        records = (record for _, record in self.source.records())
+        return make_corpus(self.source, records, self.tokenizer, self.options, max_examples=_HEAD_EXAMPLES)
 
     def fingerprint(self) -> str:
-        return f"{self.source.mark().hex()} {hash_examples(self.head().examples)} {self.seed and self.window_tokens}"
+        """Returns a text that identifies the data and its order, without reading all of the data."""
+        window_tokens = self.window_tokens if self.seed else None
+        return f"{self.source.fingerprint().hex()} {hash_examples(self.head().examples)} {window_tokens}"
 
     def examples(self, position: Position | None) -> Examples:
+        """Yields the examples from `position` on, epoch after epoch, each with the position after it."""
         position = position or {"epoch": 0}
-        taken, expected = position.get("taken", 0), position.get("hash")
-        with contextlib.closing(prefetch(self._windows(position), 1)) as windows:
-            for examples, start, following in windows:
-                if expected not in (None, start["hash"]):
+        taken, expected_hash = position.get("taken", 0), position.get("hash")
+        with contextlib.closing(prefetch(self._windows(position), depth=1)) as windows:
+            for window in windows:
+                if expected_hash not in (None, window.position["hash"]):
                     raise UserError(
                         f"{self.source.key}: {self.source.source} has changed at the place where the run stopped."
                         " Undo the change to resume that run, or set run_dir to a new folder."
                     )
-                for count, example in enumerate(examples[taken:], taken + 1):
-                    yield example, following if count == len(examples) else start | {"taken": count}
-                taken, expected = 0, None
+                for count, example in enumerate(window.examples[taken:], taken + 1):
+                    is_last = count == len(window.examples)
+                    yield example, window.next_position if is_last else window.position | {"taken": count}
+                taken, expected_hash = 0, None
 
-    def _windows(self, position: Position) -> Generator[tuple[list[Example], Position, Position], None, None]:
-        """Each with its own position and that of the next."""
-        most = self.window_tokens if self.seed else _UNSHUFFLED_TOKENS
-        number, counts = position.get("window", 0), Counts()
-        start: Place = position.get("place", (None, 0))
+    def _windows(self, position: Position) -> Generator[_ShuffleWindow, None, None]:
+        """Yields the window that `position` lies in, and all that follow it."""
+        window_tokens = self.window_tokens if self.seed else _UNSHUFFLED_TOKENS
+        number = position.get("window", 0)
+        start: ExampleStart = position.get("place", (None, 0))
+        counts = RowCounts()
 
-        def window(following: Position) -> tuple[list[Example], Position, Position]:
-            own = {"epoch": epoch, "window": number, "place": list(start), "hash": hash_examples(examples)}
-            return permuted(examples, (*self.seed, epoch, 0, number)) if self.seed else examples, own, following
+        def finish_window(next_position: Position) -> _ShuffleWindow:
+            return _ShuffleWindow(
+                examples=permuted(examples, (*self.seed, epoch, 0, number)) if self.seed else examples,
+                position={"epoch": epoch, "window": number, "place": list(start), "hash": hash_examples(examples)},
+                next_position=next_position,
+            )
 
         for epoch in itertools.count(position["epoch"]):
             examples: list[Example] = []
-            records, tokens = self.source.records(start[0], self.shuffle(epoch)), 0
-            for place, example in encode(records, self.tokenizer, self.options, counts, start[1]):
-                if tokens >= most:
-                    yield window({"epoch": epoch, "window": number + 1, "place": list(place)})
-                    examples, tokens, number, start = [], 0, number + 1, place
+            tokens = 0
+            cursor, skip = start
+            records = self.source.records(cursor, self.shuffle(epoch))
+            for example_start, example in encode(records, self.tokenizer, self.options, counts, skip):
+                if tokens >= window_tokens:
+                    yield finish_window({"epoch": epoch, "window": number + 1, "place": list(example_start)})
+                    examples, tokens = [], 0
+                    number += 1
+                    start = example_start
                 examples.append(example)
                 tokens += sum(len(sequence.tokens) for sequence in example)
             if not examples:
-                raise nothing_left(self.source, counts)
-            if epoch == position["epoch"] == 0 and (counts.cut or counts.dropped):
-                dropped = f"{sum(counts.dropped.values()):,} dropped ({counts.reasons() or 'none'})"
+                raise no_examples_error(self.source, counts)
+            if epoch == 0 and (counts.cut or counts.dropped):
+                dropped = f"{sum(counts.dropped.values()):,} dropped ({counts.describe_dropped() or 'none'})"
                 log.info("%s: of %d rows read, %d were cut and %s.", self.source.key, counts.rows, counts.cut, dropped)
-            yield window({"epoch": epoch + 1})
-            number, start = 0, (None, 0)
+            yield finish_window({"epoch": epoch + 1})
+            number = 0
+            start = (None, 0)
 
 
 @dataclasses.dataclass(frozen=True)
 class Mixture:
-    """Takes turns by weight, with no chance in it, so every stretch of examples has the shares to within one or two."""
+    """Interleaves sources by weight, in a fixed pattern.
 
-    members: list[Loaded | Stream]
-    uses_all: bool = False  # a source that has made its passes drops out, and the others go on to their own ends
+    The n-th example of a source is due at the time (n + ½) / weight, and the earliest comes next. Since nothing is
+    random, every stretch of examples has the right shares, to within one or two examples.
+    """
+
+    members: list[LoadedSource | Stream]
+    # If False, the mixture ends when the first source has made its passes. If True, that source drops out, and the
+    # others go on to their own ends.
+    uses_all: bool = False
 
     def fingerprint(self) -> str:
+        """Returns a short hash of the members' data and their shares."""
         total = sum(member.source.weight for member in self.members)
         parts = [(member.source.weight / total, member.fingerprint()) for member in self.members]
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
@@ -149,7 +190,7 @@ class Mixture:
 
     def with_streams(self, change: Callable[[Stream], Stream]) -> "Mixture":
         """Returns this mixture with `change` applied to each member that is streamed."""
-        members = [change(each) if isinstance(each, Stream) else each for each in self.members]
+        members = [change(member) if isinstance(member, Stream) else member for member in self.members]
         return dataclasses.replace(self, members=members)
 
     def length(self, epochs: float) -> int | None:
@@ -160,43 +201,51 @@ class Mixture:
         counts = [math.ceil(epochs * size) for size in sizes]
         if self.uses_all:
             return sum(counts)
-        last = min(self._turn(index, count - 1) for index, count in enumerate(counts))
+        end = min(self._due(index, count - 1) for index, count in enumerate(counts))
         return sum(
-            bisect.bisect(range(count), last, key=lambda drawn, index=index: self._turn(index, drawn))  # type: ignore[misc]
+            bisect.bisect(range(count), end, key=functools.partial(self._due, index))
             for index, count in enumerate(counts)
         )
 
     def batches(
         self, size: int, epochs: float, position: Any = None
     ) -> Generator[tuple[list[Example], Any, bool], None, None]:
-        """Each with the position after it, and whether it is the last: a source has then made `epochs` passes."""
+        """Yields batches of `size` examples from `position` on, until a source has made `epochs` passes.
+
+        Each batch comes with the position after it, and with whether it is the last, which may be short. A position
+        has the number of examples "drawn" from each source, and the positions of the "sources" themselves.
+        """
         indices = range(len(self.members))
         drawn = list(position["drawn"]) if position else [0 for _ in indices]
-        places: list[Any] = list(position["sources"]) if position else [None for _ in indices]
+        positions: list[Any] = list(position["sources"]) if position else [None for _ in indices]
         length = self.length(epochs) if epochs < math.inf else None
-        # A run that began before files were spooled has no such entry, and must keep its order.
+        # Version 0.1 did not spool files. Its positions have no such entry, and its runs must keep their order.
         spools = position.get("spools", False) if position else True
         members = self.with_streams(lambda stream: dataclasses.replace(stream, spools=spools)).members
 
-        def finished(index: int) -> bool:
-            return bool(places[index]) and places[index]["epoch"] >= epochs
+        def is_finished(index: int) -> bool:
+            return bool(positions[index]) and positions[index]["epoch"] >= epochs
 
-        def ended() -> bool:
+        def has_ended() -> bool:
             if length is not None:
                 return sum(drawn) >= length
-            return (all if self.uses_all else any)(map(finished, indices))
+            finished = map(is_finished, indices)
+            return all(finished) if self.uses_all else any(finished)
 
         with contextlib.ExitStack() as cleanup:
-            runs = [cleanup.enter_context(contextlib.closing(members[i].examples(places[i]))) for i in indices]
-            while not ended():
+            iterators = [member.examples(start) for member, start in zip(members, positions, strict=True)]
+            for iterator in iterators:
+                cleanup.callback(iterator.close)
+            while not has_ended():
                 batch: list[Example] = []
-                while len(batch) < size and not ended():
-                    waiting = (index for index in indices if not (self.uses_all and finished(index)))
-                    _, index = min(self._turn(index, drawn[index]) for index in waiting)
-                    example, places[index] = next(runs[index])
+                while len(batch) < size and not has_ended():
+                    active = (index for index in indices if not (self.uses_all and is_finished(index)))
+                    _, index = min(self._due(index, drawn[index]) for index in active)
+                    example, positions[index] = next(iterators[index])
                     drawn[index] += 1
                     batch.append(example)
-                yield batch, {"drawn": list(drawn), "sources": list(places), "spools": spools}, ended()
+                yield batch, {"drawn": list(drawn), "sources": list(positions), "spools": spools}, has_ended()
 
-    def _turn(self, index: int, drawn: int) -> tuple[float, int]:
+    def _due(self, index: int, drawn: int) -> tuple[float, int]:
+        """Returns when a member's next example is due, after `drawn` of them, and its index, which breaks ties."""
         return (drawn + 0.5) / self.members[index].source.weight, index

@@ -1,4 +1,4 @@
-"""One pass over a source that counts its rows, examples and tokens, and the cache that spares a second pass."""
+"""Counts a source's rows, examples and tokens in one pass, and caches the number of examples for later runs."""
 
 import collections
 import contextlib
@@ -6,6 +6,7 @@ import dataclasses
 import hashlib
 import json
 import logging
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,26 +15,26 @@ import numpy as np
 from tqdm import tqdm
 
 from .. import hosts, storage
-from .cutting import Counts
+from .cutting import RowCounts
 from .encoding import encode
 from .examples import Example
 from .readers.records import Cursor, Record
 from .sources import Shuffle
-from .streams import Loaded, Stream
+from .streams import LoadedSource, Stream
 
 log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
-class Survey(Counts):
-    """What one epoch of a source holds."""
+class Survey(RowCounts):
+    """The counts of one epoch of a source."""
 
     examples: int = 0
     tokens: int = 0
     trained_tokens: int = 0
-    largest_id: int = 0
+    largest_id: int = 0  # of any token
 
-    def count(self, example: Example) -> None:
+    def add_example(self, example: Example) -> None:
         self.examples += 1
         for sequence in example:
             self.tokens += len(sequence.tokens)
@@ -41,53 +42,58 @@ class Survey(Counts):
             self.largest_id = max(self.largest_id, int(sequence.tokens.max(initial=0)))
 
     def __str__(self) -> str:
-        dropped = sum(self.dropped.values())
-        return (
-            f"{self.rows:,} rows, {self.cut:,} cut, {dropped:,} dropped{f' ({self.reasons()})' if dropped else ''};"
-            f" {self.examples:,} examples with {self.tokens:,} tokens, {self.trained_tokens:,} of them trained"
-        ) + (f". {self.columns_left_out()}" if self.left_out else "")
+        text = f"{self.rows:,} rows, {self.cut:,} cut, {sum(self.dropped.values()):,} dropped"
+        if self.dropped:
+            text += f" ({self.describe_dropped()})"
+        text += f"; {self.examples:,} examples with {self.tokens:,} tokens, {self.trained_tokens:,} of them trained"
+        if self.left_out:
+            text += f". {self.describe_left_out()}"
+        return text
 
 
-def survey(member: Loaded | Stream) -> Survey:
-    """Reads and tokenizes every row, so a bad one raises here. Every host must call it, and each tokenizes a share."""
-    if isinstance(member, Loaded):
+def survey(member: LoadedSource | Stream) -> Survey:
+    """Reads and tokenizes every row, and returns the counts. A bad row raises its error here.
+
+    Every host must call this, since each tokenizes a share of the rows.
+    """
+    if isinstance(member, LoadedSource):
         corpus = member.corpus
-        found = Survey(rows=corpus.rows, cut=corpus.cut, dropped=corpus.dropped, left_out=corpus.left_out)
+        counts = Survey(rows=corpus.rows, cut=corpus.cut, dropped=corpus.dropped, left_out=corpus.left_out)
         for example in corpus.examples:
-            found.count(example)
-        return found
+            counts.add_example(example)
+        return counts
     # In the files' own order, an error can give the number of its row.
-    found, has_long_text = _read(member, shuffle=None)
+    counts, has_long_text = _survey_stream(member, shuffle=None)
     if has_long_text and member.seed and not member.options.joined:
         # A shuffled text file is cut into windows block by block, which makes a few more of them.
-        found, _ = _read(member, shuffle=member.shuffle(epoch=0))
-    return found
+        counts, _ = _survey_stream(member, shuffle=member.shuffle(epoch=0))
+    return counts
 
 
 def count_examples(stream: Stream) -> int:
     """Returns the number of examples in one epoch, from the cache of any host that has it, or else by a survey.
 
-    A source's metadata cannot give it: rows may be filtered, dropped for their length, or joined.
+    A source's metadata cannot give that number, because rows may be filtered, dropped for their length, or joined.
     """
     file = _cache_file(stream)
-    known = [size for size in hosts.gather(_read_cache(file)) if size]
-    if known:
-        return known[0]
+    cached = [size for size in hosts.gather(_read_cache(file)) if size]
+    if cached:
+        return cached[0]
     log.info("Counting the examples of %s to find the last step. With train.steps this is skipped.", stream.source.key)
-    found = survey(stream)
-    log.info("%s: %s.", stream.source.key, found)
+    counts = survey(stream)
+    log.info("%s: %s.", stream.source.key, counts)
     if file:
         with contextlib.suppress(OSError):  # without a writable cache, the next run counts again
-            storage.write(file, str(found.examples).encode())
-    return found.examples
+            storage.write(file, str(counts.examples).encode())
+    return counts.examples
 
 
-def _read(stream: Stream, shuffle: Shuffle | None) -> tuple[Survey, bool]:
+def _survey_stream(stream: Stream, shuffle: Shuffle | None) -> tuple[Survey, bool]:
     """Returns the counts of all hosts together, and whether the source has a text file that is read in pieces."""
-    own, has_long_text = Survey(), False
+    host_counts, has_long_text = Survey(), False
     host, host_count = hosts.index(), hosts.count()
 
-    def share(records: Iterable[tuple[Cursor, Record]]) -> Iterator[tuple[Cursor, Record]]:
+    def this_hosts_share(records: Iterable[tuple[Cursor, Record]]) -> Iterator[tuple[Cursor, Record]]:
         nonlocal has_long_text
         for number, (cursor, record) in enumerate(records):
             has_long_text = has_long_text or record.piece is not None
@@ -103,12 +109,12 @@ def _read(stream: Stream, shuffle: Shuffle | None) -> tuple[Survey, bool]:
         leave=False,
         disable=not hosts.is_first(),
     ) as records:
-        for _, example in encode(share(records), stream.tokenizer, stream.options, own):
-            own.count(example)
+        for _, example in encode(this_hosts_share(records), stream.tokenizer, stream.options, host_counts):
+            host_counts.add_example(example)
 
-    total = _add_up([Survey(**each) for each in hosts.gather(vars(own))])
+    total = _add_up([Survey(**fields) for fields in hosts.gather(vars(host_counts))])
     if stream.options.joined:  # each host's share ends in a short row of its own
-        total.examples = -(-total.tokens // stream.options.max_length)
+        total.examples = math.ceil(total.tokens / stream.options.max_length)
     return total, has_long_text
 
 
@@ -123,12 +129,16 @@ def _add_up(shares: list[Survey]) -> Survey:
 
 
 def _cache_file(stream: Stream) -> Path | None:
-    """Returns None where the count also depends on Python objects, whose changes no key could tell."""
+    """Returns the file that caches this stream's count, which is named by a hash of all that the count depends on.
+
+    Returns None if the count also depends on Python objects, whose changes no hash could tell.
+    """
     source, options = stream.source, stream.options
     if not isinstance(source.source, str) or any((source.filter, source.map, options.tokenize, options.encoder)):
         return None
     parts = [stream.fingerprint(), stream.tokenizer.fingerprint(), stream.tokenizer.chat_template]
-    code = [file.read_text("utf-8") for file in sorted(Path(__file__).parent.rglob("*.py"))]  # it decides what is kept
+    # This folder's code decides which rows are kept, so another version of it counts again.
+    code = [file.read_text("utf-8") for file in sorted(Path(__file__).parent.rglob("*.py"))]
     rows = [source.split, source.commit, source.eval_share, source.held_out]
     key = json.dumps([*parts, repr(options), repr(source.options), rows, code])
     return storage.cache_folder() / "counts" / hashlib.sha256(key.encode()).hexdigest()[:32]

@@ -12,67 +12,88 @@ from typing import NamedTuple
 import numpy as np
 
 from .conversations.control_tokens import ControlTokens
-from .conversations.turns import Turn
+from .conversations.turns import RenderedTurn
 from .examples import Origin, TokenSequence
-from .tokenizer.chat_template import common_length
+from .tokenizer.prefixes import common_prefix_length
 
 
 class SplitTurn(NamedTuple):
-    """A turn as segments of text, which are tokenized apart. Only those that the previous turn lacks are here."""
+    """A turn as segments of text, which begin at control tokens and are tokenized separately.
+
+    It holds only the segments that the previous turn lacks, which keeps the work for a conversation linear.
+    """
 
     kept: int  # how many of the previous turn's segments come first
-    context: list[str]
-    ending: list[str]  # the last of `context` once more, and the answer with it
-    merges: bool
+    context: list[str]  # the segments that follow those, up to the answer
+    ending: list[str]  # the last segment of `context` once more, joined with the answer and split again
+    merges: bool  # as in `RenderedTurn`
 
 
-def split_turns(turns: Iterable[Turn], tokens: ControlTokens) -> list[SplitTurn]:
-    found, previous, starts = [], "", [0]
+def split_turns(turns: Iterable[RenderedTurn], control_tokens: ControlTokens) -> list[SplitTurn]:
+    """Splits each turn's text into segments, without those that it has in common with the previous turn."""
+    split = []
+    previous_text = ""
+    starts = [0]  # where each segment of the previous text begins
     for turn in turns:
         # The first segment that is redone begins with a control token that both texts have in full.
-        kept = max(bisect.bisect(starts, common_length(previous, turn.context) - tokens.longest) - 1, 0)
-        context = tokens.split(turn.context[starts[kept] :])
-        ending = tokens.split(context[-1] + turn.answer)
-        starts[kept:] = itertools.accumulate(map(len, (context[:-1] + ending)[:-1]), initial=starts[kept])
-        found.append(SplitTurn(kept, context, ending, turn.merges))
-        previous = turn.context + turn.answer
-    return found
+        common = common_prefix_length(previous_text, turn.context)
+        kept = max(bisect.bisect(starts, common - control_tokens.longest) - 1, 0)
+        context = control_tokens.split(turn.context[starts[kept] :])
+        ending = control_tokens.split(context[-1] + turn.answer)
+        new_segments = context[:-1] + ending
+        starts[kept:] = itertools.accumulate(map(len, new_segments[:-1]), initial=starts[kept])
+        split.append(SplitTurn(kept=kept, context=context, ending=ending, merges=turn.merges))
+        previous_text = turn.context + turn.answer
+    return split
 
 
 def segments_of(turns: Iterable[SplitTurn]) -> Iterator[str]:
+    """Yields every segment that must be tokenized to build the tree of these turns."""
     return (segment for turn in turns for segment in (*turn.context, *turn.ending))
 
 
-def grow_tree(
+def build_tree(
     turns: list[SplitTurn],
     ids: Mapping[str, list[int]],
-    tokens: ControlTokens,
+    control_tokens: ControlTokens,
     stop_ids: Collection[int],
     trains_trailing: bool,
 ) -> TokenSequence:
-    """Returns the turns as a tree, given the `ids` of each segment."""
-    tree = _Tree()
-    text_ids: list[int] = []  # of the previous turn's text, with each segment tokenized whole
-    starts, agreed = [0], 0  # where those segments begin, and up to where the tree's path has these ids
+    """Returns the turns as a tree in which each answer is trained, given the `ids` of each segment.
+
+    `trains_trailing` says whether the tokens after an answer's first stop token, such as a line break, are trained.
+    """
+    tree = _TreeBuilder()
+    text_ids: list[int] = []  # of the latest turn's text, with each segment tokenized whole
+    starts = [0]  # where each of those segments begins in `text_ids`
+    agreed = 0  # the tree's latest path begins with so many of `text_ids`
     for turn in turns:
-        del text_ids[starts[turn.kept] :], starts[turn.kept :]
-        redone = min(len(text_ids), agreed)
+        del text_ids[starts[turn.kept] :]
+        del starts[turn.kept :]
+        reused = min(len(text_ids), agreed)  # the tokens of the latest path that this turn certainly shares
         for segment in turn.context[:-1] + turn.ending:
             starts.append(len(text_ids))
             text_ids += ids[segment]
-        last_start, prompt_end = starts[-len(turn.ending)], ids[turn.context[-1]]
-        answer_start = last_start + common_length(prompt_end, text_ids[last_start:])
-        path, agreed = text_ids[redone:], len(text_ids)
-        if answer_start < last_start + len(prompt_end) and not turn.merges:
+
+        # The answer begins inside the context's last segment, where that segment's ids leave those of the prompt.
+        ending_start = starts[-len(turn.ending)]
+        prompt_tail = ids[turn.context[-1]]
+        answer_start = ending_start + common_prefix_length(prompt_tail, text_ids[ending_start:])
+        if answer_start < ending_start + len(prompt_tail) and not turn.merges:
             # A token would span the boundary. The server sends the prompt's own ids, and the model must follow those.
-            answer = tokens.encode_continuation(turn.ending[0][len(turn.context[-1]) :])
-            rest = text_ids[last_start + len(ids[turn.ending[0]]) :]
-            path, agreed = text_ids[redone:last_start] + prompt_end + answer + rest, answer_start
-            answer_start = last_start + len(prompt_end)
-        answer = path[answer_start - redone :]
+            answer_head = control_tokens.encode_continuation(turn.ending[0][len(turn.context[-1]) :])
+            rest = text_ids[ending_start + len(ids[turn.ending[0]]) :]
+            new_ids = text_ids[reused:ending_start] + prompt_tail + answer_head + rest
+            agreed = answer_start
+            answer_start = ending_start + len(prompt_tail)
+        else:
+            new_ids = text_ids[reused:]
+            agreed = len(text_ids)
+
+        answer = new_ids[answer_start - reused :]
         trailing = next((len(answer) - count for count, token in enumerate(answer, 1) if token in stop_ids), 0)
-        tree.follow(redone, path, spare=trailing)
-        tree.train(answer_start, redone + len(path) - (0 if trains_trailing else trailing))
+        tree.add_path(reused, new_ids, trailing=trailing)
+        tree.train(start=answer_start, stop=reused + len(new_ids) - (0 if trains_trailing else trailing))
     return tree.sequence()
 
 
@@ -83,66 +104,82 @@ def branches(sequence: TokenSequence) -> Iterator[tuple[int, int]]:
 
 
 def cut_tree(tree: TokenSequence, length: int, keep: str) -> tuple[list[TokenSequence], bool]:
-    """Returns trees of at most `length` tokens that train each token once, and whether any context was too long.
+    """Splits a tree into trees of at most `length` tokens that together train each token once.
 
-    `keep` says which end of the last turn's path stays.
+    A path that is longer than `length` is cut, and `keep` says which end of the last turn's path stays. The second
+    result is whether that happened.
     """
     assert tree.positions is not None
     offset = max(int(tree.positions[-1]) + 1 - length, 0) if keep == "end" else 0
     root = int(np.flatnonzero(tree.positions == offset)[-1])
     kept = root + np.flatnonzero(tree.positions[root:] < offset + length)
-    tokens, trained, positions = tree.tokens[kept], tree.trained[kept], tree.positions[kept] - offset
+    tokens = tree.tokens[kept]
+    positions = tree.positions[kept] - offset
+    trained = tree.trained[kept]
     trained[0] = False
 
-    parts, stop = [], 0
-    path, targets = np.zeros(length, int), np.flatnonzero(trained)  # by position, the latest token that had it
+    # A part is the ancestors of the next trained token, as context, and then as many tokens from there on as fit.
+    parts = []
+    targets = np.flatnonzero(trained)
+    path = np.zeros(length, int)  # by position, the index of the latest token that had it
+    stop = 0
     while (next_target := np.searchsorted(targets, stop)) < len(targets):
         start = int(targets[next_target])
         path[positions[stop:start]] = np.arange(stop, start)
         stop = min(start + length - int(positions[start]), len(tokens))
-        own = np.concatenate([path[: positions[start]], np.arange(start, stop)])
-        parts.append(_as_sequence(tokens[own], trained[own] & (own >= start), positions[own], tree.origin))
+        indices = np.concatenate([path[: positions[start]], np.arange(start, stop)])
+        part = _as_sequence(
+            tokens=tokens[indices],
+            trained=trained[indices] & (indices >= start),
+            positions=positions[indices],
+            origin=tree.origin,
+        )
+        parts.append(part)
         path[positions[start:stop]] = np.arange(start, stop)
     return parts, len(kept) < len(tree.tokens)
 
 
-class _Tree:
-    """Tokens in depth-first order, which grow by one path at a time."""
+class _TreeBuilder:
+    """Builds a prefix tree in depth-first order, one path at a time."""
 
     def __init__(self) -> None:
         self._tokens: list[int] = []
         self._positions: list[int] = []
-        self._trained: list[int] = []  # indices into the tokens
-        self._path: list[int] = []  # the same, of the latest path
-        self._spare = 0
+        self._trained: list[int] = []  # the indices of the trained tokens
+        self._path: list[int] = []  # the indices of the latest path's tokens
+        self._trailing = 0  # how many of those come after its end of turn
 
-    def follow(self, start: int, ids: list[int], spare: int) -> None:
-        """Makes the path go on with `ids` after its first `start` tokens.
+    def add_path(self, start: int, ids: list[int], trailing: int) -> None:
+        """Adds the path that has the latest path's first `start` tokens, and then `ids`.
 
-        The last `spare` of them come after an end of turn, and are not worth a branch of their own.
+        The last `trailing` ids come after an end of turn. They are not worth a branch of their own, so they are removed
+        again if the next path lacks them.
         """
-        shared = start + common_length([self._tokens[index] for index in self._path[start:]], ids)
-        if 0 < (left := len(self._path) - shared) <= self._spare:
-            del self._tokens[-left:], self._positions[-left:]
+        shared = start + common_prefix_length([self._tokens[index] for index in self._path[start:]], ids)
+        unshared = len(self._path) - shared
+        if 0 < unshared <= self._trailing:
+            del self._tokens[-unshared:], self._positions[-unshared:]
             while self._trained and self._trained[-1] >= len(self._tokens):
                 self._trained.pop()
-        new = ids[shared - start :]
-        self._path[shared:] = range(len(self._tokens), len(self._tokens) + len(new))
-        self._tokens += new
-        self._positions += range(shared, shared + len(new))
-        self._spare = min(spare, len(new))
+        new_ids = ids[shared - start :]
+        self._path[shared:] = range(len(self._tokens), len(self._tokens) + len(new_ids))
+        self._tokens += new_ids
+        self._positions += range(shared, shared + len(new_ids))
+        self._trailing = min(trailing, len(new_ids))
 
     def train(self, start: int, stop: int) -> None:
-        self._trained += self._path[max(start, 1) : stop]  # nothing comes before the first token to predict it from
+        """Marks the latest path's tokens from position `start` up to `stop` as trained."""
+        self._trained += self._path[max(start, 1) : stop]  # nothing predicts the first token
 
     def sequence(self) -> TokenSequence:
         trained = np.zeros(len(self._tokens), bool)
         trained[self._trained] = True
-        return _as_sequence(np.array(self._tokens, np.int32), trained, np.array(self._positions, np.int32))
+        return _as_sequence(np.array(self._tokens, np.int32), trained, positions=np.array(self._positions, np.int32))
 
 
 def _as_sequence(
     tokens: np.ndarray, trained: np.ndarray, positions: np.ndarray, origin: Origin | None = None
 ) -> TokenSequence:
+    """Returns the tree as a sequence, which has no `positions` if the tree is a single path."""
     is_path = not len(tokens) or positions[-1] == len(tokens) - 1
     return TokenSequence(tokens, trained, origin=origin, positions=None if is_path else positions)

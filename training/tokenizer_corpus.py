@@ -1,37 +1,44 @@
-"""Texts of the training data, to train a tokenizer on."""
+"""Samples the texts of the training data, to train a tokenizer on."""
 
 from collections.abc import Iterator
 
 from ..configs.base import DataConfig
 from ..errors import UserError
-from ..inputs.columns import Columns
+from ..inputs.columns import RowColumns
 from ..inputs.readers.records import Record
 from ..inputs.rows import read_row
 from ..inputs.sources import DataSource, Shuffle, find_sources
-from ..video.clips import texts_beside_clips
+from ..video.clips import texts_of_video_row
 
 
-def sample_texts(data: DataConfig, most_bytes: int) -> Iterator[str]:
-    """About `most_bytes` of text, which the sources share by weight. A larger source is sampled from all over."""
+def sample_texts(data: DataConfig, max_bytes: int) -> Iterator[str]:
+    """Yields about `max_bytes` of text, which the sources share by weight. A larger source is sampled from all over."""
     sources = find_sources(data)
+    total_weight = sum(source.weight for source in sources)
     for source in sources:
-        room = most_bytes * source.weight / sum(each.weight for each in sources)
-        is_large = sum(shard.size() for shard in source.shards) > room
-        for _, record in source.records(shuffle=Shuffle((0,), 2**18) if is_large else None):
+        remaining_bytes = max_bytes * source.weight / total_weight
+        is_large = sum(shard.size() for shard in source.shards) > remaining_bytes
+        for _, record in source.records(shuffle=Shuffle(seed=(0,), block_bytes=2**18) if is_large else None):
             for text in _texts(record, source):
                 yield text
-                room -= len(text.encode(errors="replace"))
-            if room <= 0:
+                remaining_bytes -= len(text.encode(errors="replace"))
+            if remaining_bytes <= 0:
                 break
 
 
 def _texts(record: Record, source: DataSource) -> Iterator[str]:
+    """Yields the texts of a row in any form, without a chat template."""
     try:
-        row = read_row(Columns(record.values, {} if record.plain else source.columns), paired=False, templated=False)
+        columns = RowColumns(record.values, {} if record.plain else source.columns)
+        row = read_row(columns, paired=False, templated=False)
     except UserError as error:
-        if (texts := texts_beside_clips(record, source.columns)) is None:
+        texts = texts_of_video_row(record, source.columns)
+        if texts is None:
             raise UserError(f"{record.where}: {error}") from error
         yield from texts
         return
-    for turns in (row.prompt, *row.answers):
-        yield from [turns] if isinstance(turns, str) else (message["content"] for message in turns)
+    for part in (row.prompt, *row.answers):
+        if isinstance(part, str):
+            yield part
+        else:
+            yield from (message["content"] for message in part)

@@ -24,107 +24,148 @@ from ..serving.engine.sizing import size_engine
 from ..serving.engine.weights import ServedWeights
 from ..weights.sources import open_source
 from ..weights.tokenizer_files import open_tokenizer
-from .clips import Vocabulary
-from .files import WRITTEN, need_av, write_video
+from .files import OUTPUT_FORMATS, import_av, write_video
+from .vocabulary import END_TOKENS, VideoVocabulary
 
 
 class VideoModel:
-    """A clip is its codes, as [frames, codes of a frame]. The weights load when the first one is generated."""
+    """Generates, reads and writes clips, which are codes of the shape [frames, frame_codes].
+
+    The weights are loaded when the first clip is generated.
+    """
 
     def __init__(self, config: EngineConfig, devices: list[jax.Device] | None = None):
-        self._config, self._devices, self._source = config, devices, open_source(config.model.source)
+        self._config = config
+        self._devices = devices
+        self._source = open_source(config.model.source)
         arch = self._source.arch
         if not arch.vision_codes:
             raise UserError(f"{self._source.name} has no vision head. Train it with objective.name=video.")
         if config.serve.backend != "jax":
             raise UserError("Video needs serve.backend=jax.")
         tokenizer = open_tokenizer(config.tokenizer, self._source)
-        self.vocabulary = Vocabulary(tokenizer, arch.vocab_size, arch.vision_codes - 2, arch.frame_codes)
+        self.vocabulary = VideoVocabulary(
+            tokenizer, first_code=arch.vocab_size, codes=arch.vision_codes - END_TOKENS, frame_codes=arch.frame_codes
+        )
 
     def generate(
         self, caption: str, frames: int, sampling: Sampling, guidance: float = 1.0, start: np.ndarray | None = None
     ) -> np.ndarray:
-        """The frames of `start`, and `frames` more. Of `sampling`, the temperature, the filters and the seed count."""
-        vocabulary, size = self.vocabulary, self.vocabulary.frame_codes
+        """Returns the codes of the clip `start`, if there is one, followed by those of `frames` new frames.
+
+        Of `sampling`, only the temperature, the filters and the seed are used.
+        """
+        vocabulary = self.vocabulary
+        frame_codes = vocabulary.frame_codes
         if not 0 <= guidance < math.inf:
             raise UserError(f"The guidance is {guidance}; it must be 0 or more.")
-        start = np.zeros((0, size), int) if start is None else start
+        start = np.zeros((0, frame_codes), int) if start is None else start
         captions = [caption, ""] if caption and guidance != 1 else [caption]
-        prompts, added = [vocabulary.prompt(each, start) for each in captions], frames * (size + 1)
-        sequences = [Sequence(id, each, len(each), len(each) + added, sampling) for id, each in enumerate(prompts)]
+        prompts = [vocabulary.prompt(text, start) for text in captions]
+        new_tokens = frames * (frame_codes + 1)
+        sequences = [
+            Sequence(number, prompt, len(prompt), len(prompt) + new_tokens, sampling)
+            for number, prompt in enumerate(prompts)
+        ]
         scheduler = self._schedule(sequences)
-        plain = Sampling(None, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, seed=sampling.seed)
-        slots = jax.tree.map(lambda one: jnp.asarray(one[None]), slot_of(plain, [], 0, 1))
+        filters = Sampling(
+            None, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, seed=sampling.seed
+        )
+        slots = jax.tree.map(lambda value: jnp.asarray(value[None]), slot_of(filters, [], 0, 1))
         codes = start.ravel().tolist()
-        for _ in range(frames * size):
+        for _ in range(frames * frame_codes):
             logits = self._logits(scheduler, sequences)
-            codes.append(int(_draw(logits[0], logits[-1], guidance, slots, len(codes), vocabulary.codes)))
-            # A frame's length is known, so its end is not left to the model.
-            ids = [vocabulary.first_code + codes[-1]] + [vocabulary.end_of_frame] * (len(codes) % size == 0)
+            code = _draw_code(
+                captioned=logits[0],
+                uncaptioned=logits[-1],
+                guidance=guidance,
+                slots=slots,
+                number=len(codes),
+                codes=vocabulary.codes,
+            )
+            codes.append(int(code))
+            ids = [vocabulary.first_code + codes[-1]]
+            if len(codes) % frame_codes == 0:  # a frame's length is known, so its end is not left to the model
+                ids.append(vocabulary.end_of_frame)
             for sequence in sequences:
                 sequence.tokens += ids
-        return np.reshape(codes, (-1, size))
+        return np.reshape(codes, (-1, frame_codes))
 
-    def read(self, file: Path, most: int | None = None) -> np.ndarray:
-        """The first `most` frames of a video file, or of JSON as `write` makes it."""
+    def read(self, file: Path, max_frames: int | None = None) -> np.ndarray:
+        """Returns the codes of the first `max_frames` of a video file, or of a JSON file that `write` made."""
         if file.suffix.lower() != ".json":
-            return self.vocabulary.read(file, most)
+            return self.vocabulary.read_clip(file, max_frames)
         try:
             saved = json.loads(file.read_bytes())
-            return self.vocabulary.check(saved.get("codes") if isinstance(saved, dict) else saved)[:most]
+            return self.vocabulary.parse_codes(saved.get("codes") if isinstance(saved, dict) else saved)[:max_frames]
         except (ValueError, UserError) as error:
             raise UserError(f"{file}: {error}") from error
 
     def check_output(self, file: Path) -> None:
-        if (kind := file.suffix.lower()) not in (*WRITTEN, ".json") or file.is_dir():
+        """Refuses a file that `write` could not write, so that no time is spent on generating, and makes its folder."""
+        kind = file.suffix.lower()
+        if kind not in (*OUTPUT_FORMATS, ".json") or file.is_dir():
             raise UserError(f"The output must be a .gif, .mp4 or .json file, not {str(file)!r}.")
-        if kind in WRITTEN:
-            if self.vocabulary.tokenizer.frames is None:
+        if kind in OUTPUT_FORMATS:
+            if self.vocabulary.frame_tokenizer is None:
                 raise UserError("This model's codes are an outside tokenizer's. Write them to a .json file for it.")
-            need_av()
+            import_av()
         file.parent.mkdir(parents=True, exist_ok=True)
 
     def write(self, file: Path, clip: np.ndarray, caption: str) -> None:
-        """JSON holds a row as training takes it."""
+        """Writes a clip as a GIF or an MP4, or as JSON in the form of a row of training data."""
         self.check_output(file)
-        if file.suffix.lower() in WRITTEN and (frames := self.vocabulary.tokenizer.frames):
-            write_video(file, frames.decode(clip), frames.fps)
+        frame_tokenizer = self.vocabulary.frame_tokenizer
+        if file.suffix.lower() in OUTPUT_FORMATS and frame_tokenizer:
+            write_video(file, frame_tokenizer.decode(clip), frame_tokenizer.fps)
         else:
             file.write_text(json.dumps({"caption": caption, "codes": clip.tolist()}) + "\n")
 
     @functools.cached_property
     def _engine(self) -> tuple[Runner, Limits, int]:
+        """The runner with the weights loaded, the scheduler's limits, and the most tokens that a sequence may have."""
         weights, arch = ServedWeights(self._config, self._source), self._source.arch
         devices = self._devices or jax.local_devices()
-        programs, like, longest = size_engine(self._config, arch, arch.vocab_size, devices, None, weights.formats)
-        return Runner(programs, weights, like, longest), programs.limits._replace(draft_tokens=0), longest
+        programs, abstract_params, max_length = size_engine(
+            self._config, arch, arch.vocab_size, devices, None, weights.formats
+        )
+        return (
+            Runner(programs, weights, abstract_params, max_length),
+            programs.limits._replace(draft_tokens=0),
+            max_length,
+        )
 
     def _schedule(self, sequences: list[Sequence]) -> Scheduler:
-        _, limits, longest = self._engine
-        if sequences[0].limit > longest:
+        """Returns a scheduler with these sequences waiting, and refuses them if the cache cannot hold them all."""
+        _, limits, max_length = self._engine
+        if sequences[0].limit > max_length:
             raise UserError(
-                f"The caption and the frames take {sequences[0].limit} tokens, and a sequence may have {longest}."
+                f"The caption and the frames take {sequences[0].limit} tokens, and a sequence may have {max_length}."
                 " Ask for fewer frames, or raise serve.max_length."
             )
         scheduler = Scheduler(limits, self._source.arch.rope_length)
-        pages = sum(math.ceil(each.limit / limits.page_size) for each in sequences)
+        pages = sum(math.ceil(sequence.limit / limits.page_size) for sequence in sequences)
         if len(sequences) > limits.sequences or pages > scheduler.pages.free:
             raise UserError("Guidance runs two sequences at a time. Raise serve.max_sequences or serve.cache_bytes.")
         scheduler.waiting += sequences
         return scheduler
 
     def _logits(self, scheduler: Scheduler, sequences: list[Sequence]) -> list[np.ndarray]:
-        """Of each sequence's next code. A long prompt takes several steps, while the other sequence waits."""
-        found: dict[int, np.ndarray] = {}
-        while len(found) < len(sequences):
+        """Returns each sequence's logits for its next code. One may wait several steps for the other's prompt."""
+        logits_by_id: dict[int, np.ndarray] = {}
+        while len(logits_by_id) < len(sequences):
             if chunks := scheduler.schedule():
                 ready = [chunk.sequence for chunk in chunks if chunk.samples]
                 for sequence, logits in zip(ready, self._engine[0].code_logits(chunks), strict=True):
-                    found[sequence.id], sequence.pending = logits, 0
-        return [found[sequence.id] for sequence in sequences]
+                    logits_by_id[sequence.id], sequence.pending = logits, 0
+        return [logits_by_id[sequence.id] for sequence in sequences]
 
 
-@functools.partial(jax.jit, static_argnums=5)
-def _draw(captioned: jax.Array, bare: jax.Array, guidance: float, slots: Slots, number: int, codes: int) -> jax.Array:
-    logits, first = bare + guidance * (captioned - bare), jnp.zeros(1, int)
+@functools.partial(jax.jit, static_argnames="codes")
+def _draw_code(
+    captioned: jax.Array, uncaptioned: jax.Array, guidance: float, slots: Slots, number: int, codes: int
+) -> jax.Array:
+    """Samples code `number` of the clip from the guided logits. It is below `codes`, and so never an end token."""
+    logits = uncaptioned + guidance * (captioned - uncaptioned)
+    first = jnp.zeros(1, int)  # the batch has one row, which uses the first slot
     return sample(logits[None], slots, first, first + number, first - 1, codes)[1].token[0]

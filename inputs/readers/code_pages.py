@@ -7,18 +7,20 @@ cp1250 or cp949, and Polish for Windows-1252, each with a perfect score, and the
 import codecs
 import itertools
 import re
+from collections.abc import Iterable
 from typing import BinaryIO
 
 from ...errors import UserError
 
-_CHUNK = 2**16
-_JUDGED_WORDS = 2000
-_MOST_ODD_SHARE = 0.05  # of the words that are not ASCII; a Western text may hold a few foreign names
+_CHUNK_BYTES = 2**16
+_JUDGED_WORDS = 2000  # the words that are not ASCII, by which a file is judged
+_MAX_ODD_SHARE = 0.05  # of those words; a Western text may hold a few foreign names
 # The characters of UTF-8, less those that Windows-1252 text has by chance, such as the end of „Spaß“.
 _UTF8_CHARACTER = re.compile(rb"[\xc2-\xc5\xce-\xd1\xd7-\xd9][\x80-\xbf]|[\xe0-\xf4](?![\x85\xa0])[\x80-\xbf]{2}")
 _WORD = re.compile(r"[A-Za-z\x80-\x9f\xa1-\U0010ffff]+")
 _ACCENTED = "À-ÖØ-öø-ÿŒœ"
-# What Western European words do not have, and other code pages or damaged bytes do when read as Windows-1252.
+# A word is odd if it has one of these. Western European words do not, but text in other code pages and damaged bytes
+# do when they are read as Windows-1252.
 _ODD = re.compile(
     rf"""
     [ðþýÿÐÞÝŸšžŠŽƒ¤¦¨¬¯¸ˆ˜‚\ufffd]
@@ -46,38 +48,45 @@ def check_code_page(name: str) -> None:
 
 
 def find_code_page(stream: BinaryIO, declared: str = "") -> str:
-    """Returns utf-8, or for a file that is not, `declared` or cp1252. Decoding as utf-8 then finds what is wrong."""
-    chunks = iter(lambda: stream.read(_CHUNK), b"")
-    sample = next((chunk for chunk in chunks if not chunk.isascii()), b"")
-    sample += (following := next(chunks, b""))
+    """Returns the encoding to read a file in: "utf-8", or for a file that is not, `declared` or else "cp1252".
+
+    A file that fits none of these also gets "utf-8", so that decoding it fails at the byte that is wrong.
+    """
+    chunks = iter(lambda: stream.read(_CHUNK_BYTES), b"")
+    first_non_ascii = next((chunk for chunk in chunks if not chunk.isascii()), b"")
+    following = next(chunks, b"")
+    sample = first_non_ascii + following
     try:
         codecs.getincrementaldecoder("utf-8")().decode(sample, final=not following)
     except UnicodeDecodeError:
-        if declared:
-            return declared
-    else:
-        return "utf-8"
+        return declared or ("cp1252" if _is_western(itertools.chain([sample], chunks)) else "utf-8")
+    return "utf-8"
 
-    words, odd_words, before = 0, 0, b""
-    for chunk in itertools.chain([sample], chunks):  # all of it, since a UTF-8 character anywhere rules cp1252 out
+
+def _is_western(chunks: Iterable[bytes]) -> bool:
+    """Returns whether a file reads as Western European text in Windows-1252, with no UTF-8 character anywhere."""
+    words = odd_words = 0
+    overlap = b""  # a UTF-8 character may span two chunks
+    for chunk in chunks:
         if not chunk.isascii():
-            if _UTF8_CHARACTER.search(before + chunk):
-                return "utf-8"
+            if _UTF8_CHARACTER.search(overlap + chunk):
+                return False
             if words < _JUDGED_WORDS:
-                found = [word for word in _WORD.findall(chunk.decode("cp1252", "replace")) if not word.isascii()]
-                words, odd_words = words + len(found), odd_words + sum(bool(_ODD.search(word)) for word in found)
-            elif odd_words > _MOST_ODD_SHARE * words:
-                break
-        before = chunk[-2:]
-    return "utf-8" if odd_words > _MOST_ODD_SHARE * words else "cp1252"
+                non_ascii = [word for word in _WORD.findall(chunk.decode("cp1252", "replace")) if not word.isascii()]
+                words += len(non_ascii)
+                odd_words += sum(bool(_ODD.search(word)) for word in non_ascii)
+            elif odd_words > _MAX_ODD_SHARE * words:
+                return False
+        overlap = chunk[-2:]
+    return odd_words <= _MAX_ODD_SHARE * words
 
 
-def explain(error: UnicodeDecodeError, encoding: str) -> str:
+def explain_decode_error(error: UnicodeDecodeError, encoding: str) -> str:
     """Returns the cause and the fix for bytes that cannot be decoded."""
     import charset_normalizer
 
     near = error.object[max(error.start - 20, 0) : error.end + 20].decode(encoding, "replace")
-    guess = charset_normalizer.from_bytes(error.object[error.start :][:_CHUNK]).best()
+    guess = charset_normalizer.from_bytes(error.object[error.start :][:_CHUNK_BYTES]).best()
     likely = f" (it may be {guess.encoding})" if guess and not guess.encoding.startswith("utf") else ""
     return (
         f"the text is not valid {encoding}, near {near!r}. Repair it if it is damaged. Save the file as UTF-8 if it is"

@@ -17,7 +17,7 @@ from ...errors import UserError, public_url
 from .records import check_expansion
 from .web import WebFile
 
-# By the first bytes, since a download may have been unpacked, or packed, without a change of its name.
+# A format is told by its first bytes, since a download may have been unpacked, or packed, without a change of its name.
 _DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
@@ -32,43 +32,51 @@ def is_url(source: str) -> bool:
     return source.startswith(("http://", "https://"))
 
 
-def shown_name(place: str) -> str:
-    """Returns the file's name for messages, which is without a URL's secrets."""
-    return public_url(place) if is_url(place) else place
+def shown_name(location: str) -> str:
+    """Returns the file's name for messages, which leaves out a URL's query and password."""
+    return public_url(location) if is_url(location) else location
 
 
 def find_decompressor(head: bytes) -> Callable[[BinaryIO], Any] | None:
     """Returns the function that unpacks a file which begins with `head`, or None if it is not compressed."""
-    return next((each for magic, each in _DECOMPRESSORS.items() if re.match(magic, head)), None)
+    return next((decompress for magic, decompress in _DECOMPRESSORS.items() if re.match(magic, head)), None)
 
 
 @contextlib.contextmanager
-def open_bytes(place: str, unpack: bool = True) -> Iterator[Any]:
-    """Yields the file's bytes. A failure to read them, also inside the `with` block, becomes a `UserError`."""
+def open_bytes(location: str, unpack: bool = True) -> Iterator[Any]:
+    """Yields a stream of the file's bytes, decompressed if `unpack` is set.
+
+    A failure to read them, also inside the `with` block, becomes a `UserError`.
+    """
     try:
-        with _open_stored(place) as stream:
+        with _open_stored(location) as stream:
             decompressor = find_decompressor(stream.read(10)) if unpack else None
             stream.seek(0)
-            yield _Unpacked(shown_name(place), stream, decompressor(stream)) if decompressor else stream
+            if decompressor:
+                yield _DecompressedStream(shown_name(location), stored=stream, unpacked=decompressor(stream))
+            else:
+                yield stream
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
-        raise UserError(f"{shown_name(place)}: cannot be read: {error}") from error
+        raise UserError(f"{shown_name(location)}: cannot be read: {error}") from error
 
 
-def _open_stored(place: str) -> Any:
-    if is_url(place):
-        return io.BufferedReader(WebFile(place), 2**16)
-    if storage.is_remote(place):
+def _open_stored(location: str) -> Any:
+    if is_url(location):
+        return io.BufferedReader(WebFile(location), 2**16)
+    if storage.is_remote(location):
         import fsspec
 
-        return fsspec.filesystem("gcs").open(place, "rb", block_size=2**20)  # storage.path has set the client up
-    return open(place, "rb")
+        return fsspec.filesystem("gcs").open(location, "rb", block_size=2**20)  # storage.path has set the client up
+    return open(location, "rb")
 
 
-class _Unpacked(io.BufferedIOBase):
+class _DecompressedStream(io.BufferedIOBase):
     """A decompressor's output, which refuses a compression bomb as soon as it shows."""
 
     def __init__(self, name: str, stored: BinaryIO, unpacked: BinaryIO):
-        self._name, self._stored, self._unpacked = name, stored, unpacked
+        self._name = name
+        self._stored = stored
+        self._unpacked = unpacked
 
     def readable(self) -> bool:
         return True

@@ -1,4 +1,4 @@
-"""The names of data sets on the hub, and the commits that they stand for."""
+"""Parses the names of data sets on the hub, and finds the commits that they stand for."""
 
 import logging
 import re
@@ -19,8 +19,13 @@ class HubName(NamedTuple):
 
 def parse_hub_name(source: str) -> HubName | None:
     """Returns the parts of org/name[:config][@revision], whose last two may swap places, or None for another text."""
-    found = _NAME.fullmatch(source)
-    return HubName(found[1], found[3], found[2] or found[4]) if found and not (found[2] and found[4]) else None
+    match = _NAME.fullmatch(source)
+    if match is None:
+        return None
+    repository, revision_before, config, revision_after = match.groups()
+    if revision_before and revision_after:
+        return None
+    return HubName(repository=repository, config=config, revision=revision_before or revision_after)
 
 
 def resolve_commit(name: HubName, key: str) -> str | None:

@@ -1,4 +1,4 @@
-"""A temporary copy of a shard that can only be read from its start, in blocks that can be read in any order."""
+"""Copies a shard that can only be read from its start to a temporary file, so that its blocks can be shuffled."""
 
 import dataclasses
 import os
@@ -18,20 +18,26 @@ _ROW_BYTES = 16  # counted for each row besides its values, so that empty rows f
 
 
 class Spool:
-    """A shard's parsed records, compressed, in a file without a name. A cursor is the rows read of a block."""
+    """A `Shard` that holds another's parsed records, compressed, in a temporary file without a name.
+
+    A block is an offset and a length in that file, and a cursor the number of rows read of a block.
+    """
 
     def __init__(self, shard: Shard, block_bytes: int):
-        self.size, self.stated_rows, self.mark = shard.size, shard.stated_rows, shard.mark
-        self._blocks: list[tuple[int, int]] = []  # the offset and length of each
+        self.size = shard.size
+        self.stated_rows = shard.stated_rows
+        self.fingerprint = shard.fingerprint
+        self._blocks: list[tuple[int, int]] = []
         self._file = tempfile.TemporaryFile(prefix="meshlm-", buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        compressor, offset = zstandard.ZstdCompressor(level=1), 0
+        compressor = zstandard.ZstdCompressor(level=1)
+        offset = 0
         for rows in _in_blocks(shard.read(), block_bytes):
             data = memoryview(compressor.compress(pickle.dumps(rows)))
             self._blocks.append((offset, len(data)))
             offset += len(data)
             try:
-                while data:
+                while data:  # an unbuffered file may take only a part
                     data = data[self._file.write(data) :]
             except OSError as error:
                 raise UserError(
@@ -49,15 +55,17 @@ class Spool:
             where, values, plain, piece = rows[index]
             if piece and not index:  # the text before it is in another block
                 piece = dataclasses.replace(piece, follows=False)
-            yield Record(where, values, index + 1, plain, piece)
+            yield Record(where, values, after=index + 1, plain=plain, piece=piece)
 
 
 def _in_blocks(records: Iterator[Record], block_bytes: int) -> Iterator[list[tuple[Any, ...]]]:
+    """Yields lists of about `block_bytes` of records. Each is a plain tuple, which is quick to pickle."""
     rows, size = [], 0
     for record in records:
         check_stop()
         rows.append((record.where, record.values, record.plain, record.piece))
-        if (size := size + size_of(record.values) + _ROW_BYTES) >= block_bytes:
+        size += size_of(record.values) + _ROW_BYTES
+        if size >= block_bytes:
             yield rows
             rows, size = [], 0
     if rows:

@@ -1,4 +1,4 @@
-"""A file's text, decoded as it is needed, with places to come back to."""
+"""Reads a file's text a chunk at a time, in any encoding, with positions that a resumed run can come back to."""
 
 import codecs
 import json
@@ -7,17 +7,17 @@ from collections.abc import Callable
 from typing import BinaryIO
 
 from ...errors import UserError
-from .code_pages import explain
-from .records import MAX_EMPTY, Cursor, too_empty
+from .code_pages import explain_decode_error
+from .records import MAX_EMPTY, Cursor, too_empty_error
 
-_CHUNK = 2**16
-_VISIBLE = re.compile(r"[^\s\ufeff]")  # joined files have a BOM at each joint
+_CHUNK_BYTES = 2**16
+_VISIBLE = re.compile(r"[^\s\ufeff]")  # files that were concatenated have a BOM wherever one of them began
 
 
-class Text:
-    """`buffer[at:]` is what has been read and not yet used, with Unix line ends.
+class TextReader:
+    """A buffer over a file's text. `buffer[index:]` has been decoded and not yet taken, and has Unix line ends.
 
-    `io.TextIOWrapper` cannot stand in: its places are opaque, and differ from those that checkpoints hold.
+    `io.TextIOWrapper` cannot replace this class: its positions are opaque, and differ from those that checkpoints hold.
     """
 
     def __init__(
@@ -25,80 +25,99 @@ class Text:
         name: str,
         stream: BinaryIO,
         code_page: Callable[[], str],
-        place: Cursor = None,
+        position: Cursor = None,
         span: tuple[int, int] | None = None,
         errors: str = "strict",
     ):
-        """Begins at a `place()`, or else at the start of `span`, a range of bytes of a file that is not UTF-16 or 32.
+        """Begins at a result of `position()`, or else at the start of `span` or of the file.
 
-        `code_page` is asked for the encoding once a file without a BOM turns out not to be ASCII.
+        `span` limits reading to a range of bytes, and is only for a file that is not UTF-16 or UTF-32. `code_page` is
+        asked for the encoding once a file without a BOM turns out not to be ASCII. `errors` is as in `bytes.decode`.
         """
-        self.name, self.buffer, self.at, self._stream = name, "", 0, stream
-        head = b"" if span and span[0] else stream.read(4)
-        self._encoding, bom = find_encoding(name, head)
-        self._code_page = code_page if self._encoding == "utf-8" and not bom else None
-        self._errors, self._blank = errors, 0  # the latter counts the white space that was read last
-        self._stop: int | None = span[1] if span else None
-        offset, skip, line = place or (max(span[0] if span else 0, bom), 0, 1)
-        self._offset: int = offset
-        self.line: int = line
-        self._undecoded = head[self._offset :]
-        if self._offset > len(head):
-            stream.seek(self._offset)
-        self._chunks: list[tuple[int, int]] = []  # of the buffer: where each begins in the file, and its characters
+        self.name = name
+        self._stream = stream
+        self._errors = errors
+        span_start = span[0] if span else 0
+        self._stop_offset = span[1] if span else None
+
+        head = b"" if span_start else stream.read(4)
+        self._encoding, bom_length = find_encoding(name, head)
+        self._code_page = code_page if self._encoding == "utf-8" and not bom_length else None
+
+        offset, skip, line = position or (max(span_start, bom_length), 0, 1)
+        self.line: int = line  # the number of the line that `index` is in
+        self._offset: int = offset  # in the file, of the first byte that has not been decoded
+        self._undecoded = head[offset:]  # the bytes from there on that have been read already
+        if offset > len(head):
+            stream.seek(offset)
+
+        self.buffer = ""
+        self.index = 0
+        self._chunks: list[tuple[int, int]] = []  # for each chunk in the buffer: its offset in the file, its characters
+        self._blank_characters = 0  # in the latest chunks that had nothing else
         self._ended = False
-        self.need(skip)
-        self.at = skip
+        self.fill(skip)
+        self.index = skip
 
     @property
-    def left(self) -> int:
-        return len(self.buffer) - self.at
+    def available(self) -> int:
+        """The number of characters that have been decoded and not yet taken."""
+        return len(self.buffer) - self.index
 
-    def place(self) -> Cursor:
-        skip = self.at
+    def position(self) -> Cursor:
+        """Returns where reading has got to: [a chunk's offset in bytes, the characters taken of it, the line]."""
+        skip = self.index
         for offset, length in self._chunks:
             if skip < length:
                 return [offset, skip, self.line]
             skip -= length
         return [self._offset, 0, self.line]
 
-    def need(self, count: int) -> bool:
-        """Reads until `count` characters are left; False if the text ends first."""
-        while self.left < count and not self._ended:
-            self._read(max(_CHUNK, count - self.left))
-        return self.left >= count
+    def fill(self, count: int) -> bool:
+        """Reads until `count` characters are available. Returns False if the text ends first."""
+        while self.available < count and not self._ended:
+            self._read(max(_CHUNK_BYTES, count - self.available))
+        return self.available >= count
 
     def take(self, count: int) -> str:
-        taken = self.buffer[self.at : self.at + count]
-        self.at, self.line = self.at + len(taken), self.line + taken.count("\n")
+        """Returns the next `count` characters, as far as they are available, and moves past them."""
+        taken = self.buffer[self.index : self.index + count]
+        self.index += len(taken)
+        self.line += taken.count("\n")
         return taken
 
-    def peek_through(self, end: str, most: int) -> str:
-        """Returns the text up to and including `end`, or all that is left. It gives up after `most` characters."""
-        while (found := self.buffer.find(end, self.at)) < 0 and self.left <= most and not self._ended:
-            self.need(min(2 * self.left, most) + 1)
-        return self.buffer[self.at : None if found < 0 else found + len(end)]
+    def peek_through(self, end: str, limit: int) -> str:
+        """Returns the text up to and including `end`, without taking it.
 
-    def take_through(self, end: str, most: int) -> str:
-        return self.take(len(self.peek_through(end, most)))
+        Without an `end`, it returns the rest of the text, or some more than `limit` characters if the rest is longer.
+        """
+        while (found := self.buffer.find(end, self.index)) < 0 and self.available <= limit and not self._ended:
+            self.fill(min(2 * self.available, limit) + 1)
+        return self.buffer[self.index : None if found < 0 else found + len(end)]
+
+    def take_through(self, end: str, limit: int) -> str:
+        """Takes and returns what `peek_through` gives."""
+        return self.take(len(self.peek_through(end, limit)))
 
     def next_visible(self) -> str:
-        """Passes over white space, and returns the next character without taking it; empty at the end."""
-        while not (found := _VISIBLE.search(self.buffer, self.at)):
-            self.take(self.left)
-            if not self.need(1):
+        """Skips white space, and returns the next character without taking it, or "" at the end of the text."""
+        while not (match := _VISIBLE.search(self.buffer, self.index)):
+            self.take(self.available)
+            if not self.fill(1):
                 return ""
-        self.take(found.start() - self.at)
-        return found[0]
+        self.take(match.start() - self.index)
+        return match[0]
 
     def _read(self, count: int) -> None:
+        """Decodes about `count` more bytes into the buffer, and drops the chunks that have been taken from it."""
         used = 0
-        while self._chunks and used + self._chunks[0][1] <= self.at:
+        while self._chunks and used + self._chunks[0][1] <= self.index:
             used += self._chunks.pop(0)[1]
-        if self._stop is not None:
-            count = max(0, min(count, self._stop - self._offset - len(self._undecoded)))
+        if self._stop_offset is not None:
+            count = max(0, min(count, self._stop_offset - self._offset - len(self._undecoded)))
         new = self._stream.read(count)
-        data, self._ended = self._undecoded + new, not new
+        data = self._undecoded + new
+        self._ended = not new
         if self._code_page and not data.isascii():
             self._encoding, self._code_page = self._code_page(), None
         decoder = codecs.getincrementaldecoder(self._encoding)(self._errors)
@@ -106,18 +125,20 @@ class Text:
             decoded = decoder.decode(data, self._ended)
         except UnicodeDecodeError as error:
             good = _unix_line_ends(data[: error.start].decode(self._encoding, "replace"))
-            line = self.line + self.buffer.count("\n", self.at) + good.count("\n")
-            raise UserError(f"{self.name}, line {line}: {explain(error, self._encoding)}") from error
+            line = self.line + self.buffer.count("\n", self.index) + good.count("\n")
+            raise UserError(f"{self.name}, line {line}: {explain_decode_error(error, self._encoding)}") from error
         text = decoded if self._ended else decoded.rstrip("\r")  # the rest of a line end may be in the next chunk
-        held = decoded[len(text) :]
-        size = len(data) - len(decoder.getstate()[0]) - len(held.encode(self._encoding))
+        pending = decoded[len(text) :]
+        decoded_bytes = len(data) - len(decoder.getstate()[0]) - len(pending.encode(self._encoding))
         text = _unix_line_ends(text)
-        self._blank = 0 if _VISIBLE.search(text) else self._blank + len(text)
-        if self._blank + len(held) > MAX_EMPTY:
-            raise too_empty(f"{self.name}, line {self.line}")
+        self._blank_characters = 0 if _VISIBLE.search(text) else self._blank_characters + len(text)
+        if self._blank_characters + len(pending) > MAX_EMPTY:
+            raise too_empty_error(f"{self.name}, line {self.line}")
         self._chunks.append((self._offset, len(text)))
-        self._offset, self._undecoded = self._offset + size, data[size:]
-        self.buffer, self.at = self.buffer[used:] + text, self.at - used
+        self._offset += decoded_bytes
+        self._undecoded = data[decoded_bytes:]
+        self.buffer = self.buffer[used:] + text
+        self.index -= used
 
 
 def _unix_line_ends(text: str) -> str:

@@ -1,4 +1,7 @@
-"""A file behind an http(s) URL, read as one on a disk."""
+"""Reads a file behind an http(s) URL as if it were on a disk.
+
+fsspec's HTTP files would not do: they cannot seek on a server without ranges, nor go on after a dropped connection.
+"""
 
 import base64
 import http.client
@@ -13,18 +16,20 @@ from typing import Any
 from ...errors import without_secrets
 
 _TRIES = 4
+_MAX_SKIPPED_BYTES = 2**18  # reading past so many is quicker than a new request
 
 
 class WebFile(io.RawIOBase):
-    """Seeks by asking for a range. Where the server has no ranges, it reads up to the place."""
+    """A seekable stream of a URL's bytes. It seeks by asking for a range, or without ranges, by reading up to there."""
 
     def __init__(self, url: str):
-        self._url, self._at, self._reached = url, 0, 0
+        self._url = url
+        self._position = 0  # of the next byte that the caller wants
+        self._response_position = 0  # of the next byte that the open response gives
         self._response: Any = None
         self._connect()
-        first: Any = self._response
-        self.has_ranges = first.status == 206
-        self.size = int(first.headers.get("Content-Length") or 0)
+        self.has_ranges = self._response.status == 206
+        self.size = int(self._response.headers.get("Content-Length") or 0)  # 0 if the server does not say
 
     def readable(self) -> bool:
         return True
@@ -33,24 +38,23 @@ class WebFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self.size)[whence]
-        return self._at
+        self._position = offset + (0, self._position, self.size)[whence]
+        return self._position
 
     def readinto(self, buffer: Any) -> int:
-        if self.size and self._at >= self.size:
+        if self.size and self._position >= self.size:
             return 0
         for attempt in range(_TRIES):  # servers drop a connection that waits while the model trains
             try:
-                if attempt or self._at < self._reached or (self.has_ranges and self._at > self._reached + 2**18):
+                gap = self._position - self._response_position
+                if attempt or gap < 0 or (self.has_ranges and gap > _MAX_SKIPPED_BYTES):
                     self._connect()
-                while self._reached < self._at and (
-                    passed := self._response.read(min(self._at - self._reached, 2**20))
-                ):
-                    self._reached += len(passed)
+                self._skip_to_position()
                 count = self._response.readinto(buffer)
                 if not count and self.size:
-                    raise ConnectionError(f"the connection ended at byte {self._reached} of {self.size}")
-                self._at = self._reached = self._reached + count
+                    raise ConnectionError(f"the connection ended at byte {self._response_position} of {self.size}")
+                self._response_position += count
+                self._position = self._response_position
                 return count
             except (OSError, http.client.HTTPException) as error:
                 failure = error
@@ -61,6 +65,13 @@ class WebFile(io.RawIOBase):
         if self._response:
             self._response.close()
         super().close()
+
+    def _skip_to_position(self) -> None:
+        while self._response_position < self._position:
+            skipped = self._response.read(min(self._position - self._response_position, 2**20))
+            if not skipped:
+                return
+            self._response_position += len(skipped)
 
     def _connect(self) -> None:
         if self._response:
@@ -75,15 +86,15 @@ class WebFile(io.RawIOBase):
             raise OSError("the URL is not valid. In a password, write / as %2F, ? as %3F and # as %23.") from None
         except http.client.HTTPException as error:
             raise OSError(without_secrets(str(error))) from None
-        self._reached = self._at if self._response.status == 206 else 0
+        self._response_position = self._position if self._response.status == 206 else 0
 
     def _request(self) -> urllib.request.Request:
         """Returns the request for the rest of the file. urllib would take user:password@ for a part of the host."""
         parts = urllib.parse.urlsplit(self._url)
         credentials, _, host = parts.netloc.rpartition("@")
-        path, query = (urllib.parse.quote(each, safe=string.punctuation) for each in (parts.path, parts.query))
+        path, query = (urllib.parse.quote(part, safe=string.punctuation) for part in (parts.path, parts.query))
         url = urllib.parse.urlunsplit((parts.scheme, host, path, query, ""))
-        request = urllib.request.Request(url, headers={"Range": f"bytes={self._at}-", "User-Agent": "meshlm"})
+        request = urllib.request.Request(url, headers={"Range": f"bytes={self._position}-", "User-Agent": "meshlm"})
         if credentials:
             pair = urllib.parse.unquote_to_bytes(credentials if ":" in credentials else f"{credentials}:")
             # Unredirected, so that the password does not follow a redirect to another server.

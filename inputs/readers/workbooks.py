@@ -1,7 +1,7 @@
-"""Excel and OpenDocument workbooks, read by python-calamine.
+"""Reads Excel and OpenDocument workbooks with python-calamine.
 
-calamine holds a sheet as a dense grid and aborts the process when memory runs out, which a file of a few kilobytes with
-one stray cell far from the table brings about. So it runs in a child process with a cap on memory.
+calamine holds a sheet as a dense grid, and aborts the process when memory runs out. A file of a few kilobytes with one
+stray cell far from the table is enough for that. So calamine runs in a child process with a cap on its memory.
 """
 
 import datetime
@@ -19,10 +19,10 @@ from ...errors import UserError
 from .column_names import CONTENT_COLUMNS
 from .records import Cursor, ReadOptions, Record, is_blank, written_number
 from .splits import splits_named_in
-from .tables import HEADER_ROWS, find_header, note_left_out, read_header, row_values
+from .tables import HEADER_ROWS, find_header, log_left_out, read_header, row_values
 
 MAX_WORKBOOK_BYTES = 2**30  # unpacked, and in memory
-_CHILD = f"""
+_CHILD_PROGRAM = f"""
 import io, pickle, resource, sys
 from python_calamine import SheetVisibleEnum, load_workbook
 if sys.platform == "linux" and not 0 < resource.getrlimit(resource.RLIMIT_AS)[0] < {MAX_WORKBOOK_BYTES}:
@@ -30,28 +30,32 @@ if sys.platform == "linux" and not 0 < resource.getrlimit(resource.RLIMIT_AS)[0]
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 book = load_workbook(io.BytesIO(sys.stdin.buffer.read()))
 pickle.dump([
-    (each.name, each.visible == SheetVisibleEnum.Visible, book.get_sheet_by_name(each.name).to_python(False))
-    for each in book.sheets_metadata
+    (sheet.name, sheet.visible == SheetVisibleEnum.Visible, book.get_sheet_by_name(sheet.name).to_python(False))
+    for sheet in book.sheets_metadata
 ], sys.stdout.buffer)
 """
 
 
-class _Sheet(NamedTuple):
+class _Worksheet(NamedTuple):
     name: str
+    is_visible: bool
     header: list[str]
     rows: list[tuple[int, list[Any]]]  # those below the header that are not empty, each with its number
 
 
 def read_workbook(name: str, stream: BinaryIO, split: str, options: ReadOptions, cursor: Cursor) -> Iterator[Record]:
-    """Reads the sheets that `split` chooses. A cursor is the number of rows read."""
-    sheets = _choose_sheets(name, _load(name, stream), split, options)
+    """Yields the rows of the sheets that `split` chooses. A cursor is the number of rows read."""
+    tables = (
+        _find_table(name, title, is_visible, grid, options) for title, is_visible, grid in _load_sheets(name, stream)
+    )
+    sheets = _choose_sheets(name, [table for table in tables if table], split, options)
     rows = ((sheet, number, cells) for sheet in sheets for number, cells in sheet.rows)
     for count, (sheet, number, cells) in itertools.islice(enumerate(rows, 1), cursor, None):
         if (values := row_values(sheet.header, [_as_shown(cell) for cell in cells])) is not None:
             yield Record(f"{name} (sheet {sheet.name}), row {number}", values, count)
 
 
-def _load(name: str, stream: BinaryIO) -> list[tuple[str, bool, list[list[Any]]]]:
+def _load_sheets(name: str, stream: BinaryIO) -> list[tuple[str, bool, list[list[Any]]]]:
     """Returns each sheet's name, whether it is visible, and its cells."""
     too_large = f"{name}: the workbook takes more than {MAX_WORKBOOK_BYTES // 2**30} GB once it is opened."
     too_large += " Delete any stray cells far from the table, or save it as CSV."
@@ -63,7 +67,7 @@ def _load(name: str, stream: BinaryIO) -> list[tuple[str, bool, list[list[Any]]]
     if unpacked >= MAX_WORKBOOK_BYTES:
         raise UserError(too_large)
     # -P keeps modules in the current folder, which may be the data's, from being imported.
-    child = subprocess.run([sys.executable, "-P", "-c", _CHILD], input=data, capture_output=True, check=False)
+    child = subprocess.run([sys.executable, "-P", "-c", _CHILD_PROGRAM], input=data, capture_output=True, check=False)
     if child.returncode:
         cause = child.stderr.decode(errors="replace").strip()
         if child.returncode < 0 or re.search("MemoryError|PanicException|Cell limit", cause):
@@ -72,40 +76,41 @@ def _load(name: str, stream: BinaryIO) -> list[tuple[str, bool, list[list[Any]]]
     return pickle.loads(child.stdout)
 
 
-def _choose_sheets(
-    name: str, found: list[tuple[str, bool, list[list[Any]]]], split: str, options: ReadOptions
-) -> list[_Sheet]:
-    """Returns the sheet that is named as the split, or else all that are neither hidden, notes nor another split."""
-    sheets, hidden = [], {title for title, visible, _ in found if not visible}
-    for title, _, grid in found:
-        rows = [(number, cells) for number, cells in enumerate(grid, 1) if not all(map(is_blank, cells))]
-        if rows:
-            top = rows[0][0] - 1
-            index = top + find_header(grid[top : top + HEADER_ROWS], options.names)
-            if index > top:
-                note_left_out(name, f"the title above the header in row {index + 1} of the sheet {title}")
-            header = read_header(f"{name} (sheet {title}), row {index + 1}", [_as_shown(each) for each in grid[index]])
-            sheets.append(_Sheet(title, header, [row for row in rows if row[0] > index + 1]))
+def _find_table(
+    name: str, title: str, is_visible: bool, grid: list[list[Any]], options: ReadOptions
+) -> _Worksheet | None:
+    """Returns the header and the rows in the cells of the sheet `title`, or None if the sheet is empty."""
+    rows = [(number, cells) for number, cells in enumerate(grid, 1) if not all(map(is_blank, cells))]
+    if not rows:
+        return None
+    top = rows[0][0] - 1
+    index = top + find_header(grid[top : top + HEADER_ROWS], options.names)
+    if index > top:
+        log_left_out(name, f"the title above the header in row {index + 1} of the sheet {title}")
+    header = read_header(f"{name} (sheet {title}), row {index + 1}", [_as_shown(cell) for cell in grid[index]])
+    return _Worksheet(title, is_visible, header, rows=[(number, cells) for number, cells in rows if number > index + 1])
 
+
+def _choose_sheets(name: str, sheets: list[_Worksheet], split: str, options: ReadOptions) -> list[_Worksheet]:
+    """Returns the sheet that is named as the split, or else all that are neither hidden, notes nor another split."""
     splits = {sheet.name: splits_named_in(sheet.name) for sheet in sheets}
     chosen = [sheet for sheet in sheets if sheet.name.lower() == split.lower()]
-    if not chosen or split == "train":  # which is the default, and so need not be meant as one sheet's name
-        visible = [sheet for sheet in sheets if sheet.name not in hidden]
-        if len(visible) > 1 and any(each - {"train"} for each in splits.values()):
-            chosen = [sheet for sheet in visible if split in (splits[sheet.name] or {"train"})]
+    if not chosen or split == "train":  # that is the default, and so need not be meant as one sheet's name
+        chosen = [sheet for sheet in sheets if sheet.is_visible]
+        if len(chosen) > 1 and any(named - {"train"} for named in splits.values()):
+            chosen = [sheet for sheet in chosen if split in (splits[sheet.name] or {"train"})]
             if not chosen:
                 raise UserError(f"{name} has no sheet for the split {split!r}, only {', '.join(splits)}.")
-        else:
-            chosen = visible
         chosen = _without_notes(chosen, options)
+    chosen_names = {sheet.name for sheet in chosen}
     for sheet in sheets:
-        if not any(sheet is each for each in chosen):
-            note_left_out(name, f"the sheet {sheet.name}")
+        if sheet.name not in chosen_names:
+            log_left_out(name, f"the sheet {sheet.name}")
     return chosen
 
 
-def _without_notes(sheets: list[_Sheet], options: ReadOptions) -> list[_Sheet]:
-    """Leaves out sheets of one column that is not a known one, unless there are no others."""
+def _without_notes(sheets: list[_Worksheet], options: ReadOptions) -> list[_Worksheet]:
+    """Returns the sheets without those that have a single column of an unknown name, unless all are like that."""
     tables = [
         sheet
         for sheet in sheets
@@ -115,7 +120,10 @@ def _without_notes(sheets: list[_Sheet], options: ReadOptions) -> list[_Sheet]:
 
 
 def _as_shown(cell: Any) -> Any:
-    """Returns a cell as the General format shows it, and dates in ISO's. calamine does not give a cell's own format."""
+    """Returns a number as Excel's General format shows it, and a date in ISO form.
+
+    calamine does not give a cell's own format.
+    """
     if isinstance(cell, float):
         return int(cell) if cell.is_integer() and abs(cell) < 1e15 else written_number(f"{cell:.15g}")
     if isinstance(cell, datetime.date | datetime.time | datetime.timedelta):

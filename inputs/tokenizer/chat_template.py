@@ -5,7 +5,7 @@ import datetime
 import functools
 import json
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import jinja2
@@ -21,13 +21,13 @@ Message = dict[str, Any]
 MAX_SECONDS = 3.0  # of processor time for one rendering, and a little more for each message
 _SECONDS_PER_MESSAGE = 0.005
 MAX_CHARACTERS = 200_000_000  # of a rendering, and of any text or list that a template builds
-GENERATION_END = "MeshlmEndQzx"  # where a {% generation %} block ends, for a caller who asks
+GENERATION_END = "MeshlmEndQzx"  # the marker that `mark_tags` puts after each {% generation %} block
 
 _deadline: contextvars.ContextVar[float] = contextvars.ContextVar("deadline")
 _SAFE_ATTRIBUTES: dict[tuple[type, str], bool] = {}
 
 
-class Refused(UserError):
+class TemplateRefused(UserError):
     """The template is not valid, or raised an error on this conversation."""
 
 
@@ -36,7 +36,7 @@ class JsonText(str):
 
 
 class ChatTemplate:
-    """A Jinja template with the variables that it sees beside the messages: special tokens, tools and options."""
+    """A Jinja template with its variables other than the messages: special tokens, tools and options."""
 
     def __init__(self, source: str, variables: Mapping[str, Any]):
         self.source = source
@@ -46,29 +46,32 @@ class ChatTemplate:
         """Returns the messages as text. With `mark_tags`, GENERATION_END follows each {% generation %} block."""
         template = compile_template(self.source, mark_tags)
         _deadline.set(time.thread_time() + MAX_SECONDS + _SECONDS_PER_MESSAGE * len(messages))
-        parts, size = [], 0
+        parts = []
+        size = 0
         try:
             for part in template.generate(
                 self._variables, messages=messages, add_generation_prompt=add_generation_prompt
             ):
                 parts.append(part)
-                if (size := size + len(part)) > MAX_CHARACTERS:
-                    _too_large()
+                size += len(part)
+                if size > MAX_CHARACTERS:
+                    _refuse_large_value()
         except UserError:
             raise
         except Exception as error:  # a template is a program, and can raise anything on input it does not expect
-            raise Refused(f"the chat template refused the conversation: {error}") from error
+            raise TemplateRefused(f"the chat template refused the conversation: {error}") from error
         return "".join(parts)
 
 
-def on_date(date: str) -> dict[str, Any]:
-    """Returns the variables with which a template takes `date`, in ISO form, for today. An empty one leaves today."""
+def date_variables(date: str) -> dict[str, Any]:
+    """Returns the variables with which a template takes `date`, in ISO form, for today, or none if it is empty."""
     return {"strftime_now": datetime.datetime.fromisoformat(date).strftime} if date else {}
 
 
 @functools.lru_cache(maxsize=32)
 def compile_template(source: str, mark_tags: bool = False) -> jinja2.Template:
-    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
+    """Compiles a template with transformers' settings, and adds a check of the limits to its loops and assignments."""
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, jinja2.ext.loopcontrols])
     environment.extend(generation_end=GENERATION_END if mark_tags else "")
     environment.filters |= {"tojson": _tojson, "within_time": _within_time, "within_size": _within_size}
     environment.globals["raise_exception"] = _raise_exception
@@ -84,13 +87,17 @@ def compile_template(source: str, mark_tags: bool = False) -> jinja2.Template:
         tree.set_environment(environment)
         template = environment.from_string(tree)
     except jinja2.TemplateSyntaxError as error:
-        raise Refused(f"the chat template is not valid Jinja: line {error.lineno}: {error.message}") from error
+        raise TemplateRefused(f"the chat template is not valid Jinja: line {error.lineno}: {error.message}") from error
     template.globals = dict(template.globals)  # each rendering copies them, which is slow for Jinja's ChainMap
     return template
 
 
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    """A template can only go on for long in a loop or a macro, and only grow fast by a product or an assignment."""
+    """Jinja's sandbox, with limits on time and memory.
+
+    A template can only run for long in a loop or a macro, and a value can only grow fast in a product or an assignment.
+    So those are the places that are checked.
+    """
 
     intercepted_binops = frozenset({"*", "**"})
 
@@ -100,17 +107,18 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        """Jinja's answer depends only on the type, and finding it takes a quarter of a rendering."""
-        if (key := (type(obj), attr)) not in _SAFE_ATTRIBUTES:
+        """Caches Jinja's answer, which depends only on the type, and takes a quarter of a rendering to find."""
+        key = (type(obj), attr)
+        if key not in _SAFE_ATTRIBUTES:
             _SAFE_ATTRIBUTES[key] = super().is_safe_attribute(obj, attr, value)
         return _SAFE_ATTRIBUTES[key]
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         if operator == "**":
             if isinstance(left, int) and isinstance(right, int) and left.bit_length() * right > 2**16:
-                _too_large()
-        elif _size(left) * _size(right) > MAX_CHARACTERS and not all(isinstance(each, int) for each in (left, right)):
-            _too_large()
+                _refuse_large_value()
+        elif _size(left) * _size(right) > MAX_CHARACTERS and not (isinstance(left, int) and isinstance(right, int)):
+            _refuse_large_value()
         return super().call_binop(context, operator, left, right)
 
     def call(self, context: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:  # type: ignore[override]
@@ -121,7 +129,7 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         return super().call(context, function, *arguments, **named)
 
 
-class _Generation(jinja2.ext.Extension):
+class _GenerationBlock(jinja2.ext.Extension):
     """The {% generation %} block, with which a template says what the assistant writes."""
 
     tags = {"generation"}  # noqa: RUF012
@@ -136,6 +144,7 @@ class _Generation(jinja2.ext.Extension):
 
 
 def _filtered(value: Any, name: str) -> nodes.Filter:
+    """Returns the syntax tree of `value | name`."""
     return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno if value else 1)
 
 
@@ -150,9 +159,9 @@ def _within_time(_: Any, items: Iterable[Any]) -> Iterator[Any]:
 @jinja2.pass_context
 def _within_size(_: Any, value: Any) -> Any:
     if isinstance(value, str | list | tuple) and _size(value) > MAX_CHARACTERS:
-        _too_large()
+        _refuse_large_value()
     if isinstance(value, int) and value.bit_length() > 2**16:
-        _too_large()
+        _refuse_large_value()
     return value
 
 
@@ -160,7 +169,9 @@ def _size(value: Any) -> int:
     """Returns about the bytes of a text or a list, and for a whole number that number."""
     if isinstance(value, int):
         return value
-    return len(value) if isinstance(value, str) else 8 * len(value) if isinstance(value, list | tuple) else 0
+    if isinstance(value, str):
+        return len(value)
+    return 8 * len(value) if isinstance(value, list | tuple) else 0
 
 
 def _check_time() -> None:
@@ -168,14 +179,14 @@ def _check_time() -> None:
         raise UserError(f"the chat template ran for more than {MAX_SECONDS:g} seconds. Look for a loop without end.")
 
 
-def _too_large() -> NoReturn:
+def _refuse_large_value() -> NoReturn:
     raise UserError(f"the chat template builds a value beyond the limit of {MAX_CHARACTERS:,} characters.")
 
 
 def _tojson(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    """Writes JSON as transformers does. Jinja's filter escapes HTML and sorts keys, which no model was trained on."""
     if isinstance(value, JsonText):
         return str(value)
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
@@ -183,16 +194,3 @@ def _tojson(
 
 def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
-
-
-def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """Returns the length of the common beginning of two texts, conversations or lists of ids."""
-    low, high = 0, min(len(first), len(second))
-    if first[:high] == second[:high]:
-        return high
-    while (
-        high - low > 1
-    ):  # they agree before `low` and differ before `high`; comparing slices is far quicker than items
-        middle = (low + high) // 2
-        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle)
-    return low

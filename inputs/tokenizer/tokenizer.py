@@ -1,4 +1,4 @@
-"""A Hugging Face tokenizer folder or a SentencePiece model, read and written without transformers."""
+"""Reads and writes a Hugging Face tokenizer folder or a SentencePiece model, without transformers."""
 
 import contextlib
 import functools
@@ -14,13 +14,13 @@ import tokenizers
 from tokenizers import processors
 
 from ...errors import UserError
-from ...video.frame_tokenizer import FRAMES_FILE, FrameTokenizer
 from .chat_template import ChatTemplate, Message, compile_template
 from .sentencepiece_model import read_model
-from .transformers_classes import class_name, follow_class, llama_prefix
+from .transformers_classes import apply_class_rules, class_name, llama_prefix
 
+FRAME_TOKENIZER_FILE = "frame_tokenizer.json"
 _SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model")
-VOCABULARY_FILES = ("tokenizer.json", *_SENTENCEPIECE_FILES)  # a folder needs one, and the first wins
+VOCABULARY_FILES = ("tokenizer.json", *_SENTENCEPIECE_FILES)  # a folder needs one of these, and the first is used
 NO_TOKENIZER = "has no tokenizer.json, tokenizer.model or spiece.model."
 SET_SOURCE = "Set tokenizer.source to a hub id or folder that has one, or to a SentencePiece .model file."
 TOKENIZER_FILES = (
@@ -30,16 +30,16 @@ TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
-    FRAMES_FILE,
+    FRAME_TOKENIZER_FILE,
     "config.json",  # older models, such as GPT-2, name their BOS and EOS only here
 )
-_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_NO_TOKEN = (None, "", True, False)  # add_bos_token, for one, is named like a token
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_NO_TOKEN = (None, "", True, False)  # values that are no token, as that of add_bos_token is not
 # <|im_start|>, the same with wide bars, <turn|>, <start_of_turn>, </s> and [INST]. Tags such as <think> are text.
 _CONTROL_TOKEN = re.compile(
     r"<[|\uff5c][\w▁:./-]+[|\uff5c]?>|<\w+\|>|<(?:start|end)_of_\w+>|<(?:/?s|bos|eos|sop)>|\[/?g?[A-Z][A-Z_]{2,}\]"
 )
-_CLEANED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")  # these lose their spaces
+_CLEANED_UP = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")  # the clean-up removes their spaces
 _UNFINISHED = re.compile(r" [ n'vr]*\Z")  # the end of a text that may yet become one of them
 _CLEAN_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 # Settings that a saved tokenizer.json has absorbed, or that describe the folder that was read.
@@ -50,20 +50,29 @@ _NOT_SAVED = (
 
 
 class Tokenizer:
+    """A text tokenizer with its special tokens and chat templates. It gives the ids and texts of transformers 5."""
+
     def __init__(
         self,
         backend: tokenizers.Tokenizer,
         config: Mapping[str, Any],
         templates: Mapping[str, str],
         sentencepiece: bytes | None = None,
-        frames: FrameTokenizer | None = None,
+        frame_tokenizer_json: bytes | None = None,
     ):
-        self.frames = frames  # of a video model, which goes wherever its text tokenizer does
-        self._sentencepiece = sentencepiece  # the .model file, kept only to be saved again
-        self._backend, self._config, self._templates = backend, dict(config), dict(templates)
+        """`config` is tokenizer_config.json, and `templates` are the sources of the chat templates by name."""
+        self._backend = backend
+        self._config = dict(config)
+        self._templates = dict(templates)
+        self._sentencepiece = sentencepiece  # the .model file, which is kept only to be saved again
+        # A video model's frame tokenizer is saved wherever its text tokenizer is. Only video/ reads these bytes.
+        self.frame_tokenizer_json = frame_tokenizer_json
+
         self.special_tokens = {name: _content(token) for name, token in _named_tokens(config).items()}
-        self.bos_id, self.eos_id, self.pad_id = (self._id_of(name) for name in ("bos_token", "eos_token", "pad_token"))
-        self.vocab_size: int = max(backend.get_vocab().values()) + 1  # not the count: ids may have gaps
+        self.bos_id = self._id_of("bos_token")
+        self.eos_id = self._id_of("eos_token")
+        self.pad_id = self._id_of("pad_token")
+        self.vocab_size: int = max(backend.get_vocab().values()) + 1  # not the count, since ids may have gaps
         self.chat_template: str | None = templates.get("default")
         self.new_tokens: dict[str, int] = {}  # those that `with_tokens` has just given an id
         is_bpe = isinstance(backend.model, tokenizers.models.BPE)
@@ -80,50 +89,57 @@ class Tokenizer:
         file = next((folder / name for name in VOCABULARY_FILES if (folder / name).is_file()), None)
         if file is None:
             raise UserError(f"{folder} {NO_TOKENIZER} {SET_SOURCE}")
-        pieces = next((each.read_bytes() for name in _SENTENCEPIECE_FILES if (each := folder / name).is_file()), None)
-        converted = file.name in _SENTENCEPIECE_FILES
-        config, model = _read_json(folder / "tokenizer_config.json"), _read_json(folder / "config.json")
-        their_class = class_name(config, model.get("model_type"))
-        if converted:
-            prefix = llama_prefix(config) if their_class == "LlamaTokenizer" or config.get("legacy") is False else ""
-            backend, named = read_model(file.read_bytes(), str(file), prefix)
+        is_sentencepiece = file.name in _SENTENCEPIECE_FILES
+        config = _read_json(folder / "tokenizer_config.json")
+        model_config = _read_json(folder / "config.json")
+        tokenizer_class_name = class_name(config, model_config.get("model_type"))
+        if is_sentencepiece:
+            is_llama = tokenizer_class_name == "LlamaTokenizer" or config.get("legacy") is False
+            prefix = llama_prefix(config) if is_llama else ""
+            backend, model_tokens = read_model(file.read_bytes(), str(file), prefix)
         else:
-            backend, named = _read_backend(file), {}
+            backend, model_tokens = _read_backend(file), {}
 
         if "added_tokens_decoder" not in config:  # in newer folders transformers ignores this older file
             config |= _read_json(folder / "special_tokens_map.json")
         if "tokenizer_class" not in config:
             for name in ("bos_token", "eos_token"):
-                if isinstance(index := model.get(f"{name}_id"), int) and index >= 0:
+                if isinstance(index := model_config.get(f"{name}_id"), int) and index >= 0:
                     config.setdefault(name, backend.id_to_token(index))
-        config = named | config
-        if converted:
+        config = model_tokens | config
+        if is_sentencepiece:
             listed = config.get("added_tokens_decoder") or _older_added_tokens(folder, config)
             # Normalising a token would put the dummy prefix before it, and it would match only after a space.
             config["added_tokens_decoder"] = {index: token | {"normalized": False} for index, token in listed.items()}
             _add_tokens(backend, config)
-            _add_ends(backend, config)
+            _add_bos_and_eos(backend, config)
         else:
-            follow_class(backend, config, their_class)
+            apply_class_rules(backend, config, tokenizer_class_name)
             _add_tokens(backend, config)
-        frames = FrameTokenizer.load(folder / FRAMES_FILE) if (folder / FRAMES_FILE).is_file() else None
-        return cls(backend, config, _read_templates(folder, config, chat_template), pieces, frames)
+        return cls(
+            backend,
+            config,
+            templates=_read_templates(folder, config, chat_template),
+            sentencepiece=_read_first(folder, _SENTENCEPIECE_FILES),
+            frame_tokenizer_json=_read_first(folder, [FRAME_TOKENIZER_FILE]),
+        )
 
     @classmethod
     def from_sentencepiece(cls, data: bytes, name: str) -> "Tokenizer":
-        """From the bytes of a `.model` file alone. `name` is for messages."""
+        """Returns the tokenizer in the bytes of a `.model` file, without any other file. `name` is for messages."""
         backend, config = read_model(data, name)
-        _add_ends(backend, config)
-        return cls(backend, config, {}, data)
+        _add_bos_and_eos(backend, config)
+        return cls(backend, config, templates={}, sentencepiece=data)
 
     def save(self, folder: Path) -> None:
+        """Writes a folder that `load` and transformers 4 and 5 read, in place of any tokenizer that is there."""
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         self._backend.save(str(folder / "tokenizer.json"))
-        for name in (*_SENTENCEPIECE_FILES, FRAMES_FILE):
+        for name in (*_SENTENCEPIECE_FILES, FRAME_TOKENIZER_FILE):
             (folder / name).unlink(missing_ok=True)
-        if self.frames:
-            self.frames.save(folder / FRAMES_FILE)
+        if self.frame_tokenizer_json is not None:
+            (folder / FRAME_TOKENIZER_FILE).write_bytes(self.frame_tokenizer_json)
         if self._sentencepiece:
             (folder / "tokenizer.model").write_bytes(self._sentencepiece)
         config = {name: value for name, value in self._config.items() if name not in _NOT_SAVED} | self.special_tokens
@@ -136,7 +152,7 @@ class Tokenizer:
         config["tokenizer_class"] = "PreTrainedTokenizerFast"
         config["model_input_names"] = ["input_ids", "attention_mask"]
         config["added_tokens_decoder"] = {
-            index: {"content": token.content} | {flag: getattr(token, flag) for flag in _FLAGS}
+            index: {"content": token.content} | {flag: getattr(token, flag) for flag in _TOKEN_FLAGS}
             for index, token in sorted(self._backend.get_added_tokens_decoder().items())
         }
         (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n")
@@ -148,28 +164,28 @@ class Tokenizer:
             file.write_text(source, encoding="utf-8")
 
     def with_template(self, file: str) -> "Tokenizer":
-        """This tokenizer with the chat template in a Jinja file; itself if `file` is empty."""
-        templates = _read_override(file) if file else None
-        return (
-            Tokenizer(self._backend, self._config, templates, self._sentencepiece, self.frames) if templates else self
-        )
+        """Returns a copy with the chat template in a Jinja file, or this tokenizer itself if `file` is empty."""
+        return self._replace(templates=_read_template_file(file)) if file else self
 
-    def with_frames(self, frames: FrameTokenizer) -> "Tokenizer":
-        return Tokenizer(self._backend, self._config, self._templates, self._sentencepiece, frames)
+    def with_frame_tokenizer(self, frame_tokenizer_json: bytes) -> "Tokenizer":
+        """Returns a copy that carries this frame tokenizer's file."""
+        return self._replace(frame_tokenizer_json=frame_tokenizer_json)
 
     def with_tokens(self, tokens: Sequence[str]) -> "Tokenizer":
         """Returns a copy in which each of these texts is one token. Those that the chat template writes are special."""
-        backend, known = tokenizers.Tokenizer.from_str(self._backend.to_str()), self.added_tokens()
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        known = self.added_tokens()
         tokens = [token for token in dict.fromkeys(tokens) if token not in known]
         # Normalising a token may put a space before it, and it would then match only at the start of a word.
         backend.add_tokens(
             [tokenizers.AddedToken(token, normalized=False, special=self.template_writes(token)) for token in tokens]
         )
-        copy = Tokenizer(backend, self._config, self._templates, self._sentencepiece, self.frames)
+        copy = self._replace(backend=backend)
         ids = copy.added_tokens()
-        copy.new_tokens = {each: ids[each] for each in tokens if self._backend.token_to_id(each) is None}
+        copy.new_tokens = {token: ids[token] for token in tokens if self._backend.token_to_id(token) is None}
         for token, index in copy.new_tokens.items():
-            if not self.template_writes(token) and (text := backend.decode([index])).strip() != token.strip():
+            text = backend.decode([index])
+            if not self.template_writes(token) and text.strip() != token.strip():
                 raise UserError(
                     f"tokenizer.add_tokens: this tokenizer would decode {token!r} as {text!r}, since it uses one of"
                     " those characters to stand for another. Spell the token without it."
@@ -196,7 +212,10 @@ class Tokenizer:
 
     @functools.cached_property
     def _template_text(self) -> str:
-        """The templates without their comments, and short conversations, for tokens that are made from a role."""
+        """All that the templates may write: their sources without comments, and renderings of short conversations.
+
+        The renderings show tokens that a template puts together from a role's name.
+        """
         texts = [re.sub(r"(?s)\{#.*?#\}", "", source) for source in self._templates.values()]
         for roles in ("user assistant user", "system user", "user assistant tool"):
             with contextlib.suppress(UserError):  # not every template takes every role
@@ -208,16 +227,17 @@ class Tokenizer:
         return self.encode_batch([text], add_special_tokens)[0]
 
     def encode_batch(self, texts: list[str], add_special_tokens: bool = True) -> list[list[int]]:
-        """With `add_special_tokens`, a text gets the tokenizer's BOS, unless it begins with that.
+        """Returns each text's ids.
 
-        No text gets an EOS, whatever the tokenizer's settings: a prompt must not end, and training writes its own.
+        With `add_special_tokens`, a text gets the tokenizer's BOS, unless it begins with that. No text gets an EOS,
+        whatever the tokenizer's settings: a prompt must not end, and training writes its own.
         """
-        opening = self._opening if add_special_tokens else []
-        encoded = (each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False))
-        return [ids if ids[: len(opening)] == opening else opening + ids for ids in encoded]
+        leading = self._leading_ids if add_special_tokens else []
+        encoded = (encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False))
+        return [ids if ids[: len(leading)] == leading else leading + ids for ids in encoded]
 
     @functools.cached_property
-    def _opening(self) -> list[int]:
+    def _leading_ids(self) -> list[int]:
         """The ids that the post-processor puts before a text, without repeats."""
         probe = self._backend.encode("a")
         count = len(list(itertools.takewhile(lambda sequence: sequence is None, probe.sequence_ids)))
@@ -231,11 +251,15 @@ class Tokenizer:
         """Applies `clean_up_tokenization_spaces`. Returns the result, and the end that must wait for more text."""
         if not self._cleans_up:
             return text, ""
-        end = match.start() if not final and (match := _UNFINISHED.search(text)) else len(text)
-        return functools.reduce(lambda done, each: done.replace(each, each.strip()), _CLEANED, text[:end]), text[end:]
+        unfinished = None if final else _UNFINISHED.search(text)
+        end = unfinished.start() if unfinished else len(text)
+        cleaned = text[:end]
+        for spaced in _CLEANED_UP:
+            cleaned = cleaned.replace(spaced, spaced.strip())
+        return cleaned, text[end:]
 
     def template(self, tools: list[Any] | None = None, variables: Mapping[str, Any] | None = None) -> ChatTemplate:
-        """The chat template for a conversation with these tools and template variables."""
+        """Returns the chat template for a conversation with these tools and template variables."""
         source = self._templates.get("tool_use" if tools and "tool_use" in self._templates else "default")
         if source is None:
             raise UserError("the tokenizer has no chat template. Set tokenizer.chat_template to a Jinja file.")
@@ -249,12 +273,22 @@ class Tokenizer:
         add_generation_prompt: bool = False,
         **template_kwargs: Any,
     ) -> str:
-        """The conversation as text, special tokens included: encode it with `add_special_tokens=False`."""
+        """Returns the conversation as text, special tokens included. Encode it with `add_special_tokens=False`."""
         return self.template(tools, template_kwargs).render(messages, add_generation_prompt)
 
     def fingerprint(self) -> str:
-        """A hash of the token-to-id map. Frames have no part in it: they change the id of no text."""
+        """Returns a hash of the map from tokens to ids. A frame tokenizer changes no text's ids, and is not in it."""
         return hashlib.sha256(json.dumps(sorted(self._backend.get_vocab().items())).encode()).hexdigest()[:16]
+
+    def _replace(self, **changes: Any) -> "Tokenizer":
+        arguments: dict[str, Any] = {
+            "backend": self._backend,
+            "config": self._config,
+            "templates": self._templates,
+            "sentencepiece": self._sentencepiece,
+            "frame_tokenizer_json": self.frame_tokenizer_json,
+        }
+        return Tokenizer(**arguments | changes)
 
     def _id_of(self, name: str) -> int | None:
         return self._backend.token_to_id(self.special_tokens[name]) if name in self.special_tokens else None
@@ -270,8 +304,8 @@ def _read_backend(file: Path) -> tokenizers.Tokenizer:
     return backend
 
 
-def _add_ends(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:
-    """A `.model` file does not say what goes around a text. The default is Llama's: BOS, and no EOS."""
+def _add_bos_and_eos(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:
+    """Sets the tokens that go around a text, which a `.model` file does not say. The default is Llama's: only BOS."""
     named = _named_tokens(config)
     ends = {
         name: _content(named[name])
@@ -289,7 +323,7 @@ def _add_ends(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:
 
 
 def _older_added_tokens(folder: Path, config: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
-    """added_tokens.json, which lists the tokens beyond a `.model` file's, in the form of `added_tokens_decoder`."""
+    """Returns added_tokens.json, the tokens beyond those of a `.model` file, in the form of `added_tokens_decoder`."""
     special = {_content(token) for token in _special_tokens(config)}
     added = _read_json(folder / "added_tokens.json")
     return {index: {"content": token, "special": token in special} for token, index in added.items()}
@@ -309,11 +343,13 @@ def _special_tokens(config: Mapping[str, Any]) -> list[Any]:
 
 
 def _unnamed_tokens(config: Mapping[str, Any]) -> list[Any]:
+    """Returns the special tokens that have no role, under their key in transformers 5 or 4."""
     lists = (config.get(name) for name in ("extra_special_tokens", "additional_special_tokens"))
-    return next((each for each in lists if each and isinstance(each, list)), [])
+    return next((tokens for tokens in lists if tokens and isinstance(tokens, list)), [])
 
 
 def _named_tokens(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the special tokens that have a role, by names such as "eos_token"."""
     extra = config.get("extra_special_tokens")
     entries = {**config, **(extra if isinstance(extra, dict) else {})}
     return {name: token for name, token in entries.items() if name.endswith("_token") and token not in _NO_TOKEN}
@@ -324,14 +360,16 @@ def _content(token: str | dict[str, Any]) -> str:
 
 
 def _added_token(token: str | dict[str, Any]) -> tokenizers.AddedToken:
-    flags = {"special": True} if isinstance(token, str) else {flag: token[flag] for flag in _FLAGS if flag in token}
+    flags = (
+        {"special": True} if isinstance(token, str) else {flag: token[flag] for flag in _TOKEN_FLAGS if flag in token}
+    )
     return tokenizers.AddedToken(_content(token), **flags)
 
 
 def _read_templates(folder: Path, config: Mapping[str, Any], override: str) -> dict[str, str]:
-    """Templates by name. The override wins over the folder's files, and they over tokenizer_config.json."""
+    """Returns the chat templates by name: the file `override`, or else the folder's files, or else the config's."""
     if override:
-        return _read_override(override)
+        return _read_template_file(override)
     if files := _template_files(folder):
         return {name: file.read_text(encoding="utf-8") for name, file in files.items()}
     stored = config.get("chat_template") or []
@@ -341,7 +379,7 @@ def _read_templates(folder: Path, config: Mapping[str, Any], override: str) -> d
     return {Path(entry["name"]).name: entry["template"] for entry in stored}
 
 
-def _read_override(file: str) -> dict[str, str]:
+def _read_template_file(file: str) -> dict[str, str]:
     try:
         source = Path(file).expanduser().read_text(encoding="utf-8-sig")
         compile_template(source)
@@ -354,6 +392,11 @@ def _template_files(folder: Path) -> dict[str, Path]:
     files = {file.stem: file for file in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     default = folder / "chat_template.jinja"
     return {**files, "default": default} if default.is_file() else files
+
+
+def _read_first(folder: Path, names: Iterable[str]) -> bytes | None:
+    """Returns the bytes of the first of these files that the folder has, or None."""
+    return next(((folder / name).read_bytes() for name in names if (folder / name).is_file()), None)
 
 
 def _read_json(file: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Trains a SentencePiece tokenizer that loses nothing, and is the same on every host."""
+"""Trains a SentencePiece tokenizer that can encode any text without loss, and is the same on every host."""
 
 import collections
 import io
@@ -10,20 +10,20 @@ import sentencepiece
 from ...errors import UserError
 from .tokenizer import Tokenizer
 
-_FIXED = 3 + 256  # <unk>, <s>, </s> and the bytes
-_SMALLEST = 300
-_STRETCH = 1000  # characters; the trainer skips a sentence of more than 4,192 bytes
-_RESERVED = "▁▅"  # SentencePiece's own marks for a space and an unknown character
+_RESERVED_PIECES = 3 + 256  # <unk>, <s>, </s> and the bytes
+_MIN_VOCAB_SIZE = 300
+_SENTENCE_CHARACTERS = 1000  # the trainer skips a sentence of more than 4,192 bytes
+_RESERVED_CHARACTERS = "▁▅"  # SentencePiece's own marks for a space and an unknown character
 
 
 def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
-    """BPE with byte fallback and no normalisation. A small text gives fewer pieces than `vocab_size`."""
-    if vocab_size < _SMALLEST:
+    """Returns a BPE tokenizer with byte fallback and no normalisation. Little text gives fewer ids than asked for."""
+    if vocab_size < _MIN_VOCAB_SIZE:
         raise UserError(
-            f"tokenizer.train_vocab must be at least {_SMALLEST}, not {vocab_size}: "
-            f"bytes and special tokens alone take {_FIXED} pieces."
+            f"tokenizer.train_vocab must be at least {_MIN_VOCAB_SIZE}, not {vocab_size}: "
+            f"bytes and special tokens alone take {_RESERVED_PIECES} pieces."
         )
-    sentences = _sentences(list(texts), alphabet_size=(vocab_size - _FIXED) // 2)
+    sentences = _sentences(list(texts), alphabet_size=(vocab_size - _RESERVED_PIECES) // 2)
     if not any(sentence.strip() for sentence in sentences):
         raise UserError("tokenizer.train_vocab: data.train has no text to train a tokenizer on.")
     model = io.BytesIO()
@@ -50,11 +50,15 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
 
 
 def _sentences(texts: list[str], alphabet_size: int) -> list[str]:
-    """Short stretches of the commonest characters. The rest is left to bytes, so that Chinese has room for merges."""
+    """Returns the short stretches of the texts that have only the `alphabet_size` commonest characters.
+
+    Other characters are left to byte fallback, so that a language such as Chinese has room for merges in the
+    vocabulary.
+    """
     counts: collections.Counter[str] = collections.Counter()
     for text in texts:
         counts.update(text)
     usable = [character for character, _ in counts.most_common() if character.isprintable()]
-    alphabet = "".join(character for character in usable if character not in _RESERVED)[:alphabet_size]
-    stretch = re.compile(f"[ {re.escape(alphabet)}]{{1,{_STRETCH}}}")
-    return [sentence for text in texts for sentence in stretch.findall(text)]
+    alphabet = "".join(character for character in usable if character not in _RESERVED_CHARACTERS)[:alphabet_size]
+    sentence_pattern = re.compile(f"[ {re.escape(alphabet)}]{{1,{_SENTENCE_CHARACTERS}}}")
+    return [sentence for text in texts for sentence in sentence_pattern.findall(text)]

@@ -1,4 +1,4 @@
-"""What transformers 5's tokenizer classes change in a `tokenizer.json`.
+"""Applies what transformers 5's tokenizer classes change in a `tokenizer.json`, so that both give the same ids.
 
 Such a class keeps the file's vocabulary, but splits text by its own rule, under the settings in tokenizer_config.json.
 """
@@ -12,8 +12,8 @@ from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
 from .sentencepiece_model import piece_decoder
 
-_GENERIC = ("PreTrainedTokenizer", "TokenizersBackend")
-_TAKE_THE_FILE = ("mistral", "mixtral", "phi3")  # for these model types, the class that a folder names is ignored
+_GENERIC_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")
+_MODELS_WITHOUT_CLASS = ("mistral", "mixtral", "phi3")  # for these, the class that a folder names is ignored
 _DEFAULT_CLASSES = {
     **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
     **dict.fromkeys(("gpt2", "phi", "dbrx"), "GPT2Tokenizer"),
@@ -28,12 +28,12 @@ _QWEN2_WORDS = (
 def class_name(config: Mapping[str, Any], model_type: str | None) -> str:
     """Returns the class that AutoTokenizer chooses, without "Fast", or "" where it takes the file as it is."""
     named = (config.get("tokenizer_class") or "").removesuffix("Fast")
-    if named in _GENERIC or model_type in _TAKE_THE_FILE:
+    if named in _GENERIC_CLASSES or model_type in _MODELS_WITHOUT_CLASS:
         return ""
     return named if named and model_type != "qwen2" else _DEFAULT_CLASSES.get(model_type or "", "")
 
 
-def follow_class(backend: tokenizers.Tokenizer, config: Mapping[str, Any], name: str) -> None:
+def apply_class_rules(backend: tokenizers.Tokenizer, config: Mapping[str, Any], name: str) -> None:
     """Gives `backend` the rule of the class `name`, unless its vocabulary is of another kind than the class expects."""
     if name == "LlamaTokenizer" and getattr(backend.model, "byte_fallback", False):
         backend.normalizer = None
@@ -59,7 +59,9 @@ def follow_class(backend: tokenizers.Tokenizer, config: Mapping[str, Any], name:
 
 def llama_prefix(config: Mapping[str, Any]) -> str:
     """Returns which stretches between special tokens get a space before them: "never", "first" or "always"."""
-    return "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
+    if config.get("add_prefix_space") is False:
+        return "never"
+    return "always" if config.get("legacy") else "first"
 
 
 def is_qwen2(backend: tokenizers.Tokenizer) -> bool:

@@ -15,7 +15,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from meshlm.errors import UserError
 from meshlm.inputs.conversations import turns
 from meshlm.inputs.conversations.codec import stop_ids
-from meshlm.inputs.cutting import Counts
+from meshlm.inputs.cutting import RowCounts
 from meshlm.inputs.encoding import EncodeOptions, encode
 from meshlm.inputs.packing import Packer
 from meshlm.inputs.readers.records import Record
@@ -55,7 +55,7 @@ def under(tmp_path):
 
 def examples_of(tokenizer, messages, tools=None, max_length=10**6, skip=0, counts=None, **options):
     records = [(None, Record("row 1", {"messages": messages, "tools": tools}))]
-    found = encode(records, tokenizer, EncodeOptions(False, max_length, **options), counts or Counts(), skip)
+    found = encode(records, tokenizer, EncodeOptions(False, max_length, **options), counts or RowCounts(), skip)
     return [sequence for _, (sequence,) in found]
 
 
@@ -351,7 +351,7 @@ def test_a_large_tree_is_split_so_that_each_token_is_trained_once_on_its_whole_c
     tokenizer, messages = under("qwen3"), []
     for number in range(6):
         messages += [say("user", "Q"), say("assistant", f"A{number}", reasoning_content=" the sky" * (5 + 3 * number))]
-    targets, counts = targets_of(*examples_of(tokenizer, messages)), Counts()
+    targets, counts = targets_of(*examples_of(tokenizer, messages)), RowCounts()
     longest = max(map(len, targets))
     parts = examples_of(tokenizer, messages, max_length=longest, keep=keep, counts=counts)
     assert len(parts) > 1 and max(len(each.tokens) for each in parts) <= longest and not counts.cut

@@ -15,7 +15,8 @@ from tiny_tokenizer import CHATML, write_tokenizer
 from transformers import AutoTokenizer
 
 from meshlm.errors import UserError
-from meshlm.inputs.encoding import EncodeOptions, describe
+from meshlm.inputs.corpus import describe_corpus
+from meshlm.inputs.encoding import EncodeOptions
 from meshlm.inputs.streams import hash_examples
 from meshlm.inputs.tokenizer.tokenizer import Tokenizer
 from meshlm.weights.hub import locate
@@ -183,7 +184,7 @@ def test_rows_cut_and_dropped_are_counted_and_shown(load):
     rows = [{"prompt": "What", "chosen": "The", "rejected": long}, {"prompt": long, "chosen": "a", "rejected": "b"}]
     corpus, tokenizer = load(rows, paired=True, max_length=30)
     assert (corpus.rows, corpus.cut, list(corpus.dropped.values())) == (2, 1, [1])
-    shown = describe(corpus, tokenizer)
+    shown = describe_corpus(corpus, tokenizer)
     assert "2 read, 1 kept, 1 cut, 1 dropped (1 because the prompt alone fills data.max_length=30)" in shown
     assert re.findall("assistant\n⟦(.*?)⟧", shown, re.DOTALL)[0] == "The<|im_end|>\n"
     with pytest.raises(UserError, match=r"no example remains.*data\.max_length=30"):
@@ -194,7 +195,7 @@ def test_rows_cut_and_dropped_are_counted_and_shown(load):
 
 def test_rows_that_teach_nothing_and_columns_that_are_left_out_are_shown(load):
     rows = [{"prompt": "What", "chosen": "The", "rejected": other, "id": 1} for other in ("sky", "The", "", " is" * 99)]
-    shown = describe(*load(rows, paired=True, max_length=40, scored=True))
+    shown = describe_corpus(*load(rows, paired=True, max_length=40, scored=True))
     assert (
         "4 read, 1 kept, 0 cut, 3 dropped (1 because the two answers are equal; 1 because an answer is blank; 1 because"
         " it is longer than data.max_length=40). Columns left out: id"

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from meshlm.inputs.examples import TokenSequence
-from meshlm.inputs.order import Order
-from meshlm.inputs.packing import Packer, Shape
-from meshlm.inputs.shapes import Shapes, full_shape
+from meshlm.inputs.order import ExampleOrder
+from meshlm.inputs.packing import Packer, RowShape
+from meshlm.inputs.shapes import ShapeBuckets, full_shape
 
 
 def sequence(tokens, prompt):
@@ -28,7 +28,7 @@ def test_a_pair_stores_its_prompt_once():
     assert row.position.tolist() == [0, 1, 2, 3, 4, 3, 4, 5]
     assert row.reach.tolist() == [8, 8, 8, 5, 5, 8, 8, 8]
     assert (len(row.slot_index), len(row.target_token)) == (6, 7)  # the prompt's last token predicts twice
-    assert Packer(1, 16, share_prefixes=False).pack([pair])[0].need.tokens == 11
+    assert Packer(1, 16, share_prefixes=False).pack([pair])[0].min_shape.tokens == 11
 
 
 @pytest.mark.parametrize(("rows", "tokens"), [(1, 48), (1, 1000), (2, 24), (4, 24), (3, 70)])
@@ -39,7 +39,7 @@ def test_every_target_sees_exactly_its_own_past(rows, tokens, share):
         found = []
         microbatches = Packer(rows, tokens, share).pack(pairs)
         for microbatch in microbatches:
-            assert full_shape(tokens, 1).holds(microbatch.need)
+            assert full_shape(tokens, 1).holds(microbatch.min_shape)
             for row in map(microbatch.rows[0]._make, zip(*microbatch.padded(full_shape(tokens, 1)), strict=True)):
                 for slot, token, number in zip(row.target_slot, row.target_token, row.target_sequence, strict=True):
                     if number >= 0:
@@ -64,18 +64,18 @@ def test_sequences_with_other_rope_frequencies_share_nothing():
 
 
 def test_shapes_follow_the_sample_and_still_hold_an_outlier():
-    sample = [Shape(tokens, 20, 30) for tokens in [100] * 5 + [200] * 5 + [390, 400]]
-    shapes = Shapes(sample, 3, 2048, 16)
+    sample = [RowShape(tokens, 20, 30) for tokens in [100] * 5 + [200] * 5 + [390, 400]]
+    shapes = ShapeBuckets(sample, 3, 2048, 16)
     assert [shape.tokens for shape in shapes.fitted] == [112, 208, 400]
-    assert [shape.tokens for shape in Shapes(sample, 1, 2048, 16).fitted] == [400]
-    assert shapes.choose(Shape(150, 20, 30)).tokens == 208
-    assert shapes.choose(Shape(401, 20, 30)).tokens == 512
-    assert shapes.choose(Shape(2048, 2048, 4096)).tokens == 2048
+    assert [shape.tokens for shape in ShapeBuckets(sample, 1, 2048, 16).fitted] == [400]
+    assert shapes.choose(RowShape(150, 20, 30)).tokens == 208
+    assert shapes.choose(RowShape(401, 20, 30)).tokens == 512
+    assert shapes.choose(RowShape(2048, 2048, 4096)).tokens == 2048
 
 
 def test_each_epoch_uses_every_example_once_in_a_new_order():
     def epochs(seed):
-        batches = Order(10, 4, seed).batches()
+        batches = ExampleOrder(10, 4, seed).batches()
         return [[number for step in range(3) for number in batches[3 * epoch + step]] for epoch in range(2)]
 
     first, second = epochs(0)

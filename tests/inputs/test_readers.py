@@ -20,7 +20,7 @@ from tiny import read_records, script
 from meshlm.errors import UserError
 from meshlm.inputs.readers.column_names import CONTENT_COLUMNS
 from meshlm.inputs.readers.libraries import InMemory
-from meshlm.inputs.readers.records import MAX_NESTING, ReadOptions, Repeated, check_nesting, size_of
+from meshlm.inputs.readers.records import MAX_NESTING, ConflictingValues, ReadOptions, check_nesting, size_of
 from meshlm.inputs.sources import DataSource
 from meshlm.serving.batch_input import read_rows
 
@@ -265,9 +265,11 @@ def test_columns_of_one_name_are_one_value_if_they_agree(tmp_path):
     write(tmp_path / "a.jsonl", '{"text": "a", "note": "b", "text": "a", "note": "c"}')
     write(tmp_path / "a.xlsx", workbook(Data=[names, cells]))
     rows = read(tmp_path) + [each.values for each in read_records(InMemory(pandas.DataFrame([cells], columns=names)))]
-    assert rows == [{"text": "a", "note": ("b", "c")}] * 5 and all(type(row["note"]) is Repeated for row in rows)
+    assert rows == [{"text": "a", "note": ("b", "c")}] * 5 and all(
+        type(row["note"]) is ConflictingValues for row in rows
+    )
     (row,) = read(write(tmp_path / "b.jsonl", '{"messages": [{"content": "a", "content": "b"}]}'))
-    assert row["messages"] == Repeated(([{"content": "a"}], [{"content": "b"}]))
+    assert row["messages"] == ConflictingValues(([{"content": "a"}], [{"content": "b"}]))
 
 
 def test_tool_calls_from_arrow_have_only_their_own_arguments(tmp_path):

@@ -4,8 +4,8 @@ import pytest
 
 from meshlm.errors import UserError
 from meshlm.inputs.columns import check_columns
-from meshlm.inputs.readers.records import Repeated, WrittenNumber
-from meshlm.inputs.rows import Row, parse_prompt, parse_row
+from meshlm.inputs.readers.records import ConflictingValues, WrittenNumber
+from meshlm.inputs.rows import ParsedRow, parse_prompt, parse_row
 
 SYSTEM, ASK = {"role": "system", "content": "S"}, {"role": "user", "content": "Q"}
 GOOD, BAD = {"role": "assistant", "content": "good"}, {"role": "assistant", "content": "bad"}
@@ -39,7 +39,7 @@ def parse(values, paired=False, templated=True, **columns):
     ],
 )
 def test_every_form_of_a_pair_is_the_same_pair(values):
-    assert parse(values, paired=True) == Row([ASK], ([GOOD], [BAD]))
+    assert parse(values, paired=True) == ParsedRow([ASK], ([GOOD], [BAD]))
 
 
 @pytest.mark.parametrize(
@@ -58,24 +58,24 @@ def test_every_form_of_a_pair_is_the_same_pair(values):
     ],
 )
 def test_sft_takes_a_rows_own_answer_or_else_the_chosen_one(values):
-    assert parse(values) == Row([ASK], ([GOOD],))
+    assert parse(values) == ParsedRow([ASK], ([GOOD],))
 
 
 def test_alpaca_columns_make_one_prompt():
     values = {"system": "S", "instruction": "Add.", "input": "2 + 2", "output": 4}
     asked, answered = {**ASK, "content": "Add.\n\n2 + 2"}, {**GOOD, "content": "4"}
-    assert parse(values) == Row([SYSTEM, asked], ([answered],))
-    assert parse(values, templated=False) == Row("S\n\nAdd.\n\n2 + 2\n\n", ("4",))
+    assert parse(values) == ParsedRow([SYSTEM, asked], ([answered],))
+    assert parse(values, templated=False) == ParsedRow("S\n\nAdd.\n\n2 + 2\n\n", ("4",))
     assert parse({**values, "history": [["Q", "good"]]}).prompt == [SYSTEM, ASK, GOOD, asked]
 
 
 def test_the_common_beginning_of_two_strings_is_never_templated():
     row = parse({"chosen": "The sky is blue.", "rejected": "The sky is green."}, paired=True)
-    assert row == Row("The sky is", (" blue.", " green."))
+    assert row == ParsedRow("The sky is", (" blue.", " green."))
 
 
 def test_equal_conversations_keep_their_answer():
-    assert parse({"chosen": [ASK, GOOD], "rejected": [ASK, GOOD]}, paired=True) == Row([ASK], ([GOOD], [GOOD]))
+    assert parse({"chosen": [ASK, GOOD], "rejected": [ASK, GOOD]}, paired=True) == ParsedRow([ASK], ([GOOD], [GOOD]))
 
 
 def test_role_aliases_null_content_and_parts_are_read():
@@ -120,9 +120,9 @@ def test_openais_older_functions_and_other_kinds_of_part_are_read():
 def test_hh_rlhfs_transcripts_are_turns_on_a_chat_model_and_text_on_another():
     opening = "\n\nHuman: Q\n\nAssistant: good\n\nHuman: Q\n\nAssistant:"
     values = {"chosen": f"{opening} good", "rejected": f"{opening} bad"}
-    assert parse(values, paired=True) == Row([ASK, GOOD, ASK], ([GOOD], [BAD]))
-    assert parse({"prompt": opening, **PAIR}, paired=True) == Row([ASK, GOOD, ASK], ([GOOD], [BAD]))
-    assert parse(values, paired=True, templated=False) == Row(opening, (" good", " bad"))
+    assert parse(values, paired=True) == ParsedRow([ASK, GOOD, ASK], ([GOOD], [BAD]))
+    assert parse({"prompt": opening, **PAIR}, paired=True) == ParsedRow([ASK, GOOD, ASK], ([GOOD], [BAD]))
+    assert parse(values, paired=True, templated=False) == ParsedRow(opening, (" good", " bad"))
 
 
 @pytest.mark.parametrize(
@@ -185,7 +185,7 @@ def test_a_column_with_content_is_never_left_out_unasked(values, column):
 
 def test_a_prompt_for_rollouts_keeps_its_context_and_leaves_other_columns_to_the_rewards():
     values = {"system_prompt": "S", "question": "Q", "answer": "It is four.", "solution": "Add them up."}
-    assert parse_prompt(values, True, {}) == Row([SYSTEM, ASK])
+    assert parse_prompt(values, True, {}) == ParsedRow([SYSTEM, ASK])
     for column in ("context", "choices"):
         with pytest.raises(UserError, match=column):
             parse_prompt({"prompt": "Q", column: "It was cold."}, True, {})
@@ -194,7 +194,7 @@ def test_a_prompt_for_rollouts_keeps_its_context_and_leaves_other_columns_to_the
 def test_quirks_of_public_sets_stop_no_run():
     assert parse({"id": "a", "conversations": []}).reason_to_drop == "the conversation is empty"
     assert parse({"conversations": [ASK, {"from": "bing", "value": "good", "text": None}]}).prompt == [ASK, GOOD]
-    assert parse({"text": "a", "top_langs": '{"a": 1, "b": 2}', "country": "United Arab Emirates"}) == Row("a")
+    assert parse({"text": "a", "top_langs": '{"a": 1, "b": 2}', "country": "United Arab Emirates"}) == ParsedRow("a")
     assert parse({"prompt": "Q", "output": (route := '[{"from": "NYC", "to": "LA"}]')}, templated=False).answers == (
         route,
     )
@@ -216,11 +216,11 @@ def test_tools_and_calls_are_objects_however_they_are_stored():
 
 def test_nested_fields_can_be_named():
     values = {"question": "Q", "answers": [{"Text": "good"}, {"text": "bad"}], "a.b": "bad"}
-    assert parse(values, completion="answers.0.text") == Row([ASK], ([GOOD],))
-    assert parse(values, True, chosen="answers.0.text", rejected="a.b") == Row([ASK], ([GOOD], [BAD]))
+    assert parse(values, completion="answers.0.text") == ParsedRow([ASK], ([GOOD],))
+    assert parse(values, True, chosen="answers.0.text", rejected="a.b") == ParsedRow([ASK], ([GOOD], [BAD]))
     assert parse(values | {"answers": []}, completion="answers.0.text").reason_to_drop == "an answer is blank"
     values = {"qa": {"question": "Q", "answer": "good", "id": 1}}
-    assert parse(values, prompt="qa.question", completion="qa.answer") == Row([ASK], ([GOOD],))
+    assert parse(values, prompt="qa.question", completion="qa.answer") == ParsedRow([ASK], ([GOOD],))
     with pytest.raises(UserError, match=r"ignore_columns=qa\.context"):
         parse({"qa": values["qa"] | {"context": "Cold"}}, prompt="qa.question", completion="qa.answer")
     values = {"question": "Q", "answers": [{"text": "good"}]}
@@ -245,16 +245,18 @@ def test_a_row_that_teaches_nothing_says_why(values, paired, reason):
 
 
 def test_a_number_stays_as_written_and_a_repeated_column_matters_only_where_it_is_used():
-    values = {"prompt": "Q", "completion": WrittenNumber("19.90"), "id": Repeated((1, 2)), "ID": 3}
-    assert parse(values, templated=False) == Row("Q", ("19.90",))
+    values = {"prompt": "Q", "completion": WrittenNumber("19.90"), "id": ConflictingValues((1, 2)), "ID": 3}
+    assert parse(values, templated=False) == ParsedRow("Q", ("19.90",))
     with pytest.raises(UserError, match="several columns are named prompt"):
-        parse(values | {"prompt": Repeated(("Q", "R"))})
+        parse(values | {"prompt": ConflictingValues(("Q", "R"))})
 
 
 def test_mapped_columns_win_over_those_merely_present():
     values = {"Ask": "Q", "best": "good", "prompt": "Q", "completion": "other"}
-    assert parse(values, instruction="ask", output="best") == Row([ASK], ([GOOD],))
-    assert parse({"prompt": "Q", **PAIR}, True, chosen="rejected", rejected="chosen") == Row([ASK], ([BAD], [GOOD]))
+    assert parse(values, instruction="ask", output="best") == ParsedRow([ASK], ([GOOD],))
+    assert parse({"prompt": "Q", **PAIR}, True, chosen="rejected", rejected="chosen") == ParsedRow(
+        [ASK], ([BAD], [GOOD])
+    )
 
 
 def test_a_wrong_column_mapping_suggests_the_nearest():

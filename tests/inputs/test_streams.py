@@ -129,27 +129,30 @@ def folder(tmp_path_factory):
 def url(folder):
     with ThreadingHTTPServer(("127.0.0.1", 0), Files) as server:
         server.folder = folder
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
 
 
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    return Tokenizer.load(write_tokenizer(tmp_path_factory.mktemp("tokenizer"), add_bos=True))
+
+
 @pytest.fixture
-def mix(tmp_path, folder, monkeypatch):
+def mix(tokenizer, folder, monkeypatch):
     """Opens data as training does. Small chunks and pieces put their edges everywhere."""
     load_dataset = datasets.load_dataset
     monkeypatch.setattr(datasets, "load_dataset", lambda _, *a, **k: load_dataset(str(folder / "shards"), *a, **k))
-    monkeypatch.setattr(
-        "meshlm.training.saving.data_record.resolve_commit", lambda *_: ""
-    )  # the stand-in has no commits
-    monkeypatch.setattr(text, "_CHUNK", 61)
-    monkeypatch.setattr(text_formats, "PIECE", 200)
+    # The stand-in for the hub has no commits.
+    monkeypatch.setattr("meshlm.training.saving.data_record.resolve_commit", lambda *_: "")
+    monkeypatch.setattr(text, "_CHUNK_BYTES", 61)
+    monkeypatch.setattr(text_formats, "PIECE_CHARACTERS", 200)
     monkeypatch.setenv("TFDS_DATA_DIR", str(folder))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.chdir(folder)
-    default = Tokenizer.load(write_tokenizer(tmp_path, add_bos=True))
 
-    def mix(source="", joined=False, paired=False, tokenizer=default, part="train", **data):
+    def mix(source="", joined=False, paired=False, part="train", **data):
         data = {"train": str(source), "max_length": 32, "shuffle": False} | data
         config = load_config(overrides={f"data.{key}": value for key, value in data.items()})
         objective = Objective(None, sequences=1 + paired, data=DataOptions(joins_documents=joined))
@@ -157,7 +160,7 @@ def mix(tmp_path, folder, monkeypatch):
         program = types.SimpleNamespace(objective=objective, precomputes_reference=False, vocab_size=math.inf)
         return open_mixture(config.data, part, options, tokenizer, program, DataRecord(), seed=config.seed)
 
-    mix.tokenizer = default
+    mix.tokenizer = tokenizer
     return mix
 
 
@@ -538,10 +541,10 @@ def test_a_streamed_run_resumes_to_the_same_losses_and_refuses_other_data(settin
 
 
 IN_A_BUCKET = f"""
-from meshlm.inputs.sources import Shuffle, Source
-source = Source("gs://{NAME}/data")
+from meshlm.inputs.sources import DataSource, Shuffle
+source = DataSource("gs://{NAME}/data")
 found = list(source.records(shuffle=Shuffle((0,), 4000)))
-assert len(found) == 270 and source.mark()
+assert len(found) == 270 and source.fingerprint()
 assert list(source.records(found[200][0], Shuffle((0,), 4000))) == found[200:]
 """
 

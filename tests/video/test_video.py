@@ -25,10 +25,11 @@ from meshlm.inputs.tokenizer.tokenizer import Tokenizer
 from meshlm.serving.engine.request import Sampling
 from meshlm.training.job import prepare
 from meshlm.training.tokenizer_corpus import sample_texts
-from meshlm.video.clips import Vocabulary, encode_row, fit_frames
+from meshlm.video.clips import encode_row, fit_frame_tokenizer
 from meshlm.video.files import read_video, write_video
 from meshlm.video.frame_tokenizer import FrameTokenizer
 from meshlm.video.generation import VideoModel
+from meshlm.video.vocabulary import VideoVocabulary
 from meshlm.weights.export import export_hf
 from meshlm.weights.sources import open_source
 from meshlm.weights.tokenizer_files import find_tokenizer, open_tokenizer
@@ -57,11 +58,14 @@ def greys(levels, height=16, width=16):
 
 def fit_frames_for(settings):
     config = load_config(overrides=settings)
-    return fit_frames(config.video, config.data, config.seed)
+    return fit_frame_tokenizer(config.video, config.data, config.seed)
 
 
 def encoded(row, tokenizer, **overrides):
-    vocabulary, config = Vocabulary(tokenizer, VOCAB_SIZE, CODES, FRAME), load_config(overrides=OUTSIDE | overrides)
+    vocabulary, config = (
+        VideoVocabulary(tokenizer, VOCAB_SIZE, CODES, FRAME),
+        load_config(overrides=OUTSIDE | overrides),
+    )
     record = row if isinstance(row, Record) else Record("rows.jsonl, line 3", row)
     return encode_row(record, vocabulary, config.video, config.data.columns, config.seed)[0].tokens.tolist()
 
@@ -175,9 +179,9 @@ def test_lora_on_files_keeps_its_frame_tokenizer_through_resume_and_export(llama
         assert np.abs(open_source(str(tmp_path / "export")).weights.read(name, (), np.float32) - old).max() > 1e-3
     model = VideoModel(load_config(overrides={"model.source": str(tmp_path / "export")}))
     fitted = fit_frames_for(settings)
-    np.testing.assert_array_equal(model.vocabulary.tokenizer.frames.codebook, fitted.codebook)
+    np.testing.assert_array_equal(model.vocabulary.frame_tokenizer.codebook, fitted.codebook)
     replaced = open_tokenizer(load_config(overrides={"tokenizer.source": str(llama)}).tokenizer, source)
-    np.testing.assert_array_equal(replaced.frames.codebook, fitted.codebook)
+    np.testing.assert_array_equal(FrameTokenizer.of(replaced).codebook, fitted.codebook)
     clip = model.read(tmp_path / clips.replace("rows.jsonl", "0.mp4"))
     model.write(tmp_path / "out.gif", clip, "")
     np.testing.assert_array_equal(read_video(tmp_path / "out.gif", 16, 4), fitted.decode(clip))
@@ -193,13 +197,13 @@ def test_guided_generation_equals_passes_without_a_cache(trained, tokenizer, tmp
     results = {}
     for guidance in (1.0, 30.0):
         results[guidance] = model.generate(caption, 3, Sampling(temperature=0), guidance, start)
-        ids = (start[0] + VOCAB_SIZE).tolist()
-        for number in range(3 * FRAME):
-            ids += [END_OF_FRAME] * (number % FRAME == 0)
-            opening = tokenizer.encode("<vision>")
-            captioned, bare = (peer(tokenizer.encode(text) + opening + ids)[1][-1, :CODES] for text in (caption, ""))
-            ids.append(VOCAB_SIZE + int((bare + guidance * (captioned - bare)).argmax()))
-        assert results[guidance].ravel().tolist() == [each - VOCAB_SIZE for each in ids if each != END_OF_FRAME]
+        assert results[guidance].shape == (4, FRAME) and results[guidance][0].tolist() == start[0].tolist()
+        # If each code is the likeliest after those before it, the clip is the one that greedy decoding gives.
+        ids = np.pad(results[guidance] + VOCAB_SIZE, [(0, 0), (0, 1)], constant_values=END_OF_FRAME).ravel().tolist()
+        prompts = [tokenizer.encode(text) + tokenizer.encode("<vision>") for text in (caption, "")]
+        captioned, bare = (peer(prompt + ids)[1][len(prompt) - 1 : -1, :CODES] for prompt in prompts)
+        likeliest = (bare + guidance * (captioned - bare)).argmax(-1).reshape(4, FRAME + 1)
+        assert results[guidance][1:].tolist() == likeliest[1:, :FRAME].tolist()
     assert not np.array_equal(*results.values())
 
     drawn = [model.generate(caption, 3, Sampling(temperature=9, seed=seed), 1.0, start) for seed in (0, 0, 1)]
@@ -235,6 +239,11 @@ def test_a_row_is_laid_out_as_in_large_world_model(tmp_path, caplog):
     assert encoded({"text": "the sky"}, tokenizer) == [0, *sky, 2]
 
 
+def test_a_text_file_is_read_whichever_column_holds_the_captions_of_other_sources(tokenizer):
+    record = Record("prose.txt", {"text": "the sky"}, plain=True)
+    assert encoded(record, tokenizer, **{"data.columns": {"text": "about"}}) == encoded({"text": "the sky"}, tokenizer)
+
+
 def test_a_text_tokenizer_is_trained_on_the_captions_and_texts(tmp_path):
     rows = [{"caption": "sky", "video": "a.mp4"}, {"codes": [1, 2, 3, 4]}, {"text": "blue"}, ROWS[-1]]
     data = load_config(overrides={"data.train": write_lines(tmp_path / "rows.jsonl", rows)}).data
@@ -249,7 +258,7 @@ def test_evaluation_keeps_every_caption(llama, rows, tokenizer, tmp_path):
 
 
 def test_captions_are_dropped_by_content_and_seed(tokenizer):
-    vocabulary = Vocabulary(tokenizer, VOCAB_SIZE, CODES, FRAME)
+    vocabulary = VideoVocabulary(tokenizer, VOCAB_SIZE, CODES, FRAME)
 
     def dropped(seed, where):
         config = load_config(overrides=OUTSIDE | {"video.caption_dropout": 0.25, "seed": seed})
@@ -311,7 +320,11 @@ def test_paths_are_relative_to_the_data_file_and_the_keys_shape_the_frames(clips
     frames = fit_frames_for(settings)
     assert (frames.codebook.shape, frames.frame_codes, frames.fps) == ((6, 4, 4, 3), FRAME, 2)
     record = next(DataSource(clips).records())[1]
-    codes = [each - VOCAB_SIZE for each in encoded(record, tokenizer.with_frames(frames)) if 384 <= each < END_OF_FRAME]
+    codes = [
+        each - VOCAB_SIZE
+        for each in encoded(record, tokenizer.with_frame_tokenizer(frames.to_json()))
+        if 384 <= each < END_OF_FRAME
+    ]
     np.testing.assert_allclose(frames.decode(np.array(codes)), greys([0, 80, 160], 8, 8), atol=25)
 
     (tmp_path / "broken.mp4").write_text("no video")
@@ -331,15 +344,15 @@ def test_the_frame_tokenizer_finds_the_patches_that_frames_are_made_of(tokenizer
     fitted = FrameTokenizer.fit(noisy, 6, 4, 4.0, 0)
     assert fitted.psnr(clean) > 50 and fitted.psnr(noisy) == pytest.approx(10 * np.log10(255**2 / 10), abs=0.3)
 
-    tokenizer.with_frames(fitted).save(tmp_path)
+    tokenizer.with_frame_tokenizer(fitted.to_json()).save(tmp_path)
     (tmp_path / "other.jinja").write_text("{{ messages }}")
     loaded = Tokenizer.load(tmp_path).with_template(str(tmp_path / "other.jinja"))
-    np.testing.assert_array_equal(loaded.frames.encode(noisy), fitted.encode(noisy))
+    np.testing.assert_array_equal(FrameTokenizer.of(loaded).encode(noisy), fitted.encode(noisy))
     (tmp_path / "frame_tokenizer.json").write_text("{}")
     with pytest.raises(UserError, match="not a valid frame tokenizer"):
-        Tokenizer.load(tmp_path)
+        FrameTokenizer.of(Tokenizer.load(tmp_path))
     tokenizer.save(tmp_path)
-    assert Tokenizer.load(tmp_path).frames is None
+    assert FrameTokenizer.of(Tokenizer.load(tmp_path)) is None
 
 
 @pytest.mark.parametrize("kind", ["gif", "mp4", "webm"])

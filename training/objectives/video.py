@@ -18,7 +18,9 @@ from ...inputs.examples import Example
 from ...inputs.readers.records import Record
 from ...inputs.tokenizer.tokenizer import Tokenizer
 from ...layers.architecture import Architecture
-from ...video.clips import Vocabulary, encode_row, fit_frames
+from ...video.clips import encode_row, fit_frame_tokenizer
+from ...video.frame_tokenizer import FrameTokenizer
+from ...video.vocabulary import END_TOKENS, VideoVocabulary
 from ...weights.sources import ModelSource
 from ..forward import ModelOutput, PerTarget
 from ..means import Mean, Means
@@ -26,42 +28,61 @@ from ..objective import DataOptions, ModelOptions, Objective, Scores, StepOption
 
 
 def build(config: Config) -> Objective:
-    video, more = config.video, () if config.log.lean else ("correct",)
+    video = config.video
     _check(video)
+    extra_scores = () if config.log.lean else ("correct",)
     weights = {"text": video.text_weight, "vision": video.vision_weight}
     first_code = 0  # known once there is a model to encode rows for, which is before any example exists
 
-    def encoder(tokenizer: Tokenizer, arch: Architecture, trains: bool) -> Callable[[Record], Example]:
+    def encoder(tokenizer: Tokenizer, arch: Architecture, training: bool) -> Callable[[Record], Example]:
         nonlocal first_code
         first_code = arch.vocab_size
-        vocabulary = Vocabulary(tokenizer, first_code, arch.vision_codes - 2, arch.frame_codes)
+        vocabulary = VideoVocabulary(
+            tokenizer, first_code=first_code, codes=arch.vision_codes - END_TOKENS, frame_codes=arch.frame_codes
+        )
         return functools.partial(
-            encode_row, vocabulary=vocabulary, video=video, columns=config.data.columns, seed=config.seed, trains=trains
+            encode_row,
+            vocabulary=vocabulary,
+            video=video,
+            columns=config.data.columns,
+            seed=config.seed,
+            training=training,
         )
 
     def prepare(examples: list[Example]) -> tuple[list[Example], Mapping[str, Any]]:
-        """The step divides by all its tokens, so a token weighs its kind's weight over its kind's share."""
-        is_code = np.concatenate([each.tokens[each.trained] for (each,) in examples]) >= first_code
+        """Returns the weight of one token of each kind.
+
+        The step divides by the number of all its tokens, so that is the kind's weight divided by the kind's share of
+        them.
+        """
+        is_code = np.concatenate([sequence.tokens[sequence.trained] for (sequence,) in examples]) >= first_code
         counts = {"text": np.count_nonzero(~is_code), "vision": np.count_nonzero(is_code)}
         return examples, {kind: weights[kind] * len(is_code) / max(int(count), 1) for kind, count in counts.items()}
 
     def read(policy: ModelOutput, _: ModelOutput | None) -> PerTarget:
-        rows, model, values = policy.batch.rows, policy.model, PerTarget()
+        """Returns each target's scores under its own kind's head, and 0 under the other kind's names."""
+        rows, model = policy.batch.rows, policy.model
+        values = PerTarget()
         code = rows.target_token - model.arch.vocab_size
-        for kind, head, own, token in (
+        for kind, head, is_of_kind, token in (
             ("text", model.output_head(), code < 0, rows.target_token),
             ("vision", model.vision_head(), code >= 0, code),
         ):
-            scores = head.scores(policy.hidden, rows.target_slot, jnp.where(own, token, 0), policy.context, more)
-            values |= {f"{kind}_{name}": jnp.where(own, each, 0.0) for name, each in (scores | {"count": 1.0}).items()}
+            scores = head.scores(
+                policy.hidden, rows.target_slot, jnp.where(is_of_kind, token, 0), policy.context, extra_scores
+            )
+            for name, score in (scores | {"count": 1.0}).items():
+                values[f"{kind}_{name}"] = jnp.where(is_of_kind, score, 0.0)
         return values
 
     def compute(scores: Scores) -> Means:
-        sums, means = scores.sums, {}
+        sums = scores.sums
+        means = {}
         loss = -sum(jnp.sum(scores.given[kind][:, None] * sums[f"{kind}_log_prob"]) for kind in weights)
         for kind in weights:
-            means[f"{kind}_loss"] = Mean(-sums[f"{kind}_log_prob"].sum(), count := sums[f"{kind}_count"].sum())
-            if more:
+            count = sums[f"{kind}_count"].sum()
+            means[f"{kind}_loss"] = Mean(-sums[f"{kind}_log_prob"].sum(), count)
+            if extra_scores:
                 means[f"{kind}_accuracy"] = Mean(sums[f"{kind}_correct"].sum(), count)
         return {"loss": Mean(jnp.asarray(loss), scores.length.sum())} | means
 
@@ -71,7 +92,7 @@ def build(config: Config) -> Objective:
         prepare=prepare,
         given=tuple(weights),
         encoder=encoder,
-        data=DataOptions(fit_tokenizer=functools.partial(_with_frames, video, config.data, config.seed)),
+        data=DataOptions(fit_tokenizer=functools.partial(_with_frame_tokenizer, video, config.data, config.seed)),
         model=ModelOptions(config_fields=functools.partial(_model_fields, video)),
         step=StepOptions(sequence_weights=weigh_tokens_equally, progress_metrics=("text_loss", "vision_loss")),
     )
@@ -86,26 +107,36 @@ def _check(video: VideoConfig) -> None:
         raise UserError("video.text_weight and video.vision_weight are both 0, so nothing would be learned.")
 
 
-def _with_frames(video: VideoConfig, data: DataConfig, seed: int, tokenizer: Tokenizer) -> Tokenizer:
-    """A model that has learned video keeps its frame tokenizer: to it, another's codes would mean nothing."""
-    frames = tokenizer.frames
-    if frames is None:
-        return tokenizer if video.frame_codes else tokenizer.with_frames(fit_frames(video, data, seed))
-    for key, value in {"frame_codes": 0, "size": frames.size, "patch": frames.patch, "fps": frames.fps}.items():
+def _with_frame_tokenizer(video: VideoConfig, data: DataConfig, seed: int, tokenizer: Tokenizer) -> Tokenizer:
+    """Returns the tokenizer with a frame tokenizer that is fitted to the data, unless it has one or needs none.
+
+    A model that has learned video keeps its frame tokenizer, because the codes of another would mean nothing to it.
+    """
+    existing = FrameTokenizer.of(tokenizer)
+    if existing is None:
+        if video.frame_codes:  # the rows hold the codes of an outside tokenizer
+            return tokenizer
+        return tokenizer.with_frame_tokenizer(fit_frame_tokenizer(video, data, seed).to_json())
+    for key, value in {"frame_codes": 0, "size": existing.size, "patch": existing.patch, "fps": existing.fps}.items():
         if getattr(video, key) != value:
             raise UserError(f"video.{key} is {getattr(video, key)}, but the model's own frame tokenizer needs {value}.")
     return tokenizer
 
 
 def _model_fields(video: VideoConfig, source: ModelSource, tokenizer: Tokenizer | None) -> dict[str, int]:
-    arch, codes, frame_codes = source.arch, video.codes, video.frame_codes or (video.size // video.patch) ** 2
-    if tokenizer and tokenizer.frames:
-        codes = len(tokenizer.frames.codebook)
-    elif arch.vision_codes and not video.frame_codes:  # a plan, for a model that has its frame tokenizer
+    """Returns the fields of config.json that give the model a vision head, and refuses a head of another size."""
+    arch = source.arch
+    codes = video.codes
+    frame_codes = video.frame_codes or (video.size // video.patch) ** 2
+    frame_tokenizer = FrameTokenizer.of(tokenizer) if tokenizer else None
+    if frame_tokenizer:
+        codes = len(frame_tokenizer.codebook)
+    elif arch.vision_codes and not video.frame_codes:  # a plan has no tokenizer, and keeps the model's own sizes
         return {}
-    if arch.vision_codes and (arch.vision_codes - 2, arch.frame_codes) != (codes, frame_codes):
+    model_codes = arch.vision_codes - END_TOKENS
+    if arch.vision_codes and (model_codes, arch.frame_codes) != (codes, frame_codes):
         raise UserError(
-            f"{source.name} has {arch.vision_codes - 2} codes, {arch.frame_codes} a frame, but the data has {codes},"
+            f"{source.name} has {model_codes} codes, {arch.frame_codes} a frame, but the data has {codes},"
             f" {frame_codes} a frame. Check video.codes and video.frame_codes."
         )
-    return {"vision_vocab_size": codes + 2, "vision_frame_codes": frame_codes}
+    return {"vision_vocab_size": codes + END_TOKENS, "vision_frame_codes": frame_codes}
