@@ -198,7 +198,7 @@ def _probe_messages(structure: tuple[_MessageStructure, ...]) -> list[Message]:
     messages = []
     results = 0  # the tool results since the latest other message
     for number, parts in enumerate(structure):
-        message = probe_result("", call=results) if parts.role == "tool" else {"role": parts.role}
+        message: Message = probe_result("", call=results) if parts.role == "tool" else {"role": parts.role}
         results = results + 1 if parts.role == "tool" else 0
         if parts.calls:
             message |= probe_calls([f"Call{number}x{call}qz" for call in range(parts.calls)])

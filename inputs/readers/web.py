@@ -28,8 +28,9 @@ class WebFile(io.RawIOBase):
         self._response_position = 0  # of the next byte that the open response gives
         self._response: Any = None
         self._connect()
-        self.has_ranges = self._response.status == 206
-        self.size = int(self._response.headers.get("Content-Length") or 0)  # 0 if the server does not say
+        response: Any = self._response
+        self.has_ranges = response.status == 206
+        self.size = int(response.headers.get("Content-Length") or 0)  # 0 if the server does not say
 
     def readable(self) -> bool:
         return True
