@@ -239,7 +239,7 @@ def test_options_are_used_and_checked(load):
 @pytest.mark.slow
 def test_importing_loads_no_heavy_library():
     heavy = {"torch", "transformers", "tensorflow", "datasets", "pyarrow"}
-    code = f"import sys, meshlm.inputs.encoding; assert not {heavy} & set(sys.modules)"
+    code = f"import sys, meshlm.inputs.corpus; assert not {heavy} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)
 
 

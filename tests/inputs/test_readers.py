@@ -356,8 +356,8 @@ REFUSES_QUICKLY = """
 import resource, sys, time
 from pathlib import Path
 from meshlm.errors import UserError
-from meshlm.inputs.shards import open_shards
-from meshlm.inputs.records import ReadOptions
+from meshlm.inputs.readers.shards import open_shards
+from meshlm.inputs.readers.records import ReadOptions
 from meshlm.serving.batch_input import read_rows
 resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
 for file in sorted(Path(sys.argv[1]).iterdir()):
