@@ -18,8 +18,9 @@ import zstandard
 from tiny import read_records, script
 
 from meshlm.errors import UserError
+from meshlm.inputs.readers.column_names import CONTENT_COLUMNS
 from meshlm.inputs.readers.libraries import InMemory
-from meshlm.inputs.readers.records import MAX_NESTING, ReadOptions, Repeated, check_nesting, size_of
+from meshlm.inputs.readers.records import MAX_NESTING, ConflictingValues, ReadOptions, check_nesting, size_of
 from meshlm.inputs.sources import DataSource
 from meshlm.serving.batch_input import read_rows
 
@@ -264,9 +265,11 @@ def test_columns_of_one_name_are_one_value_if_they_agree(tmp_path):
     write(tmp_path / "a.jsonl", '{"text": "a", "note": "b", "text": "a", "note": "c"}')
     write(tmp_path / "a.xlsx", workbook(Data=[names, cells]))
     rows = read(tmp_path) + [each.values for each in read_records(InMemory(pandas.DataFrame([cells], columns=names)))]
-    assert rows == [{"text": "a", "note": ("b", "c")}] * 5 and all(type(row["note"]) is Repeated for row in rows)
+    assert rows == [{"text": "a", "note": ("b", "c")}] * 5 and all(
+        type(row["note"]) is ConflictingValues for row in rows
+    )
     (row,) = read(write(tmp_path / "b.jsonl", '{"messages": [{"content": "a", "content": "b"}]}'))
-    assert row["messages"] == Repeated(([{"content": "a"}], [{"content": "b"}]))
+    assert row["messages"] == ConflictingValues(([{"content": "a"}], [{"content": "b"}]))
 
 
 def test_tool_calls_from_arrow_have_only_their_own_arguments(tmp_path):
@@ -353,8 +356,8 @@ REFUSES_QUICKLY = """
 import resource, sys, time
 from pathlib import Path
 from meshlm.errors import UserError
-from meshlm.inputs.shards import open_shards
-from meshlm.inputs.records import ReadOptions
+from meshlm.inputs.readers.shards import open_shards
+from meshlm.inputs.readers.records import ReadOptions
 from meshlm.serving.batch_input import read_rows
 resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
 for file in sorted(Path(sys.argv[1]).iterdir()):
@@ -400,3 +403,12 @@ def test_data_that_looks_like_a_header_is_not_taken_for_one(tmp_path):
     assert [each.values for each in read_records(str(file))] == [{"src": "One\n\nQuestion\n", "tgt": "Eins"}]
     file.write_text("english,german\n" + "dog,Hund\n" * 5 + "input,Output\n")
     assert [each.values["english"] for each in read_records(str(file))] == ["dog"] * 5 + ["input"]
+
+
+def test_the_columns_that_decide_which_rows_are_held_out_never_change():
+    """A run that holds out a share of its rows could not resume with another set."""
+    assert sorted(CONTENT_COLUMNS) == [
+        "answer", "caption", "chosen", "chosen_ids", "completion", "content", "context", "conversation",
+        "conversations", "input", "input_ids", "instruction", "messages", "non_preferred_output", "output",
+        "preferred_output", "prompt", "prompt_ids", "question", "rejected", "rejected_ids", "response", "text", "video",
+    ]  # fmt: skip
