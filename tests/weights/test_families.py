@@ -1,3 +1,5 @@
+"""Every family computes what transformers computes, forward and backward, and exports what it imported."""
+
 import json
 import math
 import types
@@ -37,9 +39,9 @@ def assert_same_bits(first, second):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_family_equals_transformers(name, tmp_path):
+    """Nearly all the time goes into compiling, so one program gives the logits, log-probabilities and gradient."""
     folder, tokens = write_case(tmp_path / "model", name), random_tokens(length=40)
     source, wanted = open_source(str(folder)), their_logits(folder, tokens)
-    np.testing.assert_allclose(our_logits(folder, tokens), wanted, atol=1e-4)
 
     # Packed with shared prefixes here, and each alone there. The lengths lie on both sides of the original RoPE length.
     rows = [tokens[0, : ORIGINAL - 3], tokens[0, :30], np.r_[tokens[0, :20], tokens[1, :10]], tokens[1]]
@@ -50,27 +52,31 @@ def test_a_family_equals_transformers(name, tmp_path):
     batch = Microbatch(microbatch.padded(microbatch.need), np.ones(len(rows)), None)
 
     def loss(params, batch):
-        log_probs = Scorer(model, context, 1).sequence_log_probs(params, batch)[:, 0]
-        return log_probs.sum() / 100, log_probs
+        scorer = Scorer(model, context, 1)
+        output, _ = scorer.forward(params, batch)
+        log_probs = scorer.sum_per_sequence(output.scores()["log_prob"], batch)[:, 0]
+        return log_probs.sum() / 100, (log_probs, output.head().logits(output.hidden)[0])
 
-    gradient, packed = jax.jit(jax.grad(loss, has_aux=True))(params, batch)
-    theirs = their_model(folder)
-    for row, ours in zip(rows, packed, strict=True):  # in rising length, since dynamic RoPE keeps state there
+    gradient, (log_probs, slot_logits) = jax.device_get(jax.jit(jax.grad(loss, has_aux=True))(params, batch))
+    oracle = their_model(folder)
+    for number, row in enumerate(rows):  # in rising length, since dynamic RoPE keeps state there
         ids = torch.tensor(row)
-        alone = theirs(ids[None], use_cache=False).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None]).sum()
-        assert ours / len(row) == pytest.approx(alone.item() / len(row), abs=1e-5)
-        (alone / 100).backward()
+        logits = oracle(ids[None], use_cache=False).logits[0, :-1]
+        slots = batch.rows.target_slot[batch.rows.target_sequence == number]
+        np.testing.assert_allclose(slot_logits[slots], logits.detach(), atol=1e-4)
+        log_prob = logits.log_softmax(-1).gather(1, ids[1:, None]).sum()
+        assert log_probs[number] / len(row) == pytest.approx(log_prob.item() / len(row), abs=1e-5)
+        (log_prob / 100).backward()
 
     # transformers itself puts its gradients in the checkpoint's layout.
-    for weight in theirs.parameters():
+    for weight in oracle.parameters():
         weight.data = weight.grad
-    theirs.save_pretrained(tmp_path / "gradient")
-    stored = types.SimpleNamespace(read=lambda name, index, dtype: np.asarray(gradient[name])[index])
-    ours = export_tensors(stored, source.family, source.arch, "float32")
+    oracle.save_pretrained(tmp_path / "gradient")
+    reader = types.SimpleNamespace(read=lambda name, index, dtype: gradient[name][index])
+    exported = export_tensors(reader, source.family, source.arch, "float32")
     for tensor, value in tensors_of(tmp_path / "gradient").items():
-        np.testing.assert_allclose(
-            ours[tensor].read(), value, atol=1e-4 * min(1, np.abs(value).max() + 1e-3), err_msg=tensor
-        )
+        tolerance = 1e-4 * min(1, np.abs(value).max() + 1e-3)
+        np.testing.assert_allclose(exported[tensor].read(), value, atol=tolerance, err_msg=tensor)
 
     export_hf(source, None, tmp_path / "export", "auto", 10**9)
     assert_same_bits(folder, tmp_path / "export")
@@ -82,6 +88,13 @@ def test_a_family_equals_transformers(name, tmp_path):
     assert read_architecture(config, name)[1] == source.arch
     (tmp_path / "export" / "config.json").write_text(json.dumps(config))
     np.testing.assert_array_equal(their_logits(tmp_path / "export", tokens), wanted)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_a_family_has_transformers_logits_unpacked_and_with_the_default_kernel(name, tmp_path):
+    folder, tokens = write_case(tmp_path, name), random_tokens(length=40)
+    np.testing.assert_allclose(our_logits(folder, tokens), their_logits(folder, tokens), atol=1e-4)
 
 
 def grok_in_numpy(weights, tokens, heads, kv_heads):
@@ -205,14 +218,14 @@ def test_real_weights_give_transformers_logits(model):
     text = "The river rose through the night, and by morning the lower fields were under water. " * 3
     tokens = np.array([transformers.AutoTokenizer.from_pretrained(model).encode(text)])
     oracle = their_model(model)
-    ours, theirs = our_logits(model, tokens), their_logits(oracle, tokens)
+    actual, expected = our_logits(model, tokens), their_logits(oracle, tokens)
     if "gpt2" not in model:
-        np.testing.assert_allclose(ours[:, 1:], theirs[:, 1:], atol=1e-4, rtol=0)
-        first, cpu = np.abs(ours - theirs)[:, 0].max(), torch.backends.cpu.get_cpu_capability()
+        np.testing.assert_allclose(actual[:, 1:], expected[:, 1:], atol=1e-4, rtol=0)
+        first, cpu = np.abs(actual - expected)[:, 0].max(), torch.backends.cpu.get_cpu_capability()
         if cpu == "AVX2" and 1e-4 < first < 3e-4:  # a known miss: see docs/performance.md
             pytest.xfail(f"XLA's AVX2 matmul leaves the first token's logits {first:.1e} off")
         assert first <= 1e-4
         return
     # GPT-2's logits reach 290, where transformers' own float32 is 1e-3 from its float64. So that is the yardstick.
     exact = their_logits(oracle.double(), tokens)
-    np.testing.assert_allclose(ours, exact, atol=3 * np.abs(theirs - exact).max(), rtol=0)
+    np.testing.assert_allclose(actual, exact, atol=3 * np.abs(expected - exact).max(), rtol=0)
