@@ -21,6 +21,7 @@ from meshlm.configs.loading import DTYPES, FORMATS
 from meshlm.errors import UserError
 from meshlm.weights import conversion, verify
 from meshlm.weights.checkpoints import saved_steps
+from meshlm.weights.model_source import ModelSource
 from meshlm.weights.report import report_formats
 
 TO = flags.DEFINE_enum("to", "hf", conversion.KINDS, "hf for transformers, orbax for meshlm, peft for an adapter.")
@@ -36,31 +37,25 @@ VERIFY_TOLERANCE = flags.DEFINE_float(
 
 
 def main(config: Config) -> None:
+    _check_flags(config)
     output = Path(OUTPUT.value).expanduser() if OUTPUT.value else None
-    if "://" in OUTPUT.value:
-        raise UserError(f"--output is {OUTPUT.value}; it must be a local folder. Copy that to a bucket afterwards.")
-    if not output and (not (VERIFY.value or REPORT.value) or TO.present or DTYPE.present):
-        raise UserError("--output is not set. Give the folder to write, or --verify alone to check the source.")
-    if SHARD_SIZE.present and not (output and TO.value == "hf"):
-        raise UserError("--shard_size applies only to --to=hf with an --output.")
-    dtype, shard_bytes = DTYPE.value or config.model.param_dtype, parse_size(SHARD_SIZE.value)
-    if flags.FLAGS.config and flags.FLAGS.model is None and saved_steps(storage.path(config.run_dir, "run_dir")):
+    dtype = DTYPE.value or config.model.param_dtype
+    shard_bytes = parse_size(SHARD_SIZE.value)
+
+    source, formats = conversion.open_input(config.model.source, config.quant, config.prune, to=TO.value, dtype=dtype)
+    if source.with_architecture(config.model.architecture).arch != source.arch:
         raise UserError(
-            f"Give --model: {config.run_dir} for this recipe's run, or {config.model.source} for its start."
+            f"model.architecture changes a model only for a new run, and {source.name} was not trained with it. Convert"
+            " that run, or add --config.model.architecture={} to convert this model as it is."
         )
-    if TO.value == "peft" and VERIFY.value:
-        raise UserError(
-            "--to=peft writes the adapter as it is, so it takes no --verify. Verify an export with --to=hf."
-        )
-    stored, formats = conversion.open_for(config.model.source, config.quant, config.prune, to=TO.value, dtype=dtype)
-    source = conversion.as_quantized(config.quant, stored, formats)
+    quantized = conversion.as_quantized(config.quant, source, formats)
     if REPORT.value or config.quant.weights != "none":
-        print(report_formats(stored, config.quant, FORMATS[1:] if REPORT.value else [config.quant.weights]))
+        print(report_formats(source, config.quant, FORMATS[1:] if REPORT.value else [config.quant.weights]))
     if VERIFY.value:
-        verify.check_verifiable(source, exports_hf=bool(output) and TO.value == "hf")
+        verify.check_verifiable(quantized, exports_hf=bool(output) and TO.value == "hf")
     if output:
         has_tokenizer = conversion.write(
-            stored,
+            source,
             formats,
             config.quant,
             config.tokenizer,
@@ -73,25 +68,49 @@ def main(config: Config) -> None:
         if not has_tokenizer:
             print("It has no tokenizer: the source has no tokenizer.json or tokenizer.model. See tokenizer.source.")
     if VERIFY.value:
-        if dtype == "auto" and source.adapter and source.formats and not source.edits:
-            dtype = "bfloat16"  # as it was written
-        comparison = verify.verify(source, output, dtype, VERIFY_TOKENS.value, VERIFY_TOLERANCE.value)
-        print(comparison)
-        if not comparison.passed:
-            raise UserError("--verify failed." + (f" {OUTPUT.value} is kept for inspection." if output else ""))
+        _verify(quantized, output, dtype)
+
+
+def _check_flags(config: Config) -> None:
+    """Refuses flags that are missing, or that do not go together."""
+    if "://" in OUTPUT.value:
+        raise UserError(f"--output is {OUTPUT.value}; it must be a local folder. Copy that to a bucket afterwards.")
+    only_inspects = (VERIFY.value or REPORT.value) and not (TO.present or DTYPE.present)
+    if not OUTPUT.value and not only_inspects:
+        raise UserError("--output is not set. Give the folder to write, or --verify alone to check the source.")
+    if SHARD_SIZE.present and not (OUTPUT.value and TO.value == "hf"):
+        raise UserError("--shard_size applies only to --to=hf with an --output.")
+    if flags.FLAGS.config and flags.FLAGS.model is None and saved_steps(storage.path(config.run_dir, "run_dir")):
+        raise UserError(
+            f"Give --model: {config.run_dir} for this recipe's run, or {config.model.source} for its start."
+        )
+    if TO.value == "peft" and VERIFY.value:
+        raise UserError(
+            "--to=peft writes the adapter as it is, so it takes no --verify. Verify an export with --to=hf."
+        )
+
+
+def _verify(source: ModelSource, output: Path | None, dtype: str) -> None:
+    if dtype == "auto" and source.adapter and source.formats and not source.transforms:
+        dtype = "bfloat16"  # an adapter that is merged into a quantized base is written in this dtype
+    comparison = verify.verify(source, output, dtype, length=VERIFY_TOKENS.value, tolerance=VERIFY_TOLERANCE.value)
+    print(comparison)
+    if not comparison.passed:
+        raise UserError("--verify failed." + (f" {OUTPUT.value} is kept for inspection." if output else ""))
 
 
 def parse_size(text: str) -> int:
-    """Bytes, by Hugging Face's units: a GB is 1000³ of them, and a GiB 1024³."""
+    """Returns a size such as 5GB in bytes, by Hugging Face's units: a GB is 1000³ bytes, and a GiB 1024³."""
     if match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B", text.upper()):
         number, prefix, binary = match.groups()
-        if size := int(float(number) * (1024 if binary else 1000) ** " KMGT".index(prefix or " ")):
+        unit = (1024 if binary else 1000) ** " KMGT".index(prefix or " ")
+        if size := int(float(number) * unit):
             return size
     raise UserError(f"--shard_size is {text!r}; it must be a size above 0 with a unit, such as 5GB, 500MB or 2GiB.")
 
 
 def _stop(number: int, _: object) -> None:
-    """By default these signals end the process at once, which would leave the unfinished folder behind."""
+    """Turns a signal into an exception. By default it would end the process at once, and leave a partial folder."""
     signal.signal(number, signal.SIG_IGN)  # a second one must not cut the clean-up short
     sys.exit(128 + number)
 

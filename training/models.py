@@ -1,7 +1,8 @@
 """Opens the models and the tokenizer that a config names, without loading any weights."""
 
 import logging
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from ..configs.base import Config, ModelConfig, ObjectiveConfig, TokenizerConfig
 from ..configs.loading import plain
@@ -11,7 +12,8 @@ from ..inputs.tokenizer.tokenizer import Tokenizer
 from ..inputs.tokenizer.training import train_tokenizer
 from ..sharding import Layout
 from ..weights.hub import Unreachable
-from ..weights.sources import ModelSource, open_preset, open_source
+from ..weights.model_source import ModelSource
+from ..weights.sources import open_preset, open_source
 from ..weights.tokenizer_files import open_tokenizer
 from .new_tokens import add_tokens, make_room
 from .objective import Objective
@@ -22,8 +24,10 @@ TOKENIZER_BYTES = 8_000_000  # a new tokenizer is trained on this much text
 
 
 class Models(NamedTuple):
+    """The models of a run, and the objective that they were opened for."""
+
     objective: Objective
-    source: ModelSource  # with the heads that the objective needs
+    source: ModelSource  # with `model.architecture`, and the heads that the objective needs
     reference: ModelSource | None  # or the teacher; it is `source` itself if the model is its own reference
 
 
@@ -35,7 +39,7 @@ def open_models(config: Config, objective: Objective, layout: Layout) -> tuple[M
         tokenizer = tokenizer.with_template(config.tokenizer.chat_template)
         log.info("Trained a tokenizer of %d pieces.", tokenizer.vocab_size)
         ids = {"vocab_size": tokenizer.vocab_size, "bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
-        source = open_preset(config.model.preset, ids | dict(config.model.fields))
+        source = open_model_preset(config.model, ids)
     else:
         tokenizer = open_tokenizer(config.tokenizer, source)
     tokenizer = add_tokens(config.tokenizer, source, objective.data.fit_tokenizer(tokenizer))
@@ -46,26 +50,38 @@ def open_models(config: Config, objective: Objective, layout: Layout) -> tuple[M
 
 
 def open_model(model: ModelConfig, tokenizer: TokenizerConfig) -> ModelSource:
-    """Returns the model that `model.source` names, or else the preset with `model.fields`."""
+    """Returns the model that `model.source` names, or else the preset, with the changes of `model.architecture`."""
     if not model.source and model.preset:
         trains_tokenizer = tokenizer.train_vocab and not tokenizer.source
-        vocabulary = {"vocab_size": tokenizer.train_vocab} if trains_tokenizer else {}
-        return open_preset(model.preset, vocabulary | dict(model.fields))
+        return open_model_preset(model, {"vocab_size": tokenizer.train_vocab} if trains_tokenizer else {})
     if model.fields and not model.preset:
         raise UserError(
             "model.fields changes a preset. Set model.preset, or leave it empty to use model.source as it is."
         )
-    source = open_source(model.source)
-    # With a source, the preset and its fields only describe that source, for a plan that cannot reach it.
-    for field, value in plain(model.fields).items():
-        if (own := source.config.get(field)) != value:
-            has = f"has {own!r}" if field in source.config else "does not set it"
+    stored = open_source(model.source)
+    _check_fields_describe(stored, model.fields)
+    source = stored.with_architecture(model.architecture)
+    if added := [name for name in source.specs if name not in stored.specs]:
+        log.info("model.architecture adds weights that %s lacks. These start fresh: %s", source.name, ", ".join(added))
+    return source
+
+
+def open_model_preset(model: ModelConfig, default_fields: Mapping[str, Any] | None = None) -> ModelSource:
+    """Returns `model.preset` with `model.fields` and `model.architecture`, whether or not there is a source."""
+    return open_preset(model.preset, {**(default_fields or {}), **model.fields}).with_architecture(model.architecture)
+
+
+def _check_fields_describe(source: ModelSource, fields: Mapping[str, Any]) -> None:
+    """Refuses `model.fields` that differ from the source's. They only describe it, for a plan that cannot reach it."""
+    for field, value in plain(fields).items():
+        if source.config.get(field) != value:
+            has = f"has {source.config[field]!r}" if field in source.config else "does not set it"
             raise UserError(
                 f"model.fields sets {field} to {value!r}, but {source.name} {has}, and the fields change only a preset."
-                " To train that model as it is, add --config.model.fields={}. To change it, edit config.json in a copy"
-                " of its folder. To train the preset from random weights, leave model.source empty."
+                " To train that model as it is, add --config.model.fields={}. To change it, use model.architecture, or"
+                " edit config.json in a copy of its folder. To train the preset from random weights, leave model.source"
+                " empty."
             )
-    return source
 
 
 def models_for(
@@ -80,7 +96,8 @@ def models_for(
     source = source.with_fields(objective.model.config_fields(source, tokenizer))
     if not objective.uses_reference:
         return Models(objective, source, reference=None)
-    if not (name := getattr(config, objective.reference_key)):
+    name = getattr(config, objective.reference_key)
+    if not name:
         return Models(objective, source, reference=source)
 
     key = f"objective.{objective.reference_key}"

@@ -1,4 +1,4 @@
-"""Checksums of a checkpoint's arrays, since the store does not check values itself.
+"""Computes checksums of a checkpoint's arrays, since the store does not check values itself.
 
 An array is cut into a grid of tiles, and each tile has the sum of its values' bit patterns, modulo 2³². The tiles are
 the chunks that the store reads anyway, so a host verifies its own shards without reading anything else. The sums of
@@ -18,11 +18,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 from .. import hosts
 
 Shape = tuple[int, ...]
-ITEM_MODULUS = 2**48  # of the one sum for each item, which is all that older checkpoints have
+ITEM_MODULUS = 2**48  # checkpoints of version 0.1 have only one sum for each item, modulo this
 
 
 @dataclasses.dataclass(frozen=True)
 class TileSums:
+    """The sum of each tile of one array."""
+
     tile: Shape  # the last tile along an axis may be cut short
     sums: np.ndarray  # uint32, with one axis for each of the array's
 
@@ -61,9 +63,10 @@ def tile_sums(arrays: Mapping[str, jax.Array], tiles: Mapping[str, Shape]) -> di
 
 
 def item_sum(tree: Any) -> int:
-    """Returns the one sum that older checkpoints have for a whole item. All hosts must call it."""
+    """Returns the one sum that checkpoints of version 0.1 have for a whole item. All hosts must call it."""
     shards = (shard for array in jax.tree.leaves(tree) for shard in array.addressable_shards if shard.replica_id == 0)
-    return sum(hosts.gather(sum(bit_sum(np.asarray(shard.data), np.uint64) for shard in shards))) % ITEM_MODULUS
+    on_this_host = sum(bit_sum(np.asarray(shard.data), np.uint64) for shard in shards)
+    return sum(hosts.gather(on_this_host)) % ITEM_MODULUS
 
 
 def _replicated(array: jax.Array) -> NamedSharding | None:
@@ -72,6 +75,7 @@ def _replicated(array: jax.Array) -> NamedSharding | None:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _sum_tiles(arrays: list[jax.Array], plans: tuple[tuple[Shape, NamedSharding | None], ...]) -> list[jax.Array]:
+    """Returns each array's sums. Its plan is the shape of a tile, and the sharding that the sums are to have."""
     results = []
     for array, (tile, replicated) in zip(arrays, plans, strict=True):
         bits = array if array.dtype == bool else jax.lax.bitcast_convert_type(array, f"uint{8 * array.itemsize}")

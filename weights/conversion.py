@@ -1,4 +1,4 @@
-"""A conversion as the config describes it: what is read, and which writer gets it."""
+"""Runs a conversion as a config describes it: opens the source, and hands it to the writer of the wanted format."""
 
 import functools
 from collections.abc import Mapping
@@ -9,22 +9,26 @@ from ..errors import UserError
 from ..kernels.quant_formats import Format
 from .converted import export_orbax
 from .derived import rounded
-from .export import export_hf, export_peft
-from .selection import choose_formats, pruned_source
-from .sources import ModelSource, open_source
+from .export import export_hf
+from .model_source import ModelSource
+from .peft_export import export_peft
+from .pruning import pruned_source
+from .selection import choose_formats
+from .sources import open_source
 from .tokenizer_files import optional_tokenizer
 
 KINDS = ("hf", "orbax", "peft")
 SHARD_BYTES = 5 * 10**9
 
 
-def open_for(
+def open_input(
     name: str, quant: QuantConfig, prune: PruneConfig, *, to: str, dtype: str
 ) -> tuple[ModelSource, Mapping[str, Format]]:
-    """The source, pruned if the config says so, and the formats that its weights are to have."""
+    """Returns the source, pruned if the config says so, and the quantized formats that its weights are to have."""
     source = pruned_source(prune, open_source(name))
-    formats = choose_formats(quant, source) if quant.weights != "none" or not source.adapter else {}
-    if to == "peft" and (formats or source.edits or dtype != "auto"):
+    # An adapter is merged, and rounding the result to its base's format would undo the merge.
+    formats = {} if source.adapter and quant.weights == "none" else choose_formats(quant, source)
+    if to == "peft" and (formats or source.transforms or dtype != "auto"):
         raise UserError("--to=peft writes the adapter as it is, so it takes no dtype, quant or prune setting.")
     if prune.format != "none":
         raise UserError(
@@ -34,9 +38,10 @@ def open_for(
 
 
 def as_quantized(quant: QuantConfig, source: ModelSource, formats: Mapping[str, Format]) -> ModelSource:
-    """With the values that `quant.weights` gives it."""
-    edit = functools.partial(rounded, specs=source.specs, formats=formats)
-    return source if quant.weights == "none" else source.edited(edit)
+    """Returns the source with its weights rounded to the values that they have in `quant.weights`."""
+    if quant.weights == "none":
+        return source
+    return source.with_transform(functools.partial(rounded, specs=source.specs, formats=formats))
 
 
 def write(
@@ -50,7 +55,7 @@ def write(
     dtype: str,
     shard_bytes: int = SHARD_BYTES,
 ) -> bool:
-    """Returns whether there was a tokenizer to write too."""
+    """Writes the source to `output` in the format `to`, and returns whether there was a tokenizer to write too."""
     tokenizer = optional_tokenizer(tokenizer_config, source)
     if to == "hf":
         export_hf(as_quantized(quant, source, formats), tokenizer, output, dtype, shard_bytes)

@@ -12,19 +12,20 @@ from ..kernels.quant_formats import Format
 from ..layers.parameters import Params
 from ..layers.quantized import Quantized, quantize, quantize_on_host
 from .checkpoint_parts import CheckpointWriter
-from .derived import matrix_of
-from .export import whole_or_nothing
+from .derived import read_matrix
+from .folder_description import write_description
 from .mapping import Index
+from .model_source import ModelSource
+from .output_folder import whole_or_nothing
 from .reward_input import write_reward_input
-from .safetensors_io import read_in_range
-from .sources import ModelSource
+from .safetensors_io import read_without_overflow
 
 
 def stored_arrays(params: Params) -> Params:
-    """The arrays by their names in a checkpoint, where a quantized weight's parts are NAME.PART."""
-    parts = {name: each.parts for name, each in params.items() if isinstance(each, Quantized)}
-    plain = {name: each for name, each in params.items() if name not in parts}
-    return plain | {f"{name}.{part}": array for name in parts for part, array in parts[name].items()}
+    """Returns the arrays by their names in a checkpoint, where a quantized weight's parts are NAME.PART."""
+    quantized = {name: weight for name, weight in params.items() if isinstance(weight, Quantized)}
+    plain = {name: weight for name, weight in params.items() if name not in quantized}
+    return plain | {f"{name}.{part}": array for name in quantized for part, array in quantized[name].parts.items()}
 
 
 def export_orbax(
@@ -34,28 +35,34 @@ def export_orbax(
     dtype: str,
     formats: Mapping[str, Format] | None = None,
 ) -> None:
-    """Holds one layer's, or one expert's, matrix in memory at a time. The dtype "auto" keeps the stored ones."""
+    """Writes `source` to `output`, with one layer's or one expert's matrix in memory at a time.
+
+    The dtype "auto" keeps the stored ones. The weights that `formats` names are stored quantized.
+    """
     formats = formats or {}
 
-    def likes(name: str) -> Params:
-        like = jax.ShapeDtypeStruct(source.specs[name].shape, source.weights.dtype(name) if dtype == "auto" else dtype)
-        if name not in formats:
-            return {name: like}
-        return stored_arrays({name: jax.eval_shape(functools.partial(quantize, format=formats[name]), like)})
+    def dtype_of(name: str) -> np.dtype:
+        return source.weights.dtype(name) if dtype == "auto" else np.dtype(dtype)
+
+    def abstract_arrays(name: str) -> Params:
+        abstract = jax.ShapeDtypeStruct(source.specs[name].shape, dtype_of(name))
+        if name in formats:
+            abstract = jax.eval_shape(functools.partial(quantize, format=formats[name]), abstract)
+        return stored_arrays({name: abstract})
 
     def read(name: str, index: Index) -> dict[str, np.ndarray]:
         if name in formats:
-            parts = quantize_on_host(matrix_of(source.weights, name, index), formats[name])
-            return {f"{name}.{part}": each[(None,) * len(index)] for part, each in parts.items()}
+            parts = quantize_on_host(read_matrix(source.weights, name, index), formats[name])
+            return {f"{name}.{part}": array[(None,) * len(index)] for part, array in parts.items()}
         label = name + "".join(f"[{part.start}]" for part in index)
-        return {name: read_in_range(label, lambda: source.weights.read(name, index, arrays[name][name].dtype))}
+        return {name: read_without_overflow(label, lambda: source.weights.read(name, index, dtype_of(name)))}
 
     with whole_or_nothing(output) as folder:
-        arrays = {name: likes(name) for name in source.specs}
-        writer = CheckpointWriter(folder, [name for each in arrays.values() for name in each])
-        for name, each in arrays.items():
-            writer.write(each, functools.partial(read, name))
-        source.describe_in(folder, {}, formats)
+        arrays_by_weight = {name: abstract_arrays(name) for name in source.specs}
+        writer = CheckpointWriter(folder, [name for arrays in arrays_by_weight.values() for name in arrays])
+        for name, arrays in arrays_by_weight.items():
+            writer.write(arrays, functools.partial(read, name))
+        write_description(source, folder, {}, formats)
         write_reward_input(source, folder)
         if tokenizer:
             tokenizer.save(folder / "tokenizer")

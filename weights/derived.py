@@ -10,108 +10,118 @@ from ..kernels.quant_formats import Format
 from ..layers.lora import Lora, rows_name
 from ..layers.parameters import Spec
 from ..layers.quantized import dequantize_on_host, quantize_on_host
-from .mapping import Index, Weights, read_stack
+from .mapping import Index, WeightReader, as_slices, read_stack
 
 FLOAT32 = np.dtype("float32")
 
 
 @dataclasses.dataclass(frozen=True)
-class Derived:
-    """`Weights` in which `matrix(name, index along the stacked axes)` gives those of `changed`, and `base` the rest."""
+class DerivedWeights:
+    """A `WeightReader` that computes the weights in `changed`, and reads all others from `base`."""
 
-    base: Weights
+    base: WeightReader
     changed: Mapping[str, Spec]
-    matrix: Callable[[str, Index], np.ndarray]
-    stored_as: np.dtype | None = FLOAT32  # the dtype of an export, for all weights; None keeps the base's
+    compute: Callable[[str, Index], np.ndarray]  # from a name and an index of the stacked axes to that matrix
+    export_dtype: np.dtype | None = FLOAT32  # what `dtype` gives for all weights; None keeps the base's
 
     def dtype(self, name: str) -> np.dtype:
-        return self.base.dtype(name) if self.stored_as is None else self.stored_as
+        return self.base.dtype(name) if self.export_dtype is None else self.export_dtype
 
     def read(self, name: str, index: Index, dtype: np.dtype) -> np.ndarray:
         if name not in self.changed:
             return self.base.read(name, index, dtype)
 
-        def piece(at: tuple[int, ...]) -> np.ndarray:
-            return self.matrix(name, tuple(slice(each, each + 1) for each in at))
+        def read_piece(stack_index: tuple[int, ...]) -> np.ndarray:
+            return self.compute(name, as_slices(stack_index))
 
-        return read_stack(shape := self.changed[name].shape, len(shape) - 2, piece, index, dtype)
+        shape = self.changed[name].shape
+        return read_stack(read_piece, shape=shape, depth=len(shape) - 2, index=index, dtype=dtype)
 
 
 @dataclasses.dataclass(frozen=True)
-class Overlaid:
-    """`top`'s weights for `names`, and otherwise `base`'s, some of them under `other_names`."""
+class OverlaidWeights:
+    """A `WeightReader` that reads `top_names` from `top`, and all other weights from `base`."""
 
-    top: Weights
-    names: frozenset[str]
-    base: Weights
-    other_names: Mapping[str, str]
+    top: WeightReader
+    top_names: frozenset[str]
+    base: WeightReader
+    base_aliases: Mapping[str, str]  # for weights that the base has under another name
 
     def dtype(self, name: str) -> np.dtype:
-        return self.top.dtype(name) if name in self.names else self.base.dtype(self.other_names.get(name, name))
+        if name in self.top_names:
+            return self.top.dtype(name)
+        return self.base.dtype(self.base_aliases.get(name, name))
 
     def read(self, name: str, index: Index, dtype: np.dtype) -> np.ndarray:
-        if name in self.names:
+        if name in self.top_names:
             return self.top.read(name, index, dtype)
-        return self.base.read(self.other_names.get(name, name), index, dtype)
+        return self.base.read(self.base_aliases.get(name, name), index, dtype)
 
 
-def matrix_of(weights: Weights, name: str, at: Index, dtype: np.dtype = FLOAT32) -> np.ndarray:
-    array = weights.read(name, at, dtype)
+def read_matrix(weights: WeightReader, name: str, index: Index, dtype: np.dtype = FLOAT32) -> np.ndarray:
+    """Returns the matrix at one `index` of a weight's stacked axes, as [out, in]."""
+    array = weights.read(name, index, dtype)
     return array.reshape(array.shape[-2:])
 
 
-def rounded(weights: Weights, specs: Mapping[str, Spec], formats: Mapping[str, Format]) -> Weights:
-    """The values that the weights have once they are quantized."""
+def rounded(weights: WeightReader, specs: Mapping[str, Spec], formats: Mapping[str, Format]) -> WeightReader:
+    """Returns the values that the weights have once they are quantized to `formats`."""
 
-    def matrix(name: str, at: Index) -> np.ndarray:
-        plain = matrix_of(weights, name, at)
-        return dequantize_on_host(quantize_on_host(plain, formats[name]), formats[name], plain.shape[1])
+    def compute(name: str, index: Index) -> np.ndarray:
+        matrix = read_matrix(weights, name, index)
+        return dequantize_on_host(quantize_on_host(matrix, formats[name]), formats[name], matrix.shape[1])
 
-    return Derived(weights, {name: specs[name] for name in formats}, matrix)
+    return DerivedWeights(weights, {name: specs[name] for name in formats}, compute)
 
 
-def dequantized(stored: Weights, specs: Mapping[str, Spec], formats: Mapping[str, Format]) -> Weights:
-    """`stored` has a quantized weight's parts as NAME.PART."""
+def dequantized(stored: WeightReader, specs: Mapping[str, Spec], formats: Mapping[str, Format]) -> WeightReader:
+    """Returns plain weights from `stored`, which has each quantized weight's parts as NAME.PART."""
 
-    def matrix(name: str, at: Index) -> np.ndarray:
-        names = {part: f"{name}.{part}" for part in part_names(formats[name])}
-        parts = {part: matrix_of(stored, each, at, stored.dtype(each)) for part, each in names.items()}
+    def compute(name: str, index: Index) -> np.ndarray:
+        parts = {}
+        for part in _part_names(formats[name]):
+            stored_name = f"{name}.{part}"
+            parts[part] = read_matrix(stored, stored_name, index, stored.dtype(stored_name))
         return dequantize_on_host(parts, formats[name], specs[name].shape[-1])
 
-    return Derived(stored, {name: specs[name] for name in formats}, matrix)
+    return DerivedWeights(stored, {name: specs[name] for name in formats}, compute)
 
 
-def part_names(format: Format) -> list[str]:
+def _part_names(format: Format) -> list[str]:
     return list(quantize_on_host(np.zeros((1, format.block), np.float32), format))
 
 
-def merged(parts: Weights, specs: Mapping[str, Spec], lora: Lora, stored_as: Any) -> Weights:
-    factors, tokens = lora.factors, dict(lora.tokens)
+def merged(unmerged: WeightReader, specs: Mapping[str, Spec], lora: Lora, export_dtype: Any) -> WeightReader:
+    """Returns the weights with an adapter merged in: W + scale · B A, and the adapter's token rows in their places."""
+    factors = lora.factors
 
-    def matrix(name: str, at: Index) -> np.ndarray:
-        a, b = (matrix_of(parts, each, at) for each in factors[name])
-        return matrix_of(parts, name, at) + (lora.scale * b) @ a
+    def compute(name: str, index: Index) -> np.ndarray:
+        a, b = (read_matrix(unmerged, factor, index) for factor in factors[name])
+        return read_matrix(unmerged, name, index) + (lora.scale * b) @ a
 
-    with_rows = _WithRows(parts, tokens, specs["embed.weight"].shape[0])
-    return Derived(with_rows, {name: specs[name] for name in factors}, matrix, np.dtype(stored_as))
+    with_rows = _WeightsWithTokenRows(unmerged, dict(lora.tokens), vocab_size=specs["embed.weight"].shape[0])
+    return DerivedWeights(with_rows, {name: specs[name] for name in factors}, compute, np.dtype(export_dtype))
 
 
 @dataclasses.dataclass(frozen=True)
-class _WithRows:
-    """`parts`, with an adapter's rows put into the embedding and the head."""
+class _WeightsWithTokenRows:
+    """A `WeightReader` that puts an adapter's token rows into the embedding and the head."""
 
-    parts: Weights
-    tokens: Mapping[str, tuple[int, ...]]
+    unmerged: WeightReader
+    token_ids: Mapping[str, tuple[int, ...]]  # by the name of the matrix
     vocab_size: int
 
     def dtype(self, name: str) -> np.dtype:
-        return self.parts.dtype(name)
+        return self.unmerged.dtype(name)
 
     def read(self, name: str, index: Index, dtype: np.dtype) -> np.ndarray:
-        array = self.parts.read(name, index, dtype)
-        if name not in self.tokens:
+        array = self.unmerged.read(name, index, dtype)
+        if name not in self.token_ids:
             return array
-        wanted, ids = range(self.vocab_size)[index[0] if index else slice(None)], np.array(self.tokens[name])
-        array, here = array.copy(), (wanted.start <= ids) & (ids < wanted.stop)
-        array[ids[here] - wanted.start] = self.parts.read(rows_name(name), (slice(None), *index[1:]), dtype)[here]
+        wanted = range(self.vocab_size)[index[0] if index else slice(None)]
+        ids = np.array(self.token_ids[name])
+        is_wanted = (wanted.start <= ids) & (ids < wanted.stop)
+        rows = self.unmerged.read(rows_name(name), (slice(None), *index[1:]), dtype)
+        array = array.copy()
+        array[ids[is_wanted] - wanted.start] = rows[is_wanted]
         return array

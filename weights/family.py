@@ -1,4 +1,4 @@
-"""What a family file provides, and the reading of `config.json` that families share."""
+"""Defines what a file in `families/` provides, and reads a `config.json` into an `Architecture`."""
 
 import dataclasses
 import functools
@@ -10,6 +10,7 @@ from typing import Any
 
 from ..errors import UserError, suggest
 from ..layers.architecture import Architecture, Rope
+from .architecture_changes import CHANGES_FIELD, apply_changes
 
 CLASSIFIER = "ForSequenceClassification"  # how transformers' names for reward models end
 _REQUIRED: Any = object()
@@ -22,12 +23,12 @@ _ACTIVATIONS = {
 
 @dataclasses.dataclass(frozen=True)
 class Stored:
-    """How a checkpoint stores one or more of our modules in one."""
+    """How one tensor of a checkpoint stores one or more of the decoder's modules."""
 
     modules: tuple[str, ...]  # joined along the output axis
     groups: int = 1  # the join is made within each of this many groups of rows, as in per-head q, k, v
-    transposed: bool = False  # [in, out]
-    suffix: str = ".weight"
+    transposed: bool = False  # stored as [in, out]
+    suffix: str = ".weight"  # follows the module's name in the name of its weight
 
 
 Table = Mapping[str, str | Stored]
@@ -35,14 +36,15 @@ Table = Mapping[str, str | Stored]
 
 @dataclasses.dataclass(frozen=True)
 class Family:
-    """`tensors` maps the checkpoint's module names to ours, and drives both import and export.
+    """The models of one `model_type`: how to read their config.json, and what their tensors are called.
 
-    A name with `{layer}` is a module of the block. With `{expert}` it is one expert's; without, all experts' matrices
-    lie one under the other. Entries for modules that an architecture lacks are passed over.
+    `tensors` maps the checkpoint's module names to the decoder's, and drives both import and export. A name with
+    `{layer}` is a module of the block. With `{expert}` it is one expert's; without, all experts' matrices lie one under
+    the other. Entries for modules that an architecture lacks are skipped.
     """
 
     model_type: str
-    model_class: str
+    model_class: str  # transformers' class for the language model
     architecture: Callable[["Fields"], Architecture]
     tensors: Table | Callable[[Architecture], Table]
     ignored: str = r".*\.rotary_emb\.inv_freq"  # buffers that checkpoints may hold beside the weights
@@ -52,13 +54,13 @@ class Family:
 
     @property
     def reward_fields(self) -> dict[str, Any]:
-        """Those of config.json that make a model of this family a reward model."""
+        """The fields of config.json that make a model of this family a reward model."""
         usual = self.model_class.removesuffix("ForCausalLM").removesuffix("LMHeadModel") + CLASSIFIER
         labels = {"num_labels": 1, "id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
         return {"architectures": [self.classifier or usual], **labels}
 
     def class_for(self, arch: Architecture) -> str:
-        """transformers' class for this model."""
+        """Returns the name of transformers' class for a model of this family."""
         if arch.scores and self.classifier == "":
             raise UserError(
                 f"transformers has no reward model of the family {self.model_type}. Convert with --to=orbax and without"
@@ -68,13 +70,14 @@ class Family:
 
 
 class Fields:
-    """A `config.json`. Its errors name the file and the field."""
+    """The fields of a `config.json`, with checked access. `place` names the file in errors."""
 
     def __init__(self, values: Mapping[str, Any], place: str):
-        self.values, self.place = values, place
+        self.values = values
+        self.place = place
 
     def get(self, name: str, default: Any = _REQUIRED) -> Any:
-        """A null counts as absent. A value must be of its default's kind."""
+        """Returns a field, which must be of the same kind as its default. A null counts as absent."""
         value = self.values.get(name)
         if value is None and default is _REQUIRED:
             raise UserError(f"{self.place} has no {name}.")
@@ -84,6 +87,7 @@ class Fields:
         return default if value is None else value
 
     def size(self, name: str, default: int = _REQUIRED) -> int:
+        """Returns a field that must be a positive whole number."""
         value = self.get(name, default)
         if not isinstance(value, int) or value < 1:
             raise UserError(f"{self.place}: {name} is {value!r}; it must be a positive whole number.")
@@ -91,12 +95,13 @@ class Fields:
 
     def rate(self, name: str, default: float = 0.0) -> float:
         """Returns a rate of dropout, or the width of a jitter."""
-        if not 0 <= (value := self.get(name, default)) < 1:
+        value = self.get(name, default)
+        if not 0 <= value < 1:
             raise UserError(f"{self.place}: {name} is {value!r}; it must be at least 0 and below 1.")
         return float(value)
 
     def choice(self, name: str, choices: Any, default: Any = _REQUIRED) -> Any:
-        """The value, which must be among those that the decoder can compute."""
+        """Returns a field that must be among `choices`, which are the values that the decoder can compute."""
         value = self.get(name, default)
         if value not in list(choices):
             known = ", ".join(map(repr, choices))
@@ -104,14 +109,15 @@ class Fields:
         return value
 
     def section(self, name: str) -> "Fields":
+        """Returns the fields of a nested object, which may be absent."""
         return Fields(self.get(name, {}), f"{self.place}, {name}")
 
     def with_defaults(self, **defaults: Any) -> "Fields":
-        """For absent fields only: a null, as in `sliding_window`, stays."""
+        """Returns these fields with defaults for the absent ones. A null, as in `sliding_window`, stays a null."""
         return Fields({**defaults, **self.values}, self.place)
 
     def windows(self, window: int | None, slides: Callable[[int], object]) -> tuple[int | None, ...]:
-        """Each layer's window, by `layer_types`, or by the family's rule for configs older than that field."""
+        """Returns each layer's window, by `layer_types`. In configs without that field, `slides(layer)` decides."""
         layers = range(self.size("num_hidden_layers"))
         kinds = self.get("layer_types", ["sliding_attention" if slides(n) else "full_attention" for n in layers])
         if len(kinds) != len(layers) or set(kinds) - {"sliding_attention", "full_attention"}:
@@ -119,10 +125,11 @@ class Fields:
         return tuple(window if kind == "sliding_attention" else None for kind in kinds)
 
     def activation(self, name: str, default: str) -> str:
+        """Returns the decoder's name for the activation function in a field."""
         return _ACTIVATIONS[self.choice(name, _ACTIVATIONS, default)]
 
     def rope_fields(self, base: float, layer_type: str = "") -> "Fields":
-        """RoPE's settings, from transformers 5's `rope_parameters` or 4's `rope_theta` and `rope_scaling`."""
+        """Returns RoPE's settings, from transformers 5's `rope_parameters` or 4's `rope_theta` and `rope_scaling`."""
         given = self.get("rope_scaling", {}) or self.get("rope_parameters", {})
         if any(isinstance(value, dict) for value in given.values()):  # by type of layer
             given = Fields(given, f"{self.place}, rope_parameters").get(layer_type or "full_attention")
@@ -131,42 +138,57 @@ class Fields:
         return Fields({"rope_theta": base} | outer | given | {"rope_type": kind}, f"{self.place}, RoPE scaling")
 
     def rope(self, positions: int, base: float = 10000.0, layer_type: str = "") -> Rope:
+        """Returns the RoPE of a model with this many positions, with the defaults that transformers gives it."""
         given = self.rope_fields(base, layer_type)
         kind = given.choice("rope_type", ("default", "linear", "dynamic", "yarn", "llama3", "longrope"))
-        rope = functools.partial(Rope, float(given.get("rope_theta")), kind)
+        rope = functools.partial(Rope, base=float(given.get("rope_theta")), kind=kind)
         name = "original_max_position_embeddings"
         original = self.get(name, given.get(name, positions))
         if kind == "default":
             return rope()
         if kind in ("linear", "dynamic"):
-            return rope(given.get("factor"), positions)
+            return rope(factor=given.get("factor"), original_length=positions)
         if kind == "llama3":
-            return rope(given.get("factor"), original, given.get("low_freq_factor"), given.get("high_freq_factor"))
+            return rope(
+                factor=given.get("factor"),
+                original_length=original,
+                slow=given.get("low_freq_factor"),
+                fast=given.get("high_freq_factor"),
+            )
         factor = given.get("factor", positions / original)
-        log = math.log(max(factor, 1))
+        log_factor = math.log(max(factor, 1))
         if kind == "longrope":
             return rope(
-                factor,
-                original,
-                magnitude=given.get("attention_factor", math.sqrt(1 + log / math.log(original))),
+                factor=factor,
+                original_length=original,
+                magnitude=given.get("attention_factor", math.sqrt(1 + log_factor / math.log(original))),
                 short_factors=tuple(given.get("short_factor")),
                 long_factors=tuple(given.get("long_factor")),
             )
-        over, under = given.get("mscale", 0), given.get("mscale_all_dim", 0)
-        magnitude = (1 + 0.1 * over * log) / (1 + 0.1 * under * log) if over and under else 1 + 0.1 * log
-        slow, fast = given.get("beta_slow", 1), given.get("beta_fast", 32)
-        return rope(factor, original, slow, fast, given.get("truncate", True), given.get("attention_factor", magnitude))
+        magnitude = 1 + 0.1 * log_factor
+        mscale, mscale_all_dim = given.get("mscale", 0), given.get("mscale_all_dim", 0)
+        if mscale and mscale_all_dim:
+            magnitude = (1 + 0.1 * mscale * log_factor) / (1 + 0.1 * mscale_all_dim * log_factor)
+        return rope(
+            factor=factor,
+            original_length=original,
+            slow=given.get("beta_slow", 1),
+            fast=given.get("beta_fast", 32),
+            truncate=given.get("truncate", True),
+            magnitude=given.get("attention_factor", magnitude),
+        )
 
 
 @functools.cache
 def families() -> dict[str, Family]:
-    """Every file in `families/` defines one, as `FAMILY`."""
+    """Returns all families by `model_type`. Every file in `families/` defines one, as `FAMILY`."""
     files = sorted((Path(__file__).parent / "families").glob("*.py"))
     modules = [importlib.import_module(f".families.{file.stem}", __package__) for file in files]
     return {module.FAMILY.model_type: module.FAMILY for module in modules}
 
 
 def read_architecture(config: Mapping[str, Any], place: str) -> tuple[Family, Architecture]:
+    """Returns the family and the architecture of a config.json. `place` names the file in errors."""
     fields = Fields(config, place)
     model_type = str(fields.get("model_type"))
     if model_type not in families():
@@ -184,13 +206,20 @@ def read_architecture(config: Mapping[str, Any], place: str) -> tuple[Family, Ar
         vision_codes=fields.size("vision_vocab_size") if config.get("vision_vocab_size") else 0,
         frame_codes=fields.size("vision_frame_codes") if config.get("vision_vocab_size") else 0,
     )
-    if arch.scores and (labels := len(fields.get("id2label", {})) or fields.get("num_labels", 2)) != 1:
-        raise UserError(f"{place}: this is a classifier with {labels} labels. A reward model has num_labels=1.")
-    if arch.ropes and (fraction := fields.rope_fields(0).get("partial_rotary_factor", None)) not in (
-        None,
-        arch.rope_fraction,
-    ):
-        raise UserError(f"{place}: partial_rotary_factor={fraction} is not supported in the family {model_type}.")
+    if arch.scores:
+        labels = len(fields.get("id2label", {})) or fields.get("num_labels", 2)
+        if labels != 1:
+            raise UserError(f"{place}: this is a classifier with {labels} labels. A reward model has num_labels=1.")
+    if arch.ropes:
+        fraction = fields.rope_fields(0).get("partial_rotary_factor", None)
+        if fraction not in (None, arch.rope_fraction):
+            raise UserError(f"{place}: partial_rotary_factor={fraction} is not supported in the family {model_type}.")
+    arch = apply_changes(arch, fields.get(CHANGES_FIELD, {}), f"{place}: {CHANGES_FIELD}")
+    _check_consistent(arch, place)
+    return family, arch
+
+
+def _check_consistent(arch: Architecture, place: str) -> None:
     if arch.num_heads % arch.num_kv_heads:
         raise UserError(f"{place}: {arch.num_heads} heads cannot share {arch.num_kv_heads} key-value heads evenly.")
     if arch.experts and arch.experts.active > arch.experts.count:
@@ -198,4 +227,3 @@ def read_architecture(config: Mapping[str, Any], place: str) -> tuple[Family, Ar
     for rope in arch.ropes:
         if rope.kind == "longrope" and {len(rope.short_factors), len(rope.long_factors)} != {arch.rope_dim // 2}:
             raise UserError(f"{place}: short_factor and long_factor must have {arch.rope_dim // 2} numbers each.")
-    return family, arch

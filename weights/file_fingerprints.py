@@ -1,7 +1,8 @@
-"""Marks by which a later change to a model's files is noticed.
+"""Fingerprints a model's files, so that a later change to them is noticed.
 
-A mark has each file's size and the CRC32C of all its bytes. A bucket already knows that sum, so nothing is downloaded.
-A file on a disk is read once. Its mark also has its version, and it is read again only when that differs, as in a copy.
+A fingerprint has each file's size and the CRC32C of all its bytes. A bucket already knows that sum, so nothing is
+downloaded. A file on a disk is read once. The fingerprint also has the file's version (its inode and times), and the
+file is read again only if that differs, as it does in a copy.
 """
 
 import base64
@@ -25,15 +26,15 @@ SETTLED_SECONDS = 2  # the coarsest file times; a file that is newer could chang
 FILES_AT_ONCE = 8
 
 Files = Mapping[str, Path]  # by their names within the source
-Mark = dict[str, dict[str, Any]]  # by the same names
+Fingerprint = dict[str, dict[str, Any]]  # each file's size, crc32c and version, by the same names
 
 log = logging.getLogger(__name__)
 _known: dict[tuple[str, str], str] = {}  # CRC32C by path and version
 
 
-class _Status(NamedTuple):
+class _FileStatus(NamedTuple):
     size: int
-    version: str  # empty where it cannot vouch for the content
+    version: str  # empty if the file is so new that an equal version would not prove equal content
     crc32c: str | None  # None until the file is read
 
 
@@ -41,20 +42,25 @@ def matching_files(path: Path, patterns: Sequence[str] = MODEL_FILES) -> Files:
     """Returns the file at `path`, or those in the folder that match."""
     if path.is_file():
         return {"": path}
-    named = (file for file in storage.children(path) if any(fnmatch.fnmatch(file.name, each) for each in patterns))
+    named = (file for file in storage.children(path) if any(fnmatch.fnmatch(file.name, glob) for glob in patterns))
     return {file.name: file for file in named if file.is_file()}
 
 
 def checkpoint_files(folder: Path, step: int) -> Files:
-    """Returns the files that vouch for a step: its record, whose sums every reader verifies, or else its weights."""
-    path, record = folder / "checkpoints" / str(step), read_record(folder, step)
+    """Returns the files that identify a step.
+
+    That is its record, whose sums every reader verifies. A folder that version 0.1 converted has no sums, and is
+    identified by its weights.
+    """
+    path = folder / "checkpoints" / str(step)
+    record = read_record(folder, step)
     has_sums = recorded_sums(record, "params") or record.get("checksums")
     files = [path / "record" / "metadata"] if has_sums else storage.find(path / "params")
     return {str(file).removeprefix(f"{path}/"): file for file in files}
 
 
-def mark(files: Files, earlier: Mark | None = None) -> Mark:
-    """Returns the files' mark. Those that have the same version as in `earlier` are not read."""
+def fingerprint(files: Files, earlier: Fingerprint | None = None) -> Fingerprint:
+    """Returns the files' fingerprint. Files that have the same version as in `earlier` are not read."""
     statuses = {name: _status(file) for name, file in files.items()}
     for name, status in statuses.items():
         if earlier and status.version and earlier.get(name, {}).get("version") == status.version:
@@ -66,46 +72,52 @@ def mark(files: Files, earlier: Mark | None = None) -> Mark:
     }
 
 
-def is_unchanged(files: Files, earlier: Mark) -> bool:
+def is_unchanged(files: Files, earlier: Fingerprint) -> bool:
     """Returns whether the files hold what they did when `earlier` was made, wherever they are now."""
-    if {name: _status(file).size for name, file in files.items()} != {n: each["size"] for n, each in earlier.items()}:
+    sizes = {name: _status(file).size for name, file in files.items()}
+    if sizes != {name: entry["size"] for name, entry in earlier.items()}:
         return False
-    return all(each["crc32c"] == earlier[name]["crc32c"] for name, each in mark(files, earlier).items())
+    return all(entry["crc32c"] == earlier[name]["crc32c"] for name, entry in fingerprint(files, earlier).items())
 
 
 def read_together(files: Iterable[Path]) -> None:
-    """Divides among the hosts the reading that `mark` would do. All hosts must call it."""
-    own = {file: _status(file) for file in sorted(set(files), key=str)[hosts.index() :: hosts.count()]}
-    own = {file: status for file, status in own.items() if status.version}
-    found = [(str(file), own[file].version, crc32c) for file, crc32c in _checksums(own).items()]
+    """Divides among the hosts the reading that `fingerprint` would do. All hosts must call it."""
+    statuses = {file: _status(file) for file in sorted(set(files), key=str)[hosts.index() :: hosts.count()]}
+    statuses = {file: status for file, status in statuses.items() if status.version}
+    found = [(str(file), statuses[file].version, crc32c) for file, crc32c in _checksums(statuses).items()]
     _known.update({(path, version): crc32c for share in hosts.gather(found) for path, version, crc32c in share})
 
 
-def sampled_mark(path: Path) -> str:
-    """Returns the mark that older run folders have: a hash of some stretches of each local file."""
+def sampled_fingerprint(path: Path) -> str:
+    """Returns the fingerprint that run folders of version 0.1 have: a hash of some stretches of each local file."""
     patterns = (*MODEL_FILES, "checkpoints/*/_CHECKPOINT_METADATA")
+    files = [path] if path.is_file() else sorted(file for pattern in patterns for file in path.glob(pattern))
     digest = hashlib.sha256()
-    for file in [path] if path.is_file() else sorted(file for pattern in patterns for file in path.glob(pattern)):
+    for file in files:
+        size = file.stat().st_size
         with file.open("rb") as stream:
-            for start in range(0, size := file.stat().st_size, max(size // 16, 2**16)):
+            for start in range(0, size, max(size // 16, 2**16)):
                 stream.seek(start)
                 digest.update(stream.read(2**16))
     return digest.hexdigest()[:16]
 
 
-def _status(file: Path) -> _Status:
+def _status(file: Path) -> _FileStatus:
     if storage.is_remote(file):
-        return _Status(*storage.version(file))
+        return _FileStatus(*storage.version(file))
     stat = file.stat()
     # A program can set a file's time of modification back, but not its time of change.
     settled = abs(time.time() - stat.st_ctime) >= SETTLED_SECONDS
-    return _Status(stat.st_size, f"{stat.st_ino} {stat.st_mtime_ns} {stat.st_ctime_ns}" if settled else "", None)
+    version = f"{stat.st_ino} {stat.st_mtime_ns} {stat.st_ctime_ns}" if settled else ""
+    return _FileStatus(size=stat.st_size, version=version, crc32c=None)
 
 
-def _checksums(statuses: Mapping[Path, _Status]) -> dict[Path, str]:
+def _checksums(statuses: Mapping[Path, _FileStatus]) -> dict[Path, str]:
+    """Returns each file's CRC32C, and reads only the files for which that is not known."""
     found = {file: status.crc32c or _known.get((str(file), status.version)) for file, status in statuses.items()}
     unread = [file for file, crc32c in found.items() if crc32c is None]
-    if (size := sum(statuses[file].size for file in unread)) > 1e9:
+    size = sum(statuses[file].size for file in unread)
+    if size > 1e9:
         log.info("Reading %.0f GB in %s for their checksums.", size / 1e9, unread[0].parent)
     with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
         read = dict(zip(unread, pool.map(_crc32c, unread), strict=True))

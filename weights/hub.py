@@ -5,12 +5,10 @@ Files are asked for by name, as transformers asks for them, because many mirrors
 
 import dataclasses
 import errno
-import json
 import logging
 import re
-import threading
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -30,60 +28,64 @@ _FIRST_FILES = (
 )
 _GET_ACCESS = "accept its terms on huggingface.co and run `hf auth login` (or set HF_TOKEN)"
 
+log = logging.getLogger(__name__)
+
 
 class Unreachable(UserError):
-    """The hub does not give us the source: it is gated or missing, or there is no network."""
+    """The hub does not give the source: it is gated or missing, or there is no network."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Repository:
-    name: str
+    """The files of one source. Those on the hub or in a bucket are fetched into `folder` when they are asked for."""
+
+    name: str  # as the user gave it
     folder: Path  # for a hub repository, the cached snapshot of one commit, which fills as files are fetched
-    remote: bool
-    bucket: Path | None = None  # a Hugging Face folder in a bucket, from which `folder` fills
-    hub_failure: str = ""  # why the hub did not answer, where only the cached files can be used
+    on_hub: bool
+    bucket: Path | None = None  # a Hugging Face folder in a bucket, from which files are copied to `folder`
+    hub_failure: str = ""  # why the hub did not answer, if it did not; only the cached files can then be used
 
     def fetch(self, names: Sequence[str]) -> list[Path]:
         """Returns those of the named files that the repository has, after downloading any that are not here yet."""
-        if wanted := self._not_here(names):
-            if self.remote:
+        if wanted := self._not_fetched(names):
+            if self.on_hub:
                 _show_progress(any(name.endswith((".safetensors", ".bin")) for name in wanted))
             _in_parallel(self._download, wanted)
         return [self.folder / name for name in names if (self.folder / name).is_file()]
 
     def download_sizes(self, names: Sequence[str]) -> dict[str, int]:
         """Returns the bytes that `fetch` would download for each of the named files that the repository has."""
-        wanted = self._not_here(names)
+        wanted = self._not_fetched(names)
         sizes = dict(zip(wanted, _in_parallel(self._download_size, wanted), strict=True))
-        here = {name: 0 for name in names if (self.folder / name).is_file()}
-        return here | {name: size for name, size in sizes.items() if size is not None}
+        fetched = {name: 0 for name in names if (self.folder / name).is_file()}
+        return fetched | {name: size for name, size in sizes.items() if size is not None}
 
     def missing(self, message: str) -> UserError:
         """Returns the error for a file that is needed and was not found. `message` says which."""
         if self.hub_failure:
             return Unreachable(f"The cached copy of {self.name} is not complete. {self.hub_failure}")
-        return Unreachable(message) if self.remote or self.bucket else UserError(message)
+        return Unreachable(message) if self.on_hub or self.bucket else UserError(message)
 
     @property
-    def _hub_id(self) -> str:
+    def hub_id(self) -> str:
         return self.name.partition("@")[0]
 
-    def _not_here(self, names: Sequence[str]) -> list[str]:
+    def _not_fetched(self, names: Sequence[str]) -> list[str]:
         """Returns the names that are worth asking the hub or the bucket for."""
-        if self.hub_failure or not (self.remote or self.bucket):
+        if self.hub_failure or not (self.on_hub or self.bucket):
             return []
         wanted = [name for name in dict.fromkeys(names) if not (self.folder / name).is_file()]
-        if self.remote:
+        if self.on_hub:
             from huggingface_hub import try_to_load_from_cache
 
             # The client remembers which files a commit lacks, and gives None where it does not know.
             commit = self.folder.name
-            return [name for name in wanted if try_to_load_from_cache(self._hub_id, name, revision=commit) is None]
+            return [name for name in wanted if try_to_load_from_cache(self.hub_id, name, revision=commit) is None]
         return wanted
 
     def _download(self, name: str) -> None:
         if self.bucket is None:
-            _download_from_hub(self._hub_id, name, revision=self.folder.name)
+            _download_from_hub(self.hub_id, name, revision=self.folder.name)
         elif (self.bucket / name).is_file():
             storage.copy_file(self.bucket / name, self.folder / name)
 
@@ -91,7 +93,8 @@ class Repository:
         if self.bucket:
             file: Any = self.bucket / name  # an etils path, whose `stat` has other fields than pathlib's
             return file.stat().length if file.is_file() else None
-        if (metadata := _hub_metadata(self._hub_id, name, revision=self.folder.name)) is None:
+        metadata = _hub_metadata(self.hub_id, name, revision=self.folder.name)
+        if metadata is None:
             return None
         # The cache keeps contents by their hash, so a file that an earlier commit shares is not downloaded again.
         if metadata.etag and (self.folder.parent.parent / "blobs" / metadata.etag).is_file():
@@ -100,59 +103,43 @@ class Repository:
 
 
 def locate(source: str, key: str) -> Repository:
-    """`key` is the config key that named the source. All files of a hub repository come from one commit."""
+    """Returns the repository of a folder or a hub id. `key` is the config key that named the source.
+
+    All files of a hub repository come from one commit.
+    """
     path = storage.path(source, key)
     if storage.is_remote(path):
-        return _in_bucket(source, path, key)
+        return _locate_in_bucket(source, path, key)
     if path.is_dir():
-        return Repository(source, path, remote=False)
+        return Repository(source, path, on_hub=False)
     if path.exists():
         raise UserError(f"{key}: {source} is a file. Give the folder that holds it.")
-    beside_a_folder = "/" in source and path.parent.is_dir()
+    parent_exists = "/" in source and path.parent.is_dir()
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(@.+)?", source):
         siblings = map(str, path.parent.iterdir()) if path.parent.is_dir() else []
         raise UserError(f"{key}: there is no folder {source}.{suggest(str(path), siblings)}")
     try:
-        return _on_hub(source)
+        return _locate_on_hub(source)
     except Unreachable as error:
-        hint = suggest(str(path), map(str, path.parent.iterdir())) if beside_a_folder else ""
+        hint = suggest(str(path), map(str, path.parent.iterdir())) if parent_exists else ""
         raise Unreachable(f"{key}: {source} is not a local folder.{hint} {error}") from error
 
 
-def read_json(file: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(file.read_bytes())
-    except FileNotFoundError:
-        raise UserError(f"{file.parent} has no {file.name}.") from None
-    except ValueError as error:
-        raise UserError(f"{file} is not valid JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise UserError(f"{file} must hold a JSON object.")
-    return value
+def _locate_in_bucket(source: str, path: Path, key: str) -> Repository:
+    """Returns the repository of a folder in a bucket.
 
-
-def ids_in(config: Mapping[str, Any], name: str) -> list[int]:
-    """A field such as eos_token_id may be absent, one id or a list of them."""
-    listed = config.get(name)
-    return [each for each in (listed if isinstance(listed, list) else [listed]) if each is not None]
-
-
-def write_json(file: Path, value: Any) -> None:
-    storage.write(file, (json.dumps(value, indent=2) + "\n").encode())
-
-
-def _in_bucket(source: str, path: Path, key: str) -> Repository:
-    """Our checkpoints are read where they are. Hugging Face's files are mapped into memory, so they need a disk."""
+    meshlm's checkpoints are read where they are. Hugging Face's files are mapped into memory, so they need a disk.
+    """
     if not path.is_dir():
         raise UserError(f"{key}: there is no folder {source}.")
     if (path / "model" / "config.json").exists():
-        return Repository(source, path, remote=False)
-    repository = Repository(source, storage.scratch(), remote=False, bucket=path)
+        return Repository(source, path, on_hub=False)
+    repository = Repository(source, storage.scratch(), on_hub=False, bucket=path)
     repository.fetch(["config.json"])
     return repository
 
 
-def _on_hub(source: str) -> Repository:
+def _locate_on_hub(source: str) -> Repository:
     """Returns the repository at the commit that its revision names now, or else at the one that the cache has."""
     import huggingface_hub  # slow to import, and local folders do without it
 
@@ -164,16 +151,17 @@ def _on_hub(source: str) -> Repository:
             # A download hides a failure behind a cached copy, so the metadata is asked for first. The download is by
             # the branch's name, since that makes the client record its commit for later use without a network.
             if _hub_metadata(hub_id, name, revision) and (file := _download_from_hub(hub_id, name, revision)):
-                return Repository(source, file.parent, remote=True)
+                return Repository(source, file.parent, on_hub=True)
         raise _not_given(hub_id, "HTTP 404")
     except Unreachable as failure:
         if isinstance(failure.__cause__, huggingface_hub.errors.HFValidationError):  # no cache can have such a name
             raise
         for name in _FIRST_FILES:
-            if isinstance(cached := huggingface_hub.try_to_load_from_cache(hub_id, name, revision=revision), str):
+            cached = huggingface_hub.try_to_load_from_cache(hub_id, name, revision=revision)
+            if isinstance(cached, str):
                 if not huggingface_hub.constants.HF_HUB_OFFLINE:
-                    logging.getLogger(__name__).warning("The hub does not give %s, so its cached copy is used.", source)
-                return Repository(source, Path(cached).parent, remote=True, hub_failure=str(failure))
+                    log.warning("The hub does not give %s, so its cached copy is used.", source)
+                return Repository(source, Path(cached).parent, on_hub=True, hub_failure=str(failure))
         raise
 
 
@@ -205,7 +193,7 @@ def _ask_hub(hub_id: str, request: Callable[[], _Result]) -> _Result | None:
                 f"{hub_id} cannot be downloaded into {constants.HF_HUB_CACHE} ({error.strerror}). Set HF_HOME to a"
                 " folder on a disk with room."
             ) from error
-        responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+        responses = (getattr(failure, "response", None) for failure in (error, error.__cause__))
         status = next((response.status_code for response in responses if response is not None), None)
         # A mirror's 404 may lack the header by which the client tells a missing file from other failures.
         if status == 404 and not isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError):
@@ -227,22 +215,8 @@ def _show_progress(shown: bool) -> None:
 
 
 def _in_parallel(function: Callable[[str], _Result], names: Sequence[str]) -> list[_Result]:
-    """Returns `function` of each name. The threads are daemons: an executor's would hold up Ctrl-C until they end."""
-    slots = threading.Semaphore(_PARALLEL_REQUESTS)
-    futures: list[Future[_Result]] = [Future() for _ in names]
-
-    def work(name: str, future: Future[_Result]) -> None:
-        with slots:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(function(name))
-                except BaseException as error:
-                    future.set_exception(error)
-
-    try:
-        for name, future in zip(names, futures, strict=True):
-            threading.Thread(target=work, args=(name, future), daemon=True).start()
-        return [future.result() for future in futures]
-    finally:
-        for future in futures:
-            future.cancel()
+    """Returns `function` of each name. This pool's threads are daemons; an executor's would hold up Ctrl-C."""
+    if not names:
+        return []
+    with ThreadPool(min(len(names), _PARALLEL_REQUESTS)) as pool:
+        return list(pool.imap(function, names))

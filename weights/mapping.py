@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
@@ -14,14 +15,17 @@ from ..layers.architecture import Architecture
 from ..layers.decoder import Decoder
 from ..layers.parameters import specs
 from .family import Family, Stored
+from .hub import Repository
 from .safetensors_io import LazyTensor
+from .weight_files import open_tensors
 
 Index = tuple[slice, ...]
-ADDED_HEADS = {"score": "score", "vision_embed": "vision.embed", "vision_head": "vision.head"}  # alike in all families
+# The heads that an objective may add. Their names in a checkpoint are the same in all families.
+ADDED_HEADS = {"score": "score", "vision_embed": "vision.embed", "vision_head": "vision.head"}
 
 
-class Weights(Protocol):
-    """Stored weights under our names. Any part of one can be read without the rest."""
+class WeightReader(Protocol):
+    """Reads a model's weights by the decoder's names. Any part of a weight can be read without the rest."""
 
     def dtype(self, name: str) -> np.dtype: ...
 
@@ -29,126 +33,188 @@ class Weights(Protocol):
 
 
 @dataclasses.dataclass(frozen=True)
-class Link:
-    """One tensor of a checkpoint, and the pieces of our weights that it holds."""
+class TensorMapping:
+    """One tensor of a checkpoint, and the pieces of the decoder's weights that it holds.
 
-    tensor: str
-    names: tuple[str, ...]
-    at: tuple[int, ...]  # the pieces' index along the stacked axes
-    shapes: tuple[tuple[int, ...], ...]
-    groups: int
-    transposed: bool
+    The decoder stacks its weights by layer, and by expert. A piece is one entry of such a stack.
+    """
+
+    tensor: str  # the name in the checkpoint
+    names: tuple[str, ...]  # the decoder's weights; several if the tensor is fused, as in QKV
+    stack_index: tuple[int, ...]  # of the pieces: (), (layer,) or (layer, expert)
+    shapes: tuple[tuple[int, ...], ...]  # of the pieces
+    groups: int = 1  # see `Stored`
+    transposed: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
-        *experts, rows, columns = self._matrix(self.shapes[0])
-        rows = sum(self._matrix(shape)[-2] for shape in self.shapes)
-        if len(self.shapes[0]) == 1:
+        """The tensor's shape in the checkpoint."""
+        *experts, _, columns = _as_matrix(self.shapes[0])
+        rows = sum(_as_matrix(shape)[-2] for shape in self.shapes)
+        if len(self.shapes[0]) < 2:
             return (rows,)
-        rows, columns = (columns, rows) if self.transposed else (rows, columns)
+        if self.transposed:
+            rows, columns = columns, rows
         return (math.prod(experts) * rows, columns)
 
     def split(self, array: np.ndarray, name: str) -> np.ndarray:
-        """The piece of our weight `name`: a view of `array`, unless rows of several groups have to be collected."""
+        """Returns the piece of the weight `name` in the tensor `array`. It is a view, unless there are `groups`."""
         which = self.names.index(name)
-        *experts, _, columns = self._matrix(self.shapes[which])
-        edges = np.cumsum([0, *(self._matrix(shape)[-2] // self.groups for shape in self.shapes)])
+        *experts, _, columns = _as_matrix(self.shapes[which])
+        edges = np.cumsum([0, *(_as_matrix(shape)[-2] // self.groups for shape in self.shapes)])
         if self.transposed:
             array = array.reshape(*experts, columns, -1).swapaxes(-1, -2)
         grouped = array.reshape(*experts, self.groups, -1, columns)
         return grouped[..., edges[which] : edges[which + 1], :].reshape(self.shapes[which])
 
-    def join(self, weights: Weights, dtype: np.dtype) -> np.ndarray:
-        index = tuple(slice(at, at + 1) for at in self.at)
-        *experts, _, columns = self._matrix(self.shapes[0])
+    def join(self, weights: WeightReader, dtype: np.dtype) -> np.ndarray:
+        """Reads the pieces from `weights`, and returns the tensor as the checkpoint stores it."""
+        index = as_slices(self.stack_index)
+        *experts, _, columns = _as_matrix(self.shapes[0])
         pieces = [weights.read(name, index, dtype).reshape(*experts, self.groups, -1, columns) for name in self.names]
         array = (np.concatenate(pieces, -2) if len(pieces) > 1 else pieces[0]).reshape(*experts, -1, columns)
         return (array.swapaxes(-1, -2) if self.transposed else array).reshape(self.shape)
 
-    @staticmethod
-    def _matrix(shape: tuple[int, ...]) -> tuple[int, ...]:
-        """A vector counts as a matrix of one column."""
-        return shape if len(shape) > 1 else (*shape, 1)
+
+def _as_matrix(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Returns a shape with two or more axes. A vector or a scalar counts as a matrix of one column."""
+    return shape + (1,) * (2 - len(shape))
 
 
-def links(family: Family, arch: Architecture) -> Iterator[Link]:
-    ours = specs(Decoder(arch))
+def as_slices(position: tuple[int, ...]) -> Index:
+    """Returns the index that takes one entry along each leading axis, and keeps those axes."""
+    return tuple(slice(number, number + 1) for number in position)
+
+
+def tensor_mappings(family: Family, arch: Architecture) -> Iterator[TensorMapping]:
+    """Yields a mapping for each tensor in a checkpoint of this architecture.
+
+    A weight that the family's table lacks, such as one that `model.architecture` adds, keeps the decoder's name with
+    the layer's number, as in `layers.3.attention.q_norm.weight`.
+    """
+    model_specs = specs(Decoder(arch))
     table = family.tensors(arch) if callable(family.tensors) else family.tensors
-    layers = [(layer, f"blocks.{n}.", (layer - run.start,)) for n, run in enumerate(arch.runs) for layer in run]
+    # Each layer's number, the prefix of its stack's weights, and its index in that stack.
+    layers = [(layer, f"blocks.{stack}.", (layer - run.start,)) for stack, run in enumerate(arch.runs) for layer in run]
+    unmapped = dict(model_specs)
     for pattern, entry in {**table, **ADDED_HEADS}.items():
         stored = Stored((entry,)) if isinstance(entry, str) else entry
         places = layers if "{layer}" in pattern else [(0, "", ())]
         experts = range(arch.experts.count) if "{expert}" in pattern and arch.experts else [None]
-        kinds = {"weight": stored.suffix, "bias": ".bias"}
-        for (layer, prefix, at), expert, kind in itertools.product(places, experts, kinds):
+        suffixes = {"weight": stored.suffix, "bias": ".bias"}
+        for (layer, prefix, layer_index), expert, kind in itertools.product(places, experts, suffixes):
             names = tuple(f"{prefix}{module}.{kind}" for module in stored.modules)
-            if names[0] in ours:
-                index = at if expert is None else (*at, expert)
-                shapes = tuple(ours[name].shape[len(index) :] for name in names)
-                tensor = pattern.format(layer=layer, expert=expert) + kinds[kind]
-                yield Link(tensor, names, index, shapes, stored.groups, stored.transposed)
+            if not all(name in model_specs for name in names):
+                continue
+            for name in names:
+                unmapped.pop(name, None)
+            stack_index = layer_index if expert is None else (*layer_index, expert)
+            yield TensorMapping(
+                tensor=pattern.format(layer=layer, expert=expert) + suffixes[kind],
+                names=names,
+                stack_index=stack_index,
+                shapes=tuple(model_specs[name].shape[len(stack_index) :] for name in names),
+                groups=stored.groups,
+                transposed=stored.transposed,
+            )
+    for name, spec in unmapped.items():
+        if not name.startswith("blocks."):
+            yield TensorMapping(tensor=name, names=(name,), stack_index=(), shapes=(spec.shape,))
+        for layer, prefix, layer_index in layers:
+            if name.startswith(prefix):
+                tensor = f"layers.{layer}.{name.removeprefix(prefix)}"
+                yield TensorMapping(tensor=tensor, names=(name,), stack_index=layer_index, shapes=(spec.shape[1:],))
 
 
-class MappedWeights:
-    """The `Weights` in a Hugging Face checkpoint."""
+def embedding_tensors(family: Family, arch: Architecture) -> dict[str, str]:
+    """Returns the checkpoint's names for embed.weight and head.weight, in that order, even if the model has no head."""
+    tensors = {mapping.names[0]: mapping.tensor for mapping in tensor_mappings(family, arch.body)}
+    return {name: tensors[name] for name in ("embed.weight", "head.weight")}
 
-    def __init__(self, tensors: Mapping[str, LazyTensor], family: Family, arch: Architecture, place: str):
-        expected = {link.tensor: link for link in links(family, arch)}
-        _check(tensors, expected, place)
+
+class HuggingFaceWeights:
+    """The `WeightReader` of a Hugging Face checkpoint. It refuses tensors that do not match the architecture."""
+
+    def __init__(self, tensors: Mapping[str, LazyTensor], family: Family, arch: Architecture, source_name: str):
+        expected = {mapping.tensor: mapping for mapping in tensor_mappings(family, arch)}
+        _check_tensors(tensors, expected, source_name)
         self._tensors = tensors
         self._shapes = {name: spec.shape for name, spec in specs(Decoder(arch)).items()}
-        self._links: dict[str, dict[tuple[int, ...], Link]] = {name: {} for name in self._shapes}
-        for link in expected.values():
-            for name in link.names:
-                self._links[name][link.at] = link
+        self._mappings: dict[str, dict[tuple[int, ...], TensorMapping]] = {name: {} for name in self._shapes}
+        for mapping in expected.values():
+            for name in mapping.names:
+                self._mappings[name][mapping.stack_index] = mapping
 
     def dtype(self, name: str) -> np.dtype:
-        dtypes = {self._tensors[link.tensor].dtype for link in self._links[name].values()}
+        dtypes = {self._tensors[mapping.tensor].dtype for mapping in self._mappings[name].values()}
         return dtypes.pop() if len(dtypes) == 1 else np.dtype("float32")
 
     def read(self, name: str, index: Index, dtype: np.dtype) -> np.ndarray:
-        def piece(at: tuple[int, ...]) -> np.ndarray:
-            link = self._links[name][at]
-            return link.split(self._tensors[link.tensor].read(), name)
+        def read_piece(stack_index: tuple[int, ...]) -> np.ndarray:
+            mapping = self._mappings[name][stack_index]
+            return mapping.split(self._tensors[mapping.tensor].read(), name)
 
-        return read_stack(self._shapes[name], len(next(iter(self._links[name]))), piece, index, dtype)
+        depth = len(next(iter(self._mappings[name])))
+        return read_stack(read_piece, shape=self._shapes[name], depth=depth, index=index, dtype=dtype)
+
+
+def open_hf_weights(repository: Repository, family: Family, arch: Architecture) -> HuggingFaceWeights:
+    """Opens the weights of a Hugging Face folder, after downloading any that are not here yet."""
+    tensors = open_tensors(repository, re.compile(family.ignored).fullmatch)
+    embed_name, head_name = embedding_tensors(family, arch).values()
+    prefix, _, name_in_body = embed_name.partition(".")
+    if name_in_body in tensors:  # saved from transformers' class without a head, as GPT-2 was
+        tensors = {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
+    if arch.tied and head_name in tensors:  # some checkpoints store the tied head too, or only that
+        head = tensors.pop(head_name)
+        if not np.array_equal(head.read(), tensors.setdefault(embed_name, head).read()):
+            raise UserError(
+                f"{repository.name}: config.json ties the head to the embedding, but {head_name} differs from"
+                f' {embed_name}. Set "tie_word_embeddings": false there to use both.'
+            )
+    return HuggingFaceWeights(tensors, family, arch, repository.name)
 
 
 def read_stack(
-    shape: tuple[int, ...], depth: int, piece: Callable[[tuple[int, ...]], np.ndarray], index: Index, dtype: np.dtype
+    read_piece: Callable[[tuple[int, ...]], np.ndarray],
+    *,
+    shape: tuple[int, ...],
+    depth: int,
+    index: Index,
+    dtype: np.dtype,
 ) -> np.ndarray:
-    """A part of an array that exists only as pieces, one for each index along its first `depth` axes."""
-    index = (*index, *[slice(None)] * (len(shape) - len(index)))
+    """Returns a part of an array of `shape` that exists only as pieces, one per index of its first `depth` axes."""
+    index = index + (slice(None),) * (len(shape) - len(index))
     ranges = [range(size)[part] for size, part in zip(shape, index, strict=True)]
-    result = np.empty([len(each) for each in ranges], dtype)
-    for place, at in zip(np.ndindex(result.shape[:depth]), itertools.product(*ranges[:depth]), strict=True):
-        result[place] = piece(at)[index[depth:]]
+    result = np.empty([len(numbers) for numbers in ranges], dtype)
+    for target, stack_index in zip(np.ndindex(result.shape[:depth]), itertools.product(*ranges[:depth]), strict=True):
+        result[target] = read_piece(stack_index)[index[depth:]]
     return result
 
 
-def export_tensors(weights: Weights, family: Family, arch: Architecture, dtype: str) -> dict[str, LazyTensor]:
-    """The checkpoint's tensors, each made when it is read. The dtype "auto" keeps the stored one."""
+def export_tensors(weights: WeightReader, family: Family, arch: Architecture, dtype: str) -> dict[str, LazyTensor]:
+    """Returns the tensors of a checkpoint, each of which is made when it is read. "auto" keeps the stored dtypes."""
     tensors = {}
-    for link in links(family, arch):
-        chosen = weights.dtype(link.names[0]) if dtype == "auto" else np.dtype(dtype)
-        tensors[link.tensor] = LazyTensor(link.shape, chosen, functools.partial(link.join, weights, chosen))
+    for mapping in tensor_mappings(family, arch):
+        chosen = weights.dtype(mapping.names[0]) if dtype == "auto" else np.dtype(dtype)
+        tensors[mapping.tensor] = LazyTensor(mapping.shape, chosen, functools.partial(mapping.join, weights, chosen))
     return tensors
 
 
-def _check(tensors: Mapping[str, LazyTensor], expected: Mapping[str, Link], place: str) -> None:
-    def some(names: list[str]) -> str:
-        return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-
-    problems = []
-    if missing := [name for name in expected if name not in tensors]:
-        problems.append(f"missing tensors: {some(missing)}")
-    if unexpected := [name for name in tensors if name not in expected]:
-        problems.append(f"unexpected tensors: {some(unexpected)}")
-    if misshapen := [
-        f"{name} is {list(tensors[name].shape)} and not {list(link.shape)}"
-        for name, link in expected.items()
-        if name in tensors and tensors[name].shape != link.shape
-    ]:
-        problems.append(f"wrong shapes: {some(misshapen)}")
-    if problems:
-        raise UserError(f"The weights of {place} do not match its config.json:\n  " + "\n  ".join(problems))
+def _check_tensors(tensors: Mapping[str, LazyTensor], expected: Mapping[str, TensorMapping], source_name: str) -> None:
+    problems = {
+        "missing tensors": [name for name in expected if name not in tensors],
+        "unexpected tensors": [name for name in tensors if name not in expected],
+        "wrong shapes": [
+            f"{name} is {list(tensors[name].shape)} and not {list(mapping.shape)}"
+            for name, mapping in expected.items()
+            if name in tensors and tensors[name].shape != mapping.shape
+        ],
+    }
+    lines = [
+        f"\n  {kind}: {', '.join(cases[:3])}" + (f" and {len(cases) - 3} more" if len(cases) > 3 else "")
+        for kind, cases in problems.items()
+        if cases
+    ]
+    if lines:
+        raise UserError(f"The weights of {source_name} do not match its config.json:" + "".join(lines))

@@ -1,44 +1,37 @@
-"""Orbax, set up so that a failed read or write is one exception, and prints nothing."""
+"""Keeps a failed read or write of a checkpoint down to one exception, without tracebacks on the terminal.
+
+Orbax logs the error that it also raises. And it closes its event loop at the first failure, so each transfer that is
+still under way then fails where nothing can catch it, and Python prints that.
+"""
 
 import asyncio
-import contextlib
 import functools
 import logging
-from collections.abc import Coroutine
-from types import ModuleType
+import sys
+import traceback
 from typing import Any
-
-DRAIN_SECONDS = 60  # a slow transfer holds back the error for no longer
 
 
 @functools.cache
-def load() -> ModuleType:
-    """`orbax.checkpoint`, which is slow to import."""
-    import orbax.checkpoint as ocp
-    from orbax.checkpoint._src import asyncio_utils  # saves have no public hook around their event loops
+def filter_orbax_noise() -> None:
+    """Installs the filters, once for the process. Everything that does not come from Orbax passes through them."""
+    logging.getLogger("absl").addFilter(lambda record: "orbax" not in record.pathname)
+    logging.getLogger("asyncio").addFilter(lambda record: "orbax/checkpoint/" not in record.getMessage())
+    report = sys.unraisablehook
 
-    run_sync = asyncio_utils.run_sync
-    asyncio_utils.run_sync = lambda work: run_sync(_drained(work))
-    logging.getLogger("absl").addFilter(_not_from_orbax)
-    return ocp
+    def report_unless_abandoned(unraisable: Any) -> None:
+        if not _is_abandoned_transfer(unraisable):
+            report(unraisable)
 
-
-async def _drained(work: Coroutine[Any, Any, Any]) -> Any:
-    """Raises only when the other transfers on its event loop have ended.
-
-    Orbax closes the loop at the first failure, and each transfer that ends after that prints a traceback.
-    """
-    try:
-        return await work
-    except Exception:
-        this = asyncio.current_task()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(DRAIN_SECONDS):
-                while others := asyncio.all_tasks() - {this}:
-                    await asyncio.gather(*others, return_exceptions=True)
-        raise
+    sys.unraisablehook = report_unless_abandoned
 
 
-def _not_from_orbax(record: logging.LogRecord) -> bool:
-    """What Orbax logs as an error, with a traceback, it also raises."""
-    return "orbax" not in record.pathname
+def _is_abandoned_transfer(unraisable: Any) -> bool:
+    """Returns whether an error is that of a transfer whose event loop Orbax has closed."""
+    frames = [frame.f_code for frame, _ in traceback.walk_tb(unraisable.exc_traceback)]
+    if not frames:
+        return False
+    # TensorStore hands a finished transfer to the loop from C++, so no Python frame comes before that call.
+    if frames[0] is asyncio.BaseEventLoop.call_soon_threadsafe.__code__:
+        return True
+    return asyncio.iscoroutine(unraisable.object) and "orbax" in frames[0].co_filename

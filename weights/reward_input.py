@@ -1,10 +1,13 @@
-"""Whether a reward model was trained on plain text or through its chat template. A run knows, and its exports say."""
+"""Records whether a reward model was trained on plain text or through its chat template.
+
+A run has that in its config, and an export in a file of its own.
+"""
 
 from pathlib import Path
 
 from ..errors import UserError
-from .hub import read_json, write_json
-from .sources import ModelSource
+from .json_files import read_json, write_json
+from .model_source import ModelSource
 
 REWARD_INPUT = "reward_input.json"
 
@@ -13,10 +16,11 @@ def trained_with_template(source: ModelSource) -> bool | None:
     """Returns the `data.chat_template` of a reward model's training, or None for a model that another tool wrote."""
     if source.repository is None or not source.arch.scores:
         return None
-    if source.ours and (data := read_json(source.repository.folder / "config.json").get("data")):
+    if source.is_meshlm_folder and (data := read_json(source.repository.folder / "config.json").get("data")):
         return data["chat_template"]
     if files := source.repository.fetch([REWARD_INPUT]):
-        if not isinstance(templated := read_json(files[0]).get("chat_template"), bool):
+        templated = read_json(files[0]).get("chat_template")
+        if not isinstance(templated, bool):
             raise UserError(f'{source.name}/{REWARD_INPUT} must hold {{"chat_template": true}} or false.')
         return templated
     return trained_with_template(source.adapter.base) if source.adapter else None
@@ -24,5 +28,6 @@ def trained_with_template(source: ModelSource) -> bool | None:
 
 def write_reward_input(source: ModelSource, folder: Path) -> None:
     """Records in an export what its source was trained on, where that is known."""
-    if (templated := trained_with_template(source)) is not None:
+    templated = trained_with_template(source)
+    if templated is not None:
         write_json(folder / REWARD_INPUT, {"chat_template": templated})

@@ -15,8 +15,11 @@ from ..errors import UserError
 log = logging.getLogger(__name__)
 
 
-def read_torch_file(file: Path, ignored: Callable[[str], object]) -> dict[str, np.ndarray]:
-    """The arrays are views of the mapped file, except in the format from before PyTorch 1.6, which is read whole."""
+def read_torch_file(file: Path, is_ignored: Callable[[str], object]) -> dict[str, np.ndarray]:
+    """Returns a file's tensors by name.
+
+    They are views of the mapped file, except in the format from before PyTorch 1.6, which is read whole.
+    """
     try:
         import torch  # optional, and slow to import
     except ImportError as error:
@@ -40,12 +43,12 @@ def read_torch_file(file: Path, ignored: Callable[[str], object]) -> dict[str, n
     if not isinstance(state, Mapping):
         raise UserError(f"{file} holds a {type(state).__name__}, not a dictionary of tensors.")
     if not mappable:
-        log.warning(f"{file} is in PyTorch's old format, which cannot be mapped, so all of it is in memory.")
+        log.warning("%s is in PyTorch's old format, which cannot be mapped, so all of it is in memory.", file)
 
     dtypes = {torch.float32: np.float32, torch.float16: np.float16, torch.bfloat16: ml_dtypes.bfloat16}
     arrays = {}
     for name, tensor in state.items():
-        if ignored(str(name)):
+        if is_ignored(str(name)):
             continue
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_meta:
             raise UserError(f"{file}: {name} is not a dense tensor. The file must hold a model's state_dict() alone.")

@@ -1,4 +1,4 @@
-"""Compares our logits with those of transformers, in float32 on the CPU. Each side holds the whole model in turn.
+"""Compares meshlm's logits with those of transformers, in float32 on the CPU. Each side holds the whole model in turn.
 
 A reward model has one logit at each position, its score.
 """
@@ -19,14 +19,18 @@ from ..layers.context import make_context
 from ..layers.decoder import Decoder
 from ..layers.parameters import Params, abstract, bind
 from ..sharding import make_layout
-from .sources import ModelSource, open_source
+from .export import check_exportable
+from .model_source import ModelSource
+from .sources import open_source
 
 TOKENS = 128
 TOLERANCE = 1e-4  # as a share of the largest logit, or of 1 if that is more
 
 
 @dataclasses.dataclass(frozen=True)
-class Comparison:
+class LogitComparison:
+    """How far meshlm's logits are from transformers', and how far they may be."""
+
     difference: float  # the largest, over all logits
     tolerance: float
     rounding: float  # the part of the tolerance that a 16-bit dtype accounts for
@@ -44,13 +48,13 @@ class Comparison:
 
 
 def check_verifiable(source: ModelSource, exports_hf: bool) -> None:
-    """Raises now, so that a long conversion does not end in a check that cannot be made."""
+    """Refuses a source that cannot be verified. It is called first, so that a long conversion does not end in that."""
     if source.arch.vision_codes:
         raise UserError(f"--verify has nothing to compare with: transformers has no vision head, as {source.name} has.")
-    model_class = source.family.class_for(source.arch)
-    if source.edits and not exports_hf:
+    check_exportable(source, "--verify")
+    if source.transforms and not exports_hf:
         raise UserError("--verify compares pruned or quantized weights with their export. Add --to=hf --output=DIR.")
-    if (source.ours or source.adapter) and not exports_hf:
+    if (source.is_meshlm_folder or source.adapter) and not exports_hf:
         raise UserError(
             f"--verify needs a Hugging Face folder on one side, and {source.name} is a run, an adapter or converted."
             " Verify an export of it, with --to=hf --output=DIR."
@@ -60,7 +64,7 @@ def check_verifiable(source: ModelSource, exports_hf: bool) -> None:
         transformers = importlib.import_module("transformers")
     except ImportError as error:
         raise UserError(f"--verify needs two more packages ({error}). Run `pip install torch transformers`.") from error
-    if not hasattr(transformers, model_class):
+    if not hasattr(transformers, source.family.class_for(source.arch)):
         raise UserError(
             f"--verify has nothing to compare with: transformers {transformers.__version__} has no class for the"
             f" family {source.family.model_type}. Convert without --verify."
@@ -73,28 +77,36 @@ def verify(
     dtype: str = "auto",
     length: int = TOKENS,
     tolerance: float = TOLERANCE,
-) -> Comparison:
-    """Compares `source` with `output`, which was made from it in `dtype`; without one, our reading of it with theirs.
+) -> LogitComparison:
+    """Compares `source` with `output`, which was made from it in `dtype`.
 
-    A 16-bit dtype widens the tolerance by just as much as rounding the source's weights moves our own logits. A fixed
+    meshlm computes one of the two, and transformers the other. Without an `output`, both compute `source`.
+
+    A 16-bit dtype widens the tolerance by as much as rounding the source's weights moves meshlm's logits. A fixed
     allowance that covered every model would hide real faults.
     """
     converted = open_source(str(output)) if output else source
-    ours, theirs = (converted, source) if converted.ours else (source, converted)
-    assert theirs.repository is not None
+    for_meshlm, for_transformers = (converted, source) if converted.is_meshlm_folder else (source, converted)
+    assert for_transformers.repository is not None
     tokens = np.random.default_rng(0).integers(source.arch.vocab_size, size=(1, min(length, source.arch.max_positions)))
-    logits, rounding = _our_logits(ours, tokens), 0.0
+    logits = _meshlm_logits(for_meshlm, tokens)
+    rounding = 0.0
     if output and dtype in ("bfloat16", "float16"):
-        exact = logits if ours is source else _our_logits(source, tokens)
-        rounding = float(np.abs(_our_logits(source, tokens, dtype) - exact).max())
-    expected = _their_logits(theirs.repository.folder, tokens, source.arch.scores)
-    allowed = tolerance * max(1.0, float(np.abs(logits).max())) + rounding
-    return Comparison(float(np.abs(logits - expected).max()), allowed, rounding)
+        exact = logits if for_meshlm is source else _meshlm_logits(source, tokens)
+        rounding = float(np.abs(_meshlm_logits(source, tokens, dtype) - exact).max())
+    expected = _transformers_logits(for_transformers.repository.folder, tokens, is_reward_model=source.arch.scores)
+    return LogitComparison(
+        difference=float(np.abs(logits - expected).max()),
+        tolerance=tolerance * max(1.0, float(np.abs(logits).max())) + rounding,
+        rounding=rounding,
+    )
 
 
-def _our_logits(source: ModelSource, tokens: np.ndarray, stored_as: str = "float32") -> np.ndarray:
+def _meshlm_logits(source: ModelSource, tokens: np.ndarray, weight_dtype: str = "float32") -> np.ndarray:
+    """Returns the logits of `tokens` [1, length], computed in float32 from weights rounded to `weight_dtype`."""
     config = load_config(overrides={"model.dtype": "float32"})
-    model, layout = Decoder(source.arch), make_layout(config.mesh.to_dict(), jax.local_devices(backend="cpu")[:1])
+    model = Decoder(source.arch)
+    layout = make_layout(config.mesh.to_dict(), jax.local_devices(backend="cpu")[:1])
     context = make_context(config.model, source.arch, layout)
     length = tokens.shape[1]
 
@@ -106,15 +118,15 @@ def _our_logits(source: ModelSource, tokens: np.ndarray, stored_as: str = "float
         hidden = bound(tokens, position, rope_length, attend, context).hidden
         return bound.reward(hidden)[..., None] if source.arch.scores else bound.output_head().logits(hidden)
 
-    return np.asarray(jax.jit(forward)(source.load(abstract(model, layout, stored_as)), tokens))
+    return np.asarray(jax.jit(forward)(source.load(abstract(model, layout, weight_dtype)), tokens))
 
 
-def _their_logits(folder: Path, tokens: np.ndarray, scores: bool) -> np.ndarray:
+def _transformers_logits(folder: Path, tokens: np.ndarray, is_reward_model: bool) -> np.ndarray:
     import torch
     import transformers
 
     transformers.logging.disable_progress_bar()
-    auto = transformers.AutoModelForSequenceClassification if scores else transformers.AutoModelForCausalLM
+    auto = transformers.AutoModelForSequenceClassification if is_reward_model else transformers.AutoModelForCausalLM
     try:
         loaded: Any = auto.from_pretrained(
             folder, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False, output_loading_info=True
@@ -126,6 +138,6 @@ def _their_logits(folder: Path, tokens: np.ndarray, scores: bool) -> np.ndarray:
     if missing := report["missing_keys"]:  # it has filled them with random values
         raise UserError(f"--verify: transformers finds no {min(missing)} in {folder}.")
     with torch.no_grad():
-        if scores:  # its own forward pass would keep only the last
+        if is_reward_model:  # its own forward pass would keep only the last position's score
             return model.score(model.eval().base_model(torch.tensor(tokens), use_cache=False)[0]).numpy()
         return model.eval()(torch.tensor(tokens), use_cache=False).logits.numpy()

@@ -1,25 +1,27 @@
 """What a run lives through: signals, half-done work, damage, a full disk and steps that are not finite."""
 
-import asyncio
 import contextlib
+import gc
 import json
 import math
 import resource
 import shutil
 import signal
+import sys
+import time
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import tensorstore
 from tiny import column, run
 
 from meshlm import hosts, storage
 from meshlm.errors import UserError
 from meshlm.training.program import Program
 from meshlm.training.run import Stopped
+from meshlm.weights import quiet_orbax
 from meshlm.weights.checkpoint_parts import CheckpointWeights
-from meshlm.weights.checkpoints import Checkpoints, Damaged, read_record, saved_steps
+from meshlm.weights.checkpoints import Checkpoints, DamagedCheckpoint, read_record, saved_steps
 
 
 @pytest.fixture
@@ -113,36 +115,44 @@ def test_a_full_disk_is_named_and_leaves_earlier_checkpoints_whole(tmp_path):
 
 
 @pytest.mark.parametrize("reading", [True, False])
-def test_a_failed_transfer_is_reported_when_the_others_have_ended(tmp_path, monkeypatch, reading):
-    """One that outlives Orbax's event loop prints a traceback."""
-    params = {name: values(1)["weight"] for name in "abc"}
-    real_open, opened = tensorstore.open, set()
-
-    async def uneven_open(spec, **options):
-        name = tensorstore.Spec(spec).kvstore.path.rstrip("/")
-        if name == "a":
-            raise ValueError("the first array is lost")
-        await asyncio.sleep(0.2)
-        store = await real_open(spec, **options)
-        opened.add(name)
-        return store
+def test_a_failed_transfer_is_one_error_and_the_abandoned_ones_print_nothing(tmp_path, monkeypatch, caplog, reading):
+    """Orbax closes its event loop at the first failure, while other transfers are still under way."""
+    printed = []
+    monkeypatch.setattr(sys, "unraisablehook", lambda unraisable: printed.append(unraisable.exc_type))
+    quiet_orbax.filter_orbax_noise.cache_clear()  # pytest has replaced the hook since an earlier test
+    random = np.random.default_rng(0)
+    params = {name: jnp.asarray(random.integers(2**32, size=2**20, dtype=np.uint32)) for name in "abcdefghijkl"}
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     with contextlib.closing(Checkpoints(tmp_path)) as checkpoints:
         checkpoints.save(1, params=params)
         checkpoints.wait()
-        monkeypatch.setattr(tensorstore, "open", uneven_open)
-        with pytest.raises(Damaged if reading else OSError, match="the first array is lost"):
-            checkpoints.restore(1, params=params) if reading else checkpoints.save(2, params=params)
-            checkpoints.wait()
-    assert opened >= {"b", "c"}
+        if reading:
+            largest(tmp_path / "checkpoints" / "1").unlink()
+            with pytest.raises(DamagedCheckpoint, match="error while reading array"):
+                checkpoints.restore(1, params=params)
+        else:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (80_000, limits[1]))
+            try:
+                with pytest.raises(OSError, match="File too large"):
+                    checkpoints.save(2, params=params)
+                    checkpoints.wait()
+            finally:
+                resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    time.sleep(0.3)  # for the abandoned transfers to end
+    gc.collect()
+    assert not printed and not caplog.records
+
+    class Faulty:
+        def __del__(self):
+            raise KeyError
+
+    Faulty()
+    assert printed == [KeyError]  # errors from elsewhere are still reported
 
 
-def test_the_first_format_opens_and_a_newer_one_is_refused(tmp_path):
-    import orbax.checkpoint as ocp
-
-    with ocp.CheckpointManager(tmp_path / "checkpoints") as manager:
-        manager.save(1, args=ocp.args.Composite(params=ocp.args.PyTreeSave(values(1))))
-    assert read_record(tmp_path, 1) == {"format": 1} and latest(tmp_path) == 1
+def test_a_newer_format_is_refused(tmp_path):
+    save(tmp_path, 1)
     save(tmp_path, 2)
     assert read_record(tmp_path, 2).items() >= {"format": 2, "note": 2}.items()
     (tmp_path / "checkpoints" / "2" / "record" / "metadata").write_text('{"format": 3}')
@@ -180,7 +190,7 @@ def test_steps_that_are_not_finite_are_counted_unlogged_and_across_a_resume(sett
 
     def poisoned(program, state, *rest):
         if next(steps) in (1, 4, 6, 7, 8):
-            state = state.replace(gradient={name: each * math.nan for name, each in state.gradient.items()})
+            state = state.replace(gradient={name: array * math.nan for name, array in state.gradient.items()})
         return train_step(program, state, *rest)
 
     monkeypatch.setattr(Program, "train_step", poisoned)

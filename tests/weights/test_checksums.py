@@ -17,7 +17,7 @@ from meshlm import hosts
 from meshlm.errors import UserError
 from meshlm.weights import checkpoints, checksums
 from meshlm.weights.checkpoint_parts import CheckpointWeights
-from meshlm.weights.checkpoints import Checkpoints, Damaged, read_record, recorded_sums
+from meshlm.weights.checkpoints import Checkpoints, DamagedCheckpoint, read_record, recorded_sums
 
 FLOAT32 = np.dtype("float32")
 
@@ -37,30 +37,32 @@ def save(folder, step=1, record=None, **params):
         saver.save(step, record, params=params)
 
 
-def restore(folder, **like):
+def restore(folder, **abstract_params):
     with contextlib.closing(Checkpoints(folder)) as saver:
-        return saver.restore(1, params=like)["params"]
+        return saver.restore(1, params=abstract_params)["params"]
 
 
 def flip_a_stored_bit(folder, values):
     """Finds the bytes of `values` in the store's files, and changes one."""
     for file in folder.glob("checkpoints/*/params/**/d/*"):
-        if (at := (data := bytearray(file.read_bytes())).find(values.tobytes())) >= 0:
-            data[at] ^= 1
+        data = bytearray(file.read_bytes())
+        offset = data.find(values.tobytes())
+        if offset >= 0:
+            data[offset] ^= 1
             file.write_bytes(data)
             return
     raise AssertionError("the values are not in the store")
 
 
 def as_the_release_recorded_it(folder, *arrays):
-    total = sum(sum(each.view(np.uint32).ravel().tolist()) for each in arrays) % 2**48
+    total = sum(sum(array.view(np.uint32).ravel().tolist()) for array in arrays) % 2**48
     (folder / "checkpoints/1/record/metadata").write_text(json.dumps({"format": 2, "checksums": {"params": total}}))
 
 
 def test_sums_on_any_mesh_are_those_of_the_bits():
     bits = noise(2, 8, 16).view(np.uint32)
     values = {str(dtype): bits.view(dtype) for dtype in (np.float32, jnp.bfloat16, np.int8)}  # with NaNs among them
-    arrays = {name: sharded(each, (2, 4), None, "x", "y") for name, each in values.items()}
+    arrays = {name: sharded(array, (2, 4), None, "x", "y") for name, array in values.items()}
     arrays["scalar"], values["scalar"] = sharded(np.int32(-7), (2, 4)), np.array(-7, np.int32)
     on_host = NamedSharding(arrays["scalar"].sharding.mesh, PartitionSpec("x"), memory_kind="pinned_host")
     arrays["offloaded"], values["offloaded"] = jax.device_put(bits, on_host), bits
@@ -70,9 +72,9 @@ def test_sums_on_any_mesh_are_those_of_the_bits():
 
 @pytest.mark.optimized
 def test_a_save_sums_on_the_devices_without_copying_or_moving_weights():
-    like = sharded(np.zeros((4, 256, 512), np.float32), (2, 4), None, "x", "y")
-    plans = ((checkpoints._chunk_shape(like), checksums._replicated(like)),)
-    compiled = checksums._sum_tiles.lower([like], plans).compile()
+    array = sharded(np.zeros((4, 256, 512), np.float32), (2, 4), None, "x", "y")
+    plans = ((checkpoints._chunk_shape(array), checksums._replicated(array)),)
+    compiled = checksums._sum_tiles.lower([array], plans).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 1000
     moved = re.findall(r"\w+\[([\d,]*)\]\S* (?:all-\w+|collective-permute)", compiled.as_text())
     assert moved and all(np.prod(json.loads(f"[{shape}]")) <= 4 * 8 for shape in moved)
@@ -86,9 +88,9 @@ def test_a_host_verifies_its_own_shard_and_reads_no_other(tmp_path):
     flip_a_stored_bit(tmp_path, values[1, 9, 200:208])
     weights = CheckpointWeights(tmp_path, 1)
     assert weights.read("weight", np.s_[:, 3:, :192], FLOAT32).tobytes() == values[:, 3:, :192].tobytes()
-    with pytest.raises(Damaged, match="the checksum of weight is wrong"):
+    with pytest.raises(DamagedCheckpoint, match="the checksum of weight is wrong"):
         weights.read("weight", np.s_[1:, :, 192:], FLOAT32)
-    with pytest.raises(Damaged, match="the checksum of weight in params is wrong"):
+    with pytest.raises(DamagedCheckpoint, match="the checksum of weight in params is wrong"):
         restore(tmp_path, weight=sharded(values, (2, 1), None, "x"))
 
 
@@ -105,14 +107,14 @@ def test_a_checkpoint_of_the_release_is_verified_by_its_one_sum(tmp_path, monkey
         patch.setattr(hosts, "count", lambda: 2)
         patch.setattr(hosts, "index", lambda: len(shares))
         patch.setattr(hosts, "gather", lambda share: shares.append(share) or shares)
-        with pytest.raises(Damaged):
+        with pytest.raises(DamagedCheckpoint):
             CheckpointWeights(tmp_path, 1).verify_item_sum(on_all_hosts=True)
         CheckpointWeights(tmp_path, 1).verify_item_sum(on_all_hosts=True)
 
     flip_a_stored_bit(tmp_path, params["a.weight"][1, 5, :8])
-    with pytest.raises(Damaged, match="the checksum of params is wrong"):
+    with pytest.raises(DamagedCheckpoint, match="the checksum of params is wrong"):
         CheckpointWeights(tmp_path, 1).read("b", (), FLOAT32)
-    with pytest.raises(Damaged, match="the checksum of params is wrong"):
+    with pytest.raises(DamagedCheckpoint, match="the checksum of params is wrong"):
         restore(tmp_path, **on_devices)
 
 
@@ -120,7 +122,7 @@ def test_a_flipped_byte_in_the_record_is_damage(tmp_path):
     save(tmp_path, record={"position": 1234}, weight=jnp.ones(3))
     file = tmp_path / "checkpoints/1/record/metadata"
     file.write_text(file.read_text().replace("1234", "1235"))
-    with pytest.raises(Damaged, match="the checksum of its record is wrong"):
+    with pytest.raises(DamagedCheckpoint, match="the checksum of its record is wrong"):
         read_record(tmp_path, 1)
 
 
@@ -132,7 +134,7 @@ def test_one_flipped_byte_stops_an_export_a_server_and_a_reference(llama, settin
         lambda: meshlm.load(converted).generate("The"),
         lambda: run(settings | {"objective.reference": str(converted)}),
     ):
-        with pytest.raises(Damaged, match=r"the checksum of embed\.weight is wrong"):
+        with pytest.raises(DamagedCheckpoint, match=r"the checksum of embed\.weight is wrong"):
             use()
     assert not (tmp_path / "exported").exists()
 

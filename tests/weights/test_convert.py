@@ -28,7 +28,7 @@ from meshlm.weights import checkpoints, verify
 from meshlm.weights.checkpoint_parts import CheckpointWeights, CheckpointWriter
 from meshlm.weights.checkpoints import Checkpoints
 from meshlm.weights.export import export_hf
-from meshlm.weights.mapping import MappedWeights
+from meshlm.weights.mapping import HuggingFaceWeights
 from meshlm.weights.sources import open_source
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -111,9 +111,9 @@ def test_a_round_trip_keeps_every_bit(model, tmp_path, dtype, monkeypatch):
 
 def test_every_reader_takes_a_converted_folder(llama, converted):
     expected = load(llama)[1]
-    like = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for name, x in expected.items()}
+    abstract = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for name, x in expected.items()}
     with contextlib.closing(Checkpoints(converted)) as manager, ocp.StandardCheckpointer() as plain:
-        readings = [manager.restore(0, params=like)["params"], plain.restore(converted / "checkpoints/0/params")]
+        readings = [manager.restore(0, params=abstract)["params"], plain.restore(converted / "checkpoints/0/params")]
     for params in (*readings, load(converted)[1]):
         jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), params, expected)
 
@@ -173,6 +173,13 @@ def test_sizes_and_flags_that_do_not_fit(model):
     for arguments in ((), ("--verify", "--to=orbax")):
         with pytest.raises(UserError, match="--output is not set"):
             convert(model, None, *arguments)
+
+
+def test_a_conversion_does_not_change_the_architecture(llama, tmp_path):
+    config = load_config(overrides={"model.source": str(llama), "model.architecture.qk_norm": "shared"})
+    with flagsaver.flagsaver(), pytest.raises(UserError, match="only for a new run"):
+        flags.FLAGS(["convert.py", "--to=orbax", f"--output={tmp_path / 'output'}"])
+        convert_script.main(config)
 
 
 @pytest.mark.parametrize("index", ["model.safetensors.index.json", "pytorch_model.bin.index.json"])
@@ -295,13 +302,13 @@ def test_an_existing_output_is_refused_unless_empty(llama, tmp_path, to):
 
 @BOTH_FORMATS
 def test_a_failure_half_way_leaves_nothing(model, to, monkeypatch):
-    def fail(self, name, index, dtype, read=MappedWeights.read):
+    def fail(self, name, index, dtype, read=HuggingFaceWeights.read):
         if "mlp.up" in name:
             assert any(file.is_file() for file in model.parent.glob(".refused*/**/*"))
             raise UserError("half way")
         return read(self, name, index, dtype)
 
-    monkeypatch.setattr(MappedWeights, "read", fail)
+    monkeypatch.setattr(HuggingFaceWeights, "read", fail)
     refused(model, "half way", to=to)
 
 
@@ -310,16 +317,14 @@ def test_sigterm_leaves_nothing(llama, tmp_path):
     program = """
 import os, signal
 from meshlm import convert
-from meshlm.inputs.tokenizer import Tokenizer
-from meshlm.weights.export import export_hf
-from meshlm.weights.mapping import MappedWeights
+from meshlm.weights.mapping import HuggingFaceWeights
 
-def read_and_stop(self, name, index, dtype, read=MappedWeights.read):
+def read_and_stop(self, name, index, dtype, read=HuggingFaceWeights.read):
     if "mlp.up" in name:
         os.kill(os.getpid(), signal.SIGTERM)
     return read(self, name, index, dtype)
 
-MappedWeights.read = read_and_stop
+HuggingFaceWeights.read = read_and_stop
 convert.run()
 """
     command = [sys.executable, "-c", program, f"--model={llama}", "--to=orbax", f"--output={tmp_path / 'output'}"]
@@ -346,7 +351,7 @@ def test_verify_catches_a_wrong_conversion(llama, model, tmp_path, to, dtype, fa
 
 
 def test_verify_never_passes_nan():
-    assert not verify.Comparison(np.nan, 1e-4, 0).passed
+    assert not verify.LogitComparison(np.nan, 1e-4, 0).passed
 
 
 def test_verify_says_before_converting_that_it_cannot(model, converted, monkeypatch):

@@ -17,9 +17,9 @@ from tiny import flags, script, their_model
 from meshlm.configs.loading import load_config
 from meshlm.serving.torch_backend import load_torch_backend
 from meshlm.weights.hub import Unreachable, locate
-from meshlm.weights.safetensors_io import open_tensors, pending_download_bytes
 from meshlm.weights.sources import open_source
-from meshlm.weights.tokenizer_files import find_tokenizer, own_tokenizer
+from meshlm.weights.tokenizer_files import find_tokenizer, source_tokenizer
+from meshlm.weights.weight_files import open_tensors, pending_download_bytes
 
 GATED = 401, {"X-Error-Code": "GatedRepo"}
 
@@ -57,10 +57,11 @@ def shard_bytes(folder):
 
 
 def assert_has_weights_of(source, llama):
-    ours, theirs = open_tensors(locate(source, "model"), lambda name: False), load_file(llama / "model.safetensors")
-    assert ours.keys() == theirs.keys()
-    for name, tensor in theirs.items():
-        np.testing.assert_array_equal(ours[name].read(), tensor.numpy())
+    actual = open_tensors(locate(source, "model"), lambda name: False)
+    expected = load_file(llama / "model.safetensors")
+    assert actual.keys() == expected.keys()
+    for name, tensor in expected.items():
+        np.testing.assert_array_equal(actual[name].read(), tensor.numpy())
 
 
 @pytest.mark.parametrize("layout", ["one file", "shards", "one .bin", ".bin shards"])
@@ -113,7 +114,7 @@ def test_a_peft_adapter_and_its_base_are_fetched_by_name(mirror, llama, tmp_path
     commit = mirror.publish("some/base", llama)
     source = open_source("some/adapter")
     assert source.adapter.base.identity == f"some/base@{commit}"
-    assert own_tokenizer(source).chat_template
+    assert source_tokenizer(source).chat_template
     assert pending_download_bytes(source.repository) == 0
     assert pending_download_bytes(source.adapter.base.repository) == shard_bytes(llama)
 
@@ -127,13 +128,13 @@ def test_the_torch_backend_fetches_by_name(mirror, sharded):
 def test_a_full_cache_needs_no_hub_and_a_partial_one_says_why(mirror, llama, sharded, monkeypatch, failure):
     commit = mirror.publish("some/model", sharded)
     mirror.publish("some/other", sharded)
-    assert own_tokenizer(open_source("some/model")) and own_tokenizer(open_source("some/other"))
+    assert source_tokenizer(open_source("some/model")) and source_tokenizer(open_source("some/other"))
     assert_has_weights_of("some/model", llama)
     mirror.intercept = lambda method, name: GATED if failure == "gated" else (503, {})
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", failure == "offline")
     for name in ("some/model", f"some/model@{commit}"):
         source = open_source(name)
-        assert own_tokenizer(source).chat_template and pending_download_bytes(source.repository) == 0
+        assert source_tokenizer(source).chat_template and pending_download_bytes(source.repository) == 0
         assert_has_weights_of(name, llama)
     with pytest.raises(Unreachable, match=r"cached copy of some/other is not complete.*HF_TOKEN"):
         pending_download_bytes(open_source("some/other").repository)
@@ -143,7 +144,7 @@ def test_a_refused_file_does_not_pass_for_a_missing_one(mirror, llama):
     mirror.publish("some/model", llama)
     mirror.intercept = lambda method, name: (403, {}) if name == "chat_template.jinja" else None
     with pytest.raises(Unreachable, match="HTTP 403"):
-        own_tokenizer(open_source("some/model"))
+        source_tokenizer(open_source("some/model"))
 
 
 def test_pending_bytes_are_found_without_downloading_weights(mirror, llama, sharded):
@@ -181,7 +182,7 @@ def test_gated_or_missing_weights_are_named_before_any_download(mirror, sharded,
 def test_pending_bytes_of_a_folder_in_a_bucket(sharded):
     code = f"""
 from meshlm.weights.hub import locate
-from meshlm.weights.safetensors_io import fetch_weights, pending_download_bytes
+from meshlm.weights.weight_files import fetch_weights, pending_download_bytes
 repository = locate("gs://{NAME}/model", "model.source")
 assert pending_download_bytes(repository) == {shard_bytes(sharded)}
 assert not list(repository.folder.glob("*.safetensors"))

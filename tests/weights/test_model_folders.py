@@ -21,9 +21,10 @@ from tiny_tokenizer import CHATML, VOCAB_SIZE, write_tokenizer
 
 from meshlm.errors import UserError
 from meshlm.inputs.tokenizer.tokenizer import Tokenizer
-from meshlm.weights.export import export_hf, export_peft
+from meshlm.weights.export import export_hf
+from meshlm.weights.peft_export import export_peft
 from meshlm.weights.sources import open_source
-from meshlm.weights.tokenizer_files import own_tokenizer
+from meshlm.weights.tokenizer_files import source_tokenizer
 
 TOKENS = random_tokens(length=16)
 TEXT = "The sky  is 12345 blue.\n\n e\u0301 <|im_end|>don 't , x"
@@ -35,9 +36,9 @@ def auto_peft(folder):
 
 
 def exported(folder, output):
-    """What we read from a folder, as a model for transformers. This compiles nothing."""
+    """Returns what meshlm reads from a folder, exported for transformers. This compiles nothing."""
     source = open_source(str(folder))
-    export_hf(source, own_tokenizer(source), output, "float32", 10**9)
+    export_hf(source, source_tokenizer(source), output, "float32", 10**9)
     return output
 
 
@@ -60,7 +61,7 @@ def save_adapter(base, folder, new_tokens=(), save_embedding_layers="auto", size
     config = peft.LoraConfig(**{"r": 4, "target_modules": ["q_proj"], "task_type": "CAUSAL_LM", **fields})
     model = peft.get_peft_model(model, config)
     with torch.no_grad():
-        for weight in (each for each in model.parameters() if each.requires_grad):
+        for weight in (weight for weight in model.parameters() if weight.requires_grad):
             weight += 0.1 * torch.randn_like(weight)
     model.save_pretrained(folder, save_embedding_layers=save_embedding_layers)
     tokenizer.save_pretrained(folder)
@@ -94,7 +95,7 @@ def test_an_adapter_that_changes_the_embedding_or_head_gives_pefts_logits(bases,
     tokens = np.concatenate([TOKENS, [[1, 2, 7, open_source(str(folder)).arch.vocab_size - 1]] * 2], 1)
     wanted = their_logits(auto_peft(folder), tokens)
     np.testing.assert_allclose(their_logits(exported(folder, tmp_path / "merged"), tokens), wanted, atol=1e-4)
-    export_peft(source := open_source(str(folder)), own_tokenizer(source), tmp_path / "again")
+    export_peft(source := open_source(str(folder)), source_tokenizer(source), tmp_path / "again")
     np.testing.assert_allclose(their_logits(auto_peft(tmp_path / "again"), tokens), wanted, atol=1e-4)
 
 
@@ -144,12 +145,12 @@ def test_a_qwen2_export_gives_transformers_the_ids_of_the_tokenizer_that_it_was_
     source = open_source(str(write_model(tmp_path / "base", "qwen2")))
     if kind == "qwen2":
         edit_config(tmp_path / "base", tokenizer_class="Qwen2Tokenizer")
-    ours = named(write_spm(tmp_path / "my.model")) if kind == "sentencepiece" else own_tokenizer(source)
-    export_hf(source, ours, tmp_path / "out", "auto", 10**9)
+    tokenizer = named(write_spm(tmp_path / "my.model")) if kind == "sentencepiece" else source_tokenizer(source)
+    export_hf(source, tokenizer, tmp_path / "out", "auto", 10**9)
     for trust in (None, False, True):
-        theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "out", trust_remote_code=trust)
-        assert theirs.encode(TEXT) == ours.encode(TEXT) == Tokenizer.load(tmp_path / "out").encode(TEXT)
-        assert theirs.decode(ours.encode(TEXT)) == ours.decode(ours.encode(TEXT))
+        oracle = transformers.AutoTokenizer.from_pretrained(tmp_path / "out", trust_remote_code=trust)
+        assert oracle.encode(TEXT) == tokenizer.encode(TEXT) == Tokenizer.load(tmp_path / "out").encode(TEXT)
+        assert oracle.decode(tokenizer.encode(TEXT)) == tokenizer.decode(tokenizer.encode(TEXT))
     assert bool(list((tmp_path / "out").glob("*.py"))) == (kind != "qwen2")
 
 

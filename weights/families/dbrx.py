@@ -25,7 +25,8 @@ _ATTENTION_FIELDS = ("attn_pdrop", "clip_qkv", "kv_n_heads")
 
 def architecture(config: Fields) -> Architecture:
     attention, ffn = config.section("attn_config"), config.section("ffn_config")
-    hidden, heads, positions = config.size("d_model"), config.size("n_heads"), config.size("max_seq_len", 2048)
+    hidden, heads = config.size("d_model"), config.size("n_heads")
+    positions = config.size("max_seq_len", 2048)
     size = ffn.size("ffn_hidden_size", 3584)
     normalize = ffn.with_defaults(moe_normalize_expert_weights=1.0).get("moe_normalize_expert_weights", None)
     return Architecture(
@@ -46,7 +47,9 @@ def architecture(config: Fields) -> Architecture:
         ),
         norm="layer",
         activation=ffn.section("ffn_act_fn").activation("name", "silu"),
-        experts=Experts(ffn.size("moe_num_experts", 4), ffn.size("moe_top_k", 1), size, normalize),
+        experts=Experts(
+            count=ffn.size("moe_num_experts", 4), active=ffn.size("moe_top_k", 1), size=size, normalize=normalize
+        ),
         clip_qkv=attention.get("clip_qkv", None),
         ropes=(config.rope(positions, attention.get("rope_theta", 10000.0)),),
         tied=config.get("tie_word_embeddings", False),
@@ -54,7 +57,10 @@ def architecture(config: Fields) -> Architecture:
 
 
 def export_fields(config: Mapping[str, Any], arch: Architecture) -> dict[str, Any]:
-    """transformers 4 reads RoPE's base in attn_config, and refuses the general fields that 5 adds to both sections."""
+    """Returns the two sections as transformers 4 needs them.
+
+    It reads RoPE's base in attn_config, and refuses the general fields that version 5 adds to both sections.
+    """
     base = {"rope_theta": arch.ropes[0].base}
     attention, ffn = config.get("attn_config", {}), config.get("ffn_config", {})
     return {

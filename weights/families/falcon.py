@@ -15,7 +15,8 @@ from ..family import Family, Fields, Stored, Table
 
 
 def tensors(arch: Architecture) -> Table:
-    layer, two_norms = "transformer.h.{layer}.", arch.block == "parallel_two_norms"
+    layer = "transformer.h.{layer}."
+    two_norms = arch.block == "parallel_two_norms"
     qkv = Stored(("attention.q", "attention.k", "attention.v"), groups=arch.num_kv_heads)
     return {
         "transformer.word_embeddings": "embed",
@@ -33,18 +34,25 @@ def tensors(arch: Architecture) -> Table:
 def architecture(config: Fields) -> Architecture:
     hidden = config.size("n_embed" if config.get("n_embed", None) else "hidden_size")
     heads, positions = config.size("num_attention_heads"), config.size("max_position_embeddings", 2048)
-    new, alibi, bias = (config.get(name, False) for name in ("new_decoder_architecture", "alibi", "bias"))
-    parallel = config.choice("parallel_attn", [True] if new else [True, False], True)
-    norms = config.choice("num_ln_in_parallel_attn", [1, 2] if new else [1], 2 if new else 1)
-    block: Literal["sequential", "parallel", "parallel_two_norms"]
-    block = "sequential" if not parallel else "parallel" if norms == 1 else "parallel_two_norms"
+    new_decoder = config.get("new_decoder_architecture", False)
+    alibi, bias = config.get("alibi", False), config.get("bias", False)
+    parallel = config.choice("parallel_attn", [True] if new_decoder else [True, False], True)
+    if new_decoder:
+        norms = config.choice("num_ln_in_parallel_attn", [1, 2], 2)
+        kv_heads = config.size("num_kv_heads", heads)
+    else:
+        norms = config.choice("num_ln_in_parallel_attn", [1], 1)
+        kv_heads = 1 if config.get("multi_query", True) else heads
+    block: Literal["sequential", "parallel", "parallel_two_norms"] = "sequential"
+    if parallel:
+        block = "parallel" if norms == 1 else "parallel_two_norms"
     return Architecture(
         vocab_size=config.size("vocab_size"),
         hidden_size=hidden,
         mlp_size=config.size("ffn_hidden_size", 4 * hidden),
         num_layers=config.size("num_hidden_layers"),
         num_heads=heads,
-        num_kv_heads=config.size("num_kv_heads", heads) if new else 1 if config.get("multi_query", True) else heads,
+        num_kv_heads=kv_heads,
         head_dim=hidden // heads,
         max_positions=positions,
         init_std=config.get("initializer_range", 0.02),

@@ -14,7 +14,7 @@ TENSORS = llama.TENSORS | {
 
 
 def like_gemma(config: Fields, period: int, **differences: Any) -> Architecture:
-    """Every `period`-th layer is global."""
+    """Returns Gemma's architecture, in which every `period`-th layer has full attention and the others a window."""
     config.choice("use_bidirectional_attention", [False], False)
     config = config.with_defaults(head_dim=256, num_key_value_heads=4, sliding_window=4096, tie_word_embeddings=True)
     return llama.architecture(

@@ -20,6 +20,7 @@ def architecture(config: Fields) -> Architecture:
 
 
 def export_fields(config: Mapping[str, Any], arch: Architecture) -> dict[str, Any]:
+    """Returns the RoPE base of the local layers, under the name that transformers 4 reads."""
     local = [rope.base for rope, window in zip(arch.ropes, arch.windows, strict=True) if window]
     return {"rope_local_base_freq": local[0]} if local else {}
 

@@ -29,7 +29,7 @@ def architecture(config: Fields) -> Architecture:
         config.with_defaults(max_position_embeddings=8192, rms_norm_eps=1e-5, tie_word_embeddings=True),
         post_norms=True,
         activation="gelu_tanh",
-        experts=Experts(count, active, config.size("intermediate_size"), normalize=None),
+        experts=Experts(count=count, active=active, size=config.size("intermediate_size"), normalize=None),
         attention_scale=config.get("attn_output_multiplier", None),
         attention_cap=config.get("max_attn_value", 30.0),
         embed_scale=config.get("embedding_multiplier_scale", 78.38367176906169),

@@ -23,7 +23,7 @@ TENSORS = {
 
 
 def architecture(config: Fields, rope_base: float = 10000.0, **differences: Any) -> Architecture:
-    """Families that descend from Llama give their `differences`, as fields of the architecture."""
+    """Returns Llama's architecture. Families that descend from it give their `differences`, as its fields."""
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
     positions = config.size("max_position_embeddings", 2048)
     arch = Architecture(

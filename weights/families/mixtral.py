@@ -15,10 +15,10 @@ TENSORS = llama.TENSORS | {
 def architecture(config: Fields) -> Architecture:
     config = config.with_defaults(num_key_value_heads=8, max_position_embeddings=131072, rms_norm_eps=1e-5)
     count, active = config.size("num_local_experts", 8), config.size("num_experts_per_tok", 2)
-    experts = Experts(count, active, config.size("intermediate_size"))
+    experts = Experts(count=count, active=active, size=config.size("intermediate_size"))
     dropout = Dropout(attention=config.rate("attention_dropout"), router_jitter=config.rate("router_jitter_noise"))
     windows = (config.get("sliding_window", None),)
-    return llama.architecture(config, 1e6, windows=windows, experts=experts, dropout=dropout)
+    return llama.architecture(config, rope_base=1e6, windows=windows, experts=experts, dropout=dropout)
 
 
 FAMILY = Family("mixtral", "MixtralForCausalLM", architecture, TENSORS)

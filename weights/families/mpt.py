@@ -15,8 +15,8 @@ TENSORS: Table = {
     "transformer.norm_f": "norm",
     "lm_head": "head",
 }
-# What later releases of MosaicML's own code can vary, and transformers cannot.
-_ATTENTION = dict(
+# Later releases of MosaicML's own code can vary these fields. transformers supports only these values.
+_FIXED_ATTENTION_FIELDS = dict(
     attn_type="multihead_attention", alibi=True, rope=False, qk_ln=False, qk_gn=False, prefix_lm=False,
     sliding_window_size=-1, attn_logit_softcapping=None,
 )  # fmt: skip
@@ -24,8 +24,8 @@ _ATTENTION = dict(
 
 def architecture(config: Fields) -> Architecture:
     attention = config.section("attn_config")
-    for name, only in _ATTENTION.items():
-        attention.choice(name, [only], only)
+    for name, value in _FIXED_ATTENTION_FIELDS.items():
+        attention.choice(name, [value], value)
     config.choice("no_bias", [True], True)
     config.choice("logit_scale", [None], None)
     config.choice("final_logit_softcapping", [None], None)

@@ -36,7 +36,11 @@ def architecture(config: Fields) -> Architecture:
         qk_norm="shared" if config.get("qk_layernorm", False) else "none",
         gated=False,
         rope_fraction=config.rope_fields(0).get("partial_rotary_factor", 0.5),
-        **dict.fromkeys(("norm_bias", "mlp_bias", "qkv_bias", "out_bias", "head_bias"), True),
+        norm_bias=True,
+        mlp_bias=True,
+        qkv_bias=True,
+        out_bias=True,
+        head_bias=True,
     )
 
 

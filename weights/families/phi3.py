@@ -36,7 +36,7 @@ def architecture(config: Fields) -> Architecture:
 
 
 def export_fields(config: Mapping[str, Any], arch: Architecture) -> dict[str, Any]:
-    """transformers 4 takes exactly these three keys."""
+    """Returns LongRoPE's `rope_scaling` with exactly the three keys that transformers 4 accepts."""
     scaling = config.get("rope_scaling") or {}
     if arch.ropes[0].kind != "longrope" or scaling.keys() & {"factor", "attention_factor"}:
         return {}

@@ -8,11 +8,13 @@ from . import llama
 
 
 def window(config: Fields) -> int | None:
+    """Returns the window of the layers that slide, or None if none do."""
     slides = config.get("use_sliding_window", False)
     return config.with_defaults(sliding_window=4096).get("sliding_window", None) if slides else None
 
 
 def like_qwen(config: Fields, **differences: Any) -> Architecture:
+    """Returns Llama's architecture with Qwen's windows and defaults, and with the fields `differences`."""
     windows = config.windows(window(config), lambda layer: layer >= config.get("max_window_layers", 28))
     config = config.with_defaults(max_position_embeddings=32768)
     return llama.architecture(config, **{"windows": windows, **differences})

@@ -14,7 +14,7 @@ def architecture(config: Fields) -> Architecture:
 
 
 def export_fields(config: Mapping[str, Any], arch: Architecture) -> dict[str, Any]:
-    """transformers 5 writes this as num_local_experts, which 4 does not read."""
+    """Returns num_experts. transformers 5 writes it as num_local_experts, which version 4 does not read."""
     return {"num_experts": arch.experts and arch.experts.count}
 
 

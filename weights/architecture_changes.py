@@ -1,0 +1,90 @@
+"""Checks and applies `model.architecture`, which changes fields of a model's `Architecture`.
+
+The changes are kept in the model's `config.json`, under `CHANGES_FIELD`. So they go wherever that file goes: into the
+run folder, the run's reference, a converted folder, and any later run that starts from one of these.
+"""
+
+import dataclasses
+import json
+import typing
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import UserError, check_choice, suggest
+from ..layers.architecture import Architecture
+from ..layers.mlp import ACTIVATIONS
+from ..layers.parameters import Spec
+
+CHANGES_FIELD = "meshlm_architecture"
+_SIZES = ("vocab_size", "hidden_size", "mlp_size", "num_layers", "num_heads", "num_kv_heads", "head_dim")
+_SET_BY_OBJECTIVE = ("scores", "vision_codes", "frame_codes")
+
+
+def changes_to_json(changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the changes as plain JSON values. A recipe may have given tuples, or dataclasses such as `Rope`."""
+
+    def encode(value: Any) -> Any:
+        is_instance = dataclasses.is_dataclass(value) and not isinstance(value, type)
+        return dataclasses.asdict(value) if is_instance else repr(value)
+
+    return json.loads(json.dumps(dict(changes), default=encode))
+
+
+def apply_changes(arch: Architecture, changes: Mapping[str, Any], key: str) -> Architecture:
+    """Returns `arch` with the fields that `changes` gives as JSON values. `key` names the changes in errors."""
+    if not changes:
+        return arch
+    annotations = typing.get_type_hints(type(arch))
+    values = {}
+    for name, value in changes.items():
+        if name not in annotations:
+            raise UserError(
+                f"{key}: an Architecture has no field {name}.{suggest(name, annotations)}"
+                " layers/architecture.py lists the fields."
+            )
+        if name in _SIZES:
+            raise UserError(
+                f"{key} cannot set {name}, which decides the shapes of the weights. To resize a preset, use"
+                " model.fields."
+            )
+        if name in _SET_BY_OBJECTIVE:
+            raise UserError(f"{key} cannot set {name}. objective.name decides which heads the model has.")
+        values[name] = _parse(f"{key}.{name}", value, annotations[name])
+
+    changed = dataclasses.replace(arch, **values)
+    check_choice(f"{key}.activation", changed.activation, ACTIVATIONS)
+    if not changed.windows or any(window is not None and window < 1 for window in changed.windows):
+        raise UserError(f"{key}.windows must list one or more windows, each above 0, or null for full attention.")
+    if len(changed.alibi_slopes) not in (0, changed.num_heads):
+        raise UserError(f"{key}.alibi_slopes must be empty, or have a slope for each of the {changed.num_heads} heads.")
+    return changed
+
+
+def check_keeps_weights(*, stored: Mapping[str, Spec], changed: Mapping[str, Spec], source_name: str) -> None:
+    """Refuses a change after which one of the `stored` weights would be unused or of the wrong shape."""
+    advice = "On pretrained weights it can only add tensors. To train from random weights instead, use model.preset."
+    for name, spec in stored.items():
+        if name not in changed:
+            raise UserError(f"model.architecture would drop {name}, which {source_name} stores. {advice}")
+        if changed[name].shape != spec.shape:
+            raise UserError(
+                f"model.architecture would change the shape of {name} to {list(changed[name].shape)}, and"
+                f" {source_name} stores it as {list(spec.shape)}. {advice}"
+            )
+
+
+def _parse(key: str, value: Any, annotation: Any) -> Any:
+    """Returns a JSON value as the type `annotation`: lists become tuples, and objects dataclasses."""
+    import pydantic  # slow to import, and most models have no changes
+
+    # pydantic takes no config for a bare dataclass, so the value is wrapped in a tuple.
+    config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
+    adapter = pydantic.TypeAdapter(tuple[annotation], config=config)
+    try:
+        return adapter.validate_json(json.dumps([value]), strict=True)[0]
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        inner_field = "".join(f"{part}: " for part in problem["loc"][1:])
+        raise UserError(
+            f"{key} cannot be {value!r} ({inner_field}{problem['msg']}). layers/architecture.py gives its type."
+        ) from None

@@ -1,0 +1,116 @@
+"""Finds the weights that a config's patterns name, such as `lora.targets` and `train.freeze`.
+
+A pattern is a regular expression that must match whole parts of a dotted name, and several are separated by commas.
+Both the decoder's names and the checkpoint's count.
+"""
+
+import re
+from collections.abc import Callable
+
+import numpy as np
+
+from ..errors import UserError
+from ..layers.lora import Lora, rows_name
+from .mapping import tensor_mappings
+from .model_source import ModelSource
+
+_ROUTERS = "router,shared_gate"  # these are small, and a slight change in them changes which experts run
+
+
+def select_weights(source: ModelSource, patterns: str, key: str = "") -> list[str]:
+    """Returns the weights that any of the patterns matches.
+
+    `key` is the config key that gave the patterns. If there is one, a pattern that matches nothing is an error.
+    """
+    aliases = _aliases(source)
+    chosen: set[str] = set()
+    for pattern, search in _compile(patterns, key).items():
+        found = {name for name in aliases if any(map(search, aliases[name]))}
+        if key and not found:
+            raise _no_match(source, key=key, pattern=pattern, about_layers="applies to all layers alike,")
+        chosen |= found
+    return [name for name in aliases if name in chosen]
+
+
+def dense_weights(source: ModelSource) -> list[str]:
+    """Returns the matrices of the dense layers and embeddings. Only these can be adapted, quantized or pruned."""
+    return [name for name, spec in source.specs.items() if spec.is_matrix and name.endswith(".weight")]
+
+
+def select_block_matrices(source: ModelSource, patterns: str, key: str) -> list[str]:
+    """Returns the dense layers' weights in the blocks that the patterns match, or without patterns all but routers."""
+    dense = dense_weights(source)
+    matrices = [name for name in select_weights(source, patterns or "blocks", key) if name in dense]
+    if outside := [name for name in matrices if not name.startswith("blocks.")]:
+        raise UserError(f"{key} matches {outside[0]}, and applies only to the dense layers in the blocks.")
+    if not matrices:
+        raise UserError(f"{key}: {patterns!r} matches no dense layer.")
+    routers = [] if patterns else select_weights(source, _ROUTERS)
+    return [name for name in matrices if name not in routers]
+
+
+def with_factors(names: list[str], lora: Lora | None) -> list[str]:
+    """Returns the weights' names, followed by those of the LoRA factors and token rows that adapt them."""
+    adapted_by: dict[str, tuple[str, ...]] = {}
+    if lora:
+        adapted_by = {**lora.factors, **{name: (rows_name(name),) for name, _ in lora.tokens}}
+    adapters = [adapter for name in names for adapter in adapted_by.get(name, ())]
+    return list(dict.fromkeys(names + adapters))
+
+
+def choose_frozen(patterns: str, source: ModelSource) -> tuple[frozenset[str], dict[str, np.ndarray]]:
+    """Returns the weights that `train.freeze` freezes whole, and a mask for each that it freezes in part.
+
+    Unlike other patterns, these may name layers. A mask is true for the frozen entries along the stacked axes.
+    """
+    if not patterns:
+        return frozenset(), {}
+    searches = _compile(patterns, "train.freeze")
+    masks: dict[str, np.ndarray] = {}
+    unmatched = set(searches)
+    for mapping in tensor_mappings(source.family, source.arch):
+        depth = len(mapping.stack_index)
+        for name in mapping.names:
+            numbered_name = name
+            if depth:
+                _, stack, name_in_block = name.split(".", 2)
+                numbered_name = f"layers.{source.arch.runs[int(stack)][mapping.stack_index[0]]}.{name_in_block}"
+            found = {pattern for pattern, search in searches.items() if search(numbered_name) or search(mapping.tensor)}
+            mask_shape = [size if axis < depth else 1 for axis, size in enumerate(source.specs[name].shape)]
+            masks.setdefault(name, np.zeros(mask_shape, bool))[mapping.stack_index] = bool(found)
+            unmatched -= found
+    if unmatched:
+        about_layers = "may name layers, as in layers.[0-3],"
+        raise _no_match(source, key="train.freeze", pattern=min(unmatched), about_layers=about_layers)
+    frozen = frozenset(name for name, mask in masks.items() if mask.all())
+    if len(frozen) == len(masks):
+        raise UserError("train.freeze leaves no weight to train.")
+    return frozen, {name: mask for name, mask in masks.items() if mask.any() and name not in frozen}
+
+
+def _compile(patterns: str, key: str) -> dict[str, Callable[[str], object]]:
+    """Returns a search function for each pattern."""
+    searches: dict[str, Callable[[str], object]] = {}
+    for pattern in filter(None, map(str.strip, patterns.split(","))):
+        try:
+            searches[pattern] = re.compile(rf"(^|\.)(?:{pattern})($|\.)").search
+        except re.error as error:
+            raise UserError(f"{key}: {pattern!r} is no regular expression ({error}).") from None
+    return searches
+
+
+def _aliases(source: ModelSource) -> dict[str, set[str]]:
+    """Returns all names of each weight, with N for the numbers of layers and experts, since those are stacked."""
+    aliases = {name: {name} for name in source.specs}
+    for mapping in tensor_mappings(source.family, source.arch):
+        for name in mapping.names:
+            aliases[name].add(mapping.tensor)
+    return {name: {re.sub(r"\.\d+\.", ".N.", alias) for alias in aliases[name]} for name in aliases}
+
+
+def _no_match(source: ModelSource, *, key: str, pattern: str, about_layers: str) -> UserError:
+    known = dict.fromkeys(re.sub(r"^blocks\.\d+\.|\.(weight|bias)$", "", name) for name in source.specs)
+    return UserError(
+        f"{key}: {pattern!r} matches no weight of {source.name}. A pattern {about_layers} and may use the checkpoint's"
+        f" names or these: {', '.join(known)}."
+    )

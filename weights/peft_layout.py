@@ -1,0 +1,88 @@
+"""Where PEFT keeps an adapter's files, and each pair of its factors."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Collection, Iterator
+
+from ..layers.architecture import Architecture
+from ..layers.decoder import Decoder
+from ..layers.parameters import specs
+from .family import Family
+from .mapping import TensorMapping, embedding_tensors, tensor_mappings
+
+ADAPTER_CONFIG = "adapter_config.json"
+BASE_FORMATS = "base_formats.json"  # only meshlm writes this: how the adapter's base was quantized in training
+TENSOR_PREFIX = "base_model.model."
+TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
+# transformers 5 holds all of a layer's experts in one module, with these two parameters.
+EXPERT_PARAMETERS = ("gate_up_proj", "down_proj")
+
+
+@dataclasses.dataclass(frozen=True)
+class PeftTarget:
+    """A matrix that PEFT can adapt with one pair of factors."""
+
+    module: str  # transformers' name for it
+    mapping: TensorMapping  # of the adapted weight
+    expert_parameter: str = ""  # one of `EXPERT_PARAMETERS`, if the module holds all of a layer's experts
+
+    @property
+    def group(self) -> tuple[str, ...]:
+        """The decoder's modules that share this matrix, as in `Lora.groups`."""
+        return tuple(name.removesuffix(".weight") for name in self.mapping.names)
+
+    @property
+    def is_one_expert(self) -> bool:
+        return len(self.mapping.stack_index) == 2
+
+    @property
+    def num_matrices(self) -> int:
+        """The number of experts in the module, or 1."""
+        return math.prod(self.mapping.shapes[0][:-2])
+
+    @property
+    def outputs(self) -> int:
+        return sum(shape[-2] for shape in self.mapping.shapes)
+
+    def b_mapping(self, rank: int) -> TensorMapping:
+        """Returns the mapping of the factor B, whose rows are fused as the weight's are."""
+        names = tuple(f"{module}.lora_b" for module in self.group)
+        shapes = tuple((*shape[:-1], rank) for shape in self.mapping.shapes)
+        return dataclasses.replace(self.mapping, names=names, shapes=shapes, transposed=False)
+
+
+def peft_targets(family: Family, arch: Architecture, expert_parameters: Collection[str]) -> Iterator[PeftTarget]:
+    """Yields the blocks' matrices that PEFT can adapt, and the experts' modules with those `expert_parameters`."""
+    for mapping in tensor_mappings(family, arch):
+        name = mapping.names[0]
+        if name.startswith("blocks.") and mapping.tensor.endswith(".weight") and len(mapping.shapes[0]) == 2:
+            yield PeftTarget(mapping.tensor.removesuffix(".weight"), mapping)
+
+        mlp, _, projection = name.rpartition(".experts.")
+        is_first_expert = len(mapping.stack_index) == 2 and mapping.stack_index[1] == 0
+        if not (arch.experts and is_first_expert) or projection == "up.weight":
+            continue
+        module = re.sub(r"(\.\d+\.).*", r"\1mlp.experts", mapping.tensor)
+        parameter, names = "down_proj", mapping.names
+        if projection == "gate.weight":
+            parameter, names = "gate_up_proj", (*names, f"{mlp}.experts.up.weight")
+            if len(expert_parameters) == 2:  # PEFT then wraps the module twice
+                module += ".base_layer"
+        if parameter in expert_parameters:
+            shapes = ((arch.experts.count, *mapping.shapes[0]),) * len(names)
+            all_experts = TensorMapping(tensor=module, names=names, stack_index=mapping.stack_index[:1], shapes=shapes)
+            yield PeftTarget(module, all_experts, parameter)
+
+
+def default_groups(family: Family, arch: Architecture) -> list[tuple[str, ...]]:
+    """Returns the blocks' dense layers, in the groups that transformers holds as one matrix."""
+    fused = [target.group for target in peft_targets(family, arch, EXPERT_PARAMETERS) if not target.is_one_expert]
+    matrices = [name.removesuffix(".weight") for name, spec in specs(Decoder(arch)).items() if spec.is_matrix]
+    others = [(name,) for name in matrices if name.startswith("blocks.") and not any(name in group for group in fused)]
+    return list(dict.fromkeys(fused + others))
+
+
+def embedding_modules(family: Family, arch: Architecture) -> dict[str, str]:
+    """Returns transformers' modules for the decoder's embed.weight and head.weight."""
+    return {name: tensor.removesuffix(".weight") for name, tensor in embedding_tensors(family, arch).items()}
