@@ -147,7 +147,7 @@ def _trainable_token_ids(config: Fields, module: str, is_embedding: bool) -> tup
     by_module = config.values.get("trainable_token_indices") or {}
     if not isinstance(by_module, dict):
         by_module = {module: by_module} if is_embedding else {}
-    ids = next((ids for name, ids in by_module.items() if module.endswith(name)), [])
+    ids: object = next((listed for name, listed in by_module.items() if module.endswith(name)), [])
     if not isinstance(ids, list) or not all(type(token_id) is int for token_id in ids):
         raise UserError(f"{config.place}: trainable_token_indices must give lists of token ids, not {ids!r}.")
     return tuple(ids)

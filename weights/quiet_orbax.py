@@ -32,6 +32,6 @@ def _is_abandoned_transfer(unraisable: Any) -> bool:
     if not frames:
         return False
     # TensorStore hands a finished transfer to the loop from C++, so no Python frame comes before that call.
-    if frames[0] is asyncio.BaseEventLoop.call_soon_threadsafe.__code__:
+    if frames[0].co_name.endswith("call_soon_threadsafe"):
         return True
     return asyncio.iscoroutine(unraisable.object) and "orbax" in frames[0].co_filename
