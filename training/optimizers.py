@@ -1,6 +1,7 @@
-"""Optax's optimizers, as the direction of an update. The step clips the gradient before it, and applies the rate after.
+"""Optax's optimizers, set up to give only the direction of an update.
 
-The rate is thus an argument of the compiled step, which stays in the cache when the schedule changes.
+The step clips the gradient before the optimizer, and multiplies by the learning rate after it. The rate is thus an
+argument of the compiled step, which need not be compiled again when the schedule changes.
 """
 
 import inspect
@@ -15,8 +16,10 @@ from ..configs.base import OptimizerConfig
 from ..errors import UserError, check_choice, suggest
 from ..layers.parameters import Params, Spec
 
+log = logging.getLogger(__name__)
+
 Transform: TypeAlias = optax.GradientTransformation
-# Each with the name of its argument for the momentum's dtype, and our defaults.
+# For each name: Optax's function, its argument for the momentum's dtype, and the defaults that differ from Optax's.
 _OPTIMIZERS: dict[str, tuple[Callable[..., Transform], str, dict[str, Any]]] = {
     "adamw": (optax.scale_by_adam, "mu_dtype", {}),
     # As in transformers' Trainer, every matrix is factored, and the rate is not multiplied by the weights' size.
@@ -28,10 +31,11 @@ _OPTIMIZERS: dict[str, tuple[Callable[..., Transform], str, dict[str, Any]]] = {
     "lion": (optax.scale_by_lion, "mu_dtype", {}),
     "rmsprop": (optax.rmsprop, "", {}),
     "sgd": (optax.sgd, "accumulator_dtype", {}),
-    # Its updates get the size of Adam's, so that one rate serves both (arXiv 2502.16982).
+    # Muon's updates are scaled to the size of Adam's, so that one rate serves both (arXiv 2502.16982).
     "muon": (optax.contrib.muon, "mu_dtype", {"consistent_rms": 0.2}),
 }
-_OURS = (
+# `optimizer.arguments` may not set these, because the rate and the weight decay are applied outside Optax's function.
+_RESERVED_ARGUMENTS = (
     "learning_rate",
     "weight_decay",
     "weight_decay_rate",
@@ -44,53 +48,66 @@ _OURS = (
 def make_optimizer(
     config: OptimizerConfig, specs: Mapping[str, Spec], decayed: Collection[str] | None = None
 ) -> Transform:
-    """`specs` are those of the weights that train. By default the matrices decay."""
+    """Returns the transform from a gradient to the direction of an update, with weight decay.
+
+    `specs` describes the weights that train. `decayed` names those that decay, which by default are the matrices.
+    """
     if config.eps < 1e-30:
         raise UserError(f"optimizer.eps is {config.eps}; it must be at least 1e-30.")
     try:
-        direction, probe = _direction(config), jax.ShapeDtypeStruct((2, 2), "float32")
+        direction = _make_direction(config)
+        # Some bad arguments fail only in an update, so one is traced now.
+        probe = jax.ShapeDtypeStruct((2, 2), "float32")
         jax.eval_shape(lambda weight: direction.update(weight, direction.init(weight), weight), probe)
     except (TypeError, ValueError) as error:
         raise UserError(f"optimizer.arguments: {config.name} cannot use {dict(config.arguments)}: {error}") from error
-    if config.name == "muon":  # for the blocks' matrices only
-        adam = optax.scale_by_adam(config.b1, config.b2, config.eps)
-        hidden = {name for name, spec in specs.items() if spec.is_matrix and name.startswith("blocks.")}
-        direction = _by_layer({name: direction if name in hidden else adam for name in specs}, specs)
+
+    if config.name == "muon":  # it is for the blocks' matrices, and all other weights take Adam
+        adam = optax.scale_by_adam(b1=config.b1, b2=config.b2, eps=config.eps)
+        matrices = {name for name, spec in specs.items() if spec.is_matrix and name.startswith("blocks.")}
+        direction = _by_layer({name: direction if name in matrices else adam for name in specs}, specs)
     elif config.name == "adafactor":
         direction = _by_layer(dict.fromkeys(specs, direction), specs)
-    mask = {name: spec.is_matrix if decayed is None else name in decayed for name, spec in specs.items()}
-    return optax.chain(direction, optax.add_decayed_weights(config.weight_decay, mask))
+    decay_mask = {name: spec.is_matrix if decayed is None else name in decayed for name, spec in specs.items()}
+    return optax.chain(direction, optax.add_decayed_weights(config.weight_decay, decay_mask))
 
 
-def _direction(config: OptimizerConfig) -> Transform:
+def _make_direction(config: OptimizerConfig) -> Transform:
+    """Calls Optax's function with the config's arguments. The result has no learning rate, and the gradient's sign."""
     check_choice("optimizer.name", config.name, _OPTIMIZERS)
     make, dtype_argument, arguments = _OPTIMIZERS[config.name]
-    defaults, parameters = OptimizerConfig(), inspect.signature(make).parameters
-    if config.name != "muon":  # there they are for the weights that take Adam
+    parameters = inspect.signature(make).parameters
+    if config.name != "muon":  # with Muon, these three keys are for the weights that take Adam
+        defaults = OptimizerConfig()
         changed = [key for key in ("b1", "b2", "eps") if getattr(config, key) != getattr(defaults, key)]
         arguments = arguments | {key: getattr(config, key) for key in changed if key in parameters}
         if unused := [f"optimizer.{key}" for key in changed if key not in parameters]:
-            logging.getLogger(__name__).warning("optimizer.name=%s does not use %s.", config.name, ", ".join(unused))
+            log.warning("optimizer.name=%s does not use %s.", config.name, ", ".join(unused))
     if config.momentum_dtype != "auto":
         if not dtype_argument:
-            raise UserError(f"optimizer.momentum_dtype: Optax's {config.name} has no such setting.")
+            raise UserError(f"optimizer.momentum_dtype: Optax's {config.name} has no such setting. Leave it at auto.")
         arguments = arguments | {dtype_argument: config.momentum_dtype}
     arguments = arguments | dict(config.arguments)
-    allowed = [name for name in parameters if name not in _OURS]
-    if unknown := next((name for name in arguments if name not in allowed), None):
-        raise UserError(
-            f"optimizer.name={config.name} takes no {unknown}.{suggest(unknown, allowed)}"
-            f" In optimizer.arguments it takes {', '.join(allowed)}."
-        )
+
+    allowed = [name for name in parameters if name not in _RESERVED_ARGUMENTS]
+    for name in arguments:
+        if name not in allowed:
+            raise UserError(
+                f"optimizer.name={config.name} takes no {name}.{suggest(name, allowed)}"
+                f" In optimizer.arguments it takes {', '.join(allowed)}."
+            )
     if "learning_rate" not in parameters:
         return make(**arguments)
     if config.name == "sgd" and not arguments:
         return optax.identity()
-    return optax.chain(make(learning_rate=1.0, **arguments), optax.scale(-1.0))
+    return optax.chain(make(learning_rate=1.0, **arguments), optax.scale(-1.0))  # Optax's own rate flips the sign
 
 
 def _by_layer(transforms: Mapping[str, Transform], specs: Mapping[str, Spec]) -> Transform:
-    """Gives each transform one layer's, or one expert's, weight at a time, as in a model without stacks."""
+    """Applies each weight's transform to one layer, or one expert, at a time.
+
+    Weights are stacked along those axes, but Muon and Adafactor must see each matrix on its own.
+    """
 
     def over_stack(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         for _ in range(sum(axis in ("layers", "experts") for axis in specs[name].axes)):
@@ -98,13 +115,13 @@ def _by_layer(transforms: Mapping[str, Transform], specs: Mapping[str, Spec]) ->
         return function
 
     def init(params: Params) -> Any:
-        return {name: over_stack(name, each.init)(params[name]) for name, each in transforms.items()}
+        return {name: over_stack(name, transform.init)(params[name]) for name, transform in transforms.items()}
 
-    def update(updates: Any, state: Any, params: Any = None) -> Any:
-        pairs = {
-            name: over_stack(name, each.update)(updates[name], state[name], params[name])
-            for name, each in transforms.items()
-        }
-        return tuple({name: pair[index] for name, pair in pairs.items()} for index in range(2))
+    def update(gradient: Any, state: Any, params: Any = None) -> Any:
+        direction, new_state = {}, {}
+        for name, transform in transforms.items():
+            update_stack = over_stack(name, transform.update)
+            direction[name], new_state[name] = update_stack(gradient[name], state[name], params[name])
+        return direction, new_state
 
     return optax.GradientTransformation(init, update)  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""The losses that keep a mixture of experts' router in order.
+"""The auxiliary losses of a mixture of experts' router.
 
     balance   experts × Σ_e (share of choices that go to e) × (mean probability of e); 1 when even (arXiv 2101.03961)
     z         the mean of logsumexp(logits)²                                                       (arXiv 2202.08906)
@@ -16,30 +16,47 @@ from ..layers.moe import Routing
 from .means import Mean, Means
 
 
-def router_means(routing: Routing, rows: Rows, same_row: np.ndarray, weights: jax.Array) -> Means:
-    """`weights` [sequences] gives each sequence's part in the step's loss, and `same_row` each piece's row."""
-    experts, active = routing.logits.shape[-1], routing.chosen.shape[-1]
+def router_means(routing: Routing, rows: Rows, row_of_piece: np.ndarray, weights: jax.Array) -> Means:
+    """Returns the two losses, and each expert's load [layers, experts], which is 1 if the experts are used evenly.
 
-    def predictors(piece: Rows) -> jax.Array:
-        """[sequences, tokens]"""
-        marks = jnp.zeros((len(weights) + 1, len(piece.reach)), bool)  # padding, numbered -1, marks the extra line
-        return marks.at[piece.target_sequence, piece.slot_index[piece.target_slot]].set(True)[:-1]
+    `routing` has the router's decisions as [layers, pieces, tokens, ...]. Context parallelism cuts a row into pieces,
+    and `row_of_piece` [pieces] says which row each is from. `weights` [sequences] weighs them as the step's loss does.
+    """
+    num_experts = routing.logits.shape[-1]
+    num_active = routing.chosen.shape[-1]
+    in_sequence = _sequence_masks(rows, row_of_piece, num_sequences=len(weights))
+    length = in_sequence.sum((0, 2))
 
-    # A sequence's tokens are those that its last one attends, and those of its earlier documents.
-    predicts, place = jax.vmap(predictors)(rows), rows.place[:, None]
-    last = jax.ops.segment_max(jnp.where(predicts, place, -1).max(-1), same_row, len(same_row))[same_row][..., None]
-    member = (predicts | ((place <= last) & (last < rows.reach[:, None]))).astype(jnp.float32)
-    length = member.sum((0, 2))
+    def mean_per_sequence(values: jax.Array) -> jax.Array:
+        """Averages [layers, pieces, tokens, n] over each sequence's tokens, to [layers, sequences, n]."""
+        sums = jnp.einsum("rst,lrtn->lsn", in_sequence, values, precision="highest")
+        return sums / jnp.maximum(length, 1)[:, None]
 
-    def per_sequence(values: jax.Array) -> jax.Array:
-        """[layers, rows, tokens, n] -> the means [layers, sequences, n]"""
-        return jnp.einsum("rst,lrtn->lsn", member, values, precision="highest") / jnp.maximum(length, 1)[:, None]
-
-    chosen = per_sequence(jax.nn.one_hot(routing.chosen, experts).sum(-2)) * (experts / active)
-    balance = jnp.sum(chosen * per_sequence(jax.nn.softmax(routing.logits)), -1).mean(0)
-    z = per_sequence(jax.nn.logsumexp(routing.logits, -1, keepdims=True) ** 2).mean((0, 2))
+    load = mean_per_sequence(jax.nn.one_hot(routing.chosen, num_experts).sum(-2)) * (num_experts / num_active)
+    balance = jnp.sum(load * mean_per_sequence(jax.nn.softmax(routing.logits)), -1).mean(0)
+    z = mean_per_sequence(jax.nn.logsumexp(routing.logits, -1, keepdims=True) ** 2).mean((0, 2))
     return {
         "balance_loss": Mean(jnp.sum(weights * balance), weights.sum()),
         "router_z_loss": Mean(jnp.sum(weights * z), weights.sum()),
-        "expert_load": Mean(jnp.sum(chosen * length[:, None], 1), length.sum()),  # [layers, experts]; 1 is even
+        "expert_load": Mean(jnp.sum(load * length[:, None], 1), length.sum()),
     }
+
+
+def _sequence_masks(rows: Rows, row_of_piece: np.ndarray, num_sequences: int) -> jax.Array:
+    """Returns float32 [pieces, sequences, tokens], which is 1 where a token counts for a sequence.
+
+    Those are the tokens that the sequence's last predicting token attends, and all others that predict one of its
+    targets, as the tokens of its earlier documents do. A shared prompt thus counts for each of its sequences.
+    """
+
+    def predicting_tokens(piece: Rows) -> jax.Array:
+        """Returns bool [sequences, tokens]. Padding belongs to sequence -1, an extra line that is then dropped."""
+        mask = jnp.zeros((num_sequences + 1, len(piece.reach)), bool)
+        return mask.at[piece.target_sequence, piece.slot_index[piece.target_slot]].set(True)[:-1]
+
+    predicts = jax.vmap(predicting_tokens)(rows)
+    index_in_row = rows.place[:, None]
+    last_in_piece = jnp.where(predicts, index_in_row, -1).max(-1)  # [pieces, sequences]
+    last = jax.ops.segment_max(last_in_piece, row_of_piece, num_segments=len(row_of_piece))[row_of_piece][..., None]
+    attended_by_last = (index_in_row <= last) & (last < rows.reach[:, None])
+    return (predicts | attended_by_last).astype(jnp.float32)

@@ -1,15 +1,22 @@
 """Group relative policy optimisation (arXiv 2402.03300).
 
-A completion's advantage A is its reward less its group's mean, over their deviation. With ρ the ratio of a token's
-probability to that at the rollout, and r the ratio of the reference's probability to it, the token's loss is
+The model writes a group of completions for each prompt. A completion's advantage A is its reward minus the group's
+mean, divided by the group's standard deviation. With
+
+    ρ = π(token) / π_old(token)     π_old is the model as it was when it wrote the completion
+    r = π_ref(token) / π(token)
+
+a token's loss is
 
     −min(ρ A, clip(ρ, 1 − clip_low, 1 + clip_high) A) + β ρ (r − log r − 1)
 
-All probabilities are at the sampling temperature. The losses differ in what the sum is divided by:
+All probabilities are at the sampling temperature. The losses differ in what the sum over tokens is divided by:
 
-    dapo      the step's tokens                                         arXiv 2503.14476
-    grpo      each completion's tokens, and then the completions
-    dr_grpo   completions × sampling.max_tokens; A is not divided       arXiv 2503.20783
+    dapo      the number of tokens in the step                                        arXiv 2503.14476
+    grpo      each completion's length, and then the number of completions
+    dr_grpo   completions × sampling.max_tokens; A is not divided by the deviation    arXiv 2503.20783
+
+`rl/rollouts.py` writes the completions, and `rl/rewards.py` scores them.
 """
 
 import dataclasses
@@ -20,7 +27,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...configs.base import Config
+from ...configs.base import Config, ObjectiveConfig
 from ...errors import UserError, check_choice
 from ...inputs.examples import Example
 from ..forward import ModelOutput, PerTarget
@@ -28,72 +35,90 @@ from ..means import Mean, Means
 from ..objective import Objective, Scores, StepOptions, choose_loss
 
 _KEYS = ("loss", "beta", "rewards", "group_size", "clip_low", "clip_high", "updates", "scale_rewards", "mask_truncated")
-_LARGEST_LOG_RATIO = 20.0  # so that no drift overflows
+_MAX_LOG_RATIO = 20.0  # keeps exp() finite, however far two models have drifted apart
 
 
 def advantages(rewards: np.ndarray, scale: str) -> np.ndarray:
-    """Returns the advantages of rewards [groups, completions]. A NaN has none, and is in no mean or deviation."""
-    judged = np.ma.masked_invalid(rewards)
-    centred = (judged - judged.mean(1, keepdims=True)) * (judged.ptp(1, keepdims=True) > 0)
+    """Turns rewards [groups, completions] into advantages of the same shape.
+
+    `scale` says which standard deviation they are divided by: "group", "batch" or "none". A reward of NaN means that
+    no reward applied. Such a completion gets the advantage 0, and is left out of the mean and the deviation.
+    """
+    valid = np.ma.masked_invalid(rewards)
+    rewards_differ = valid.ptp(axis=1, keepdims=True) > 0  # in a group of equal rewards, rounding must not leave any
+    centred = (valid - valid.mean(axis=1, keepdims=True)) * rewards_differ
     if scale != "none":
-        centred = centred / (judged.std(1 if scale == "group" else None, ddof=1, keepdims=True) + 1e-4)
+        deviation = valid.std(axis=1 if scale == "group" else None, ddof=1, keepdims=True)
+        centred = centred / (deviation + 1e-4)
     return centred.filled(0)
 
 
 def build(config: Config) -> Objective:
-    kind, settings = choose_loss(config.objective, "dapo", "grpo", "dr_grpo"), config.objective
-    beta, temperature, scale = settings.beta, config.sampling.temperature, settings.scale_rewards
-    check_choice("objective.scale_rewards", scale, ("auto", "group", "batch", "none"))
-    scale = scale if scale != "auto" else "none" if kind == "dr_grpo" else "group"
-    if settings.group_size < 2 or not temperature:
-        raise UserError(
-            "GRPO compares a prompt's completions, so objective.group_size must be at least 2, and"
-            " sampling.temperature above 0."
-        )
-    if not settings.rewards:
-        raise UserError("""GRPO needs objective.rewards, such as '["exact_answer"]' or a recipe's own functions.""")
+    """Returns the GRPO objective. An example is one completion with its prompt, and a group's examples are adjacent."""
+    settings = config.objective
+    temperature = config.sampling.temperature
+    max_tokens = config.sampling.max_tokens or config.data.max_length
+    loss_type = choose_loss(settings, "dapo", "grpo", "dr_grpo")
+    _check_settings(settings, temperature)
+    scale = settings.scale_rewards
+    if scale == "auto":
+        scale = "none" if loss_type == "dr_grpo" else "group"
 
     def prepare(examples: list[Example]) -> tuple[list[Example], Mapping[str, Any]]:
-        origins = [each.origin for (each,) in examples if each.origin]
-        rewards = np.reshape([origin.reward for origin in origins], (-1, settings.group_size))
-        examples = [
-            (dataclasses.replace(each, trained=each.trained & (not (settings.mask_truncated and origin.truncated))),)
-            for (each,), origin in zip(examples, origins, strict=True)
-        ]
-        return examples, {"advantage": advantages(rewards, scale).ravel()}
+        """Gives each completion its advantage. It runs on the host, where all of a step's groups are whole."""
+        prepared: list[Example] = []
+        rewards = []
+        for (sequence,) in examples:
+            assert sequence.origin is not None  # the rollout has put the reward there
+            rewards.append(sequence.origin.reward)
+            if settings.mask_truncated and sequence.origin.truncated:
+                sequence = dataclasses.replace(sequence, trained=np.zeros_like(sequence.trained))
+            prepared.append((sequence,))
+        by_group = np.reshape(rewards, (-1, settings.group_size))
+        return prepared, {"advantage": advantages(by_group, scale).ravel()}
 
     def read(policy: ModelOutput, reference: ModelOutput | None) -> PerTarget:
-        log_prob, advantage = policy.scores((), temperature)["log_prob"], policy.given("advantage")
-        old_log_prob = (
-            jax.lax.stop_gradient(log_prob) if policy.batch.old_log_prob is None else policy.batch.old_log_prob
-        )
-        ratio = jnp.exp(jnp.minimum(log_prob - old_log_prob, _LARGEST_LOG_RATIO))
-        free, bound = ratio * advantage, jnp.clip(ratio, 1 - settings.clip_low, 1 + settings.clip_high) * advantage
-        clipped = bound < free
-        values = {
-            "log_prob": log_prob,
-            "loss": -jnp.where(clipped, bound, free),
-            "clipped": clipped.astype(jnp.float32),
-        }
-        if reference is None:
-            return values
-        gap = jnp.minimum(reference.scores((), temperature)["log_prob"] - log_prob, _LARGEST_LOG_RATIO)
-        kl = ratio * (jnp.expm1(gap) - gap)
-        return values | {"loss": values["loss"] + beta * kl, "kl": kl}
+        """Returns each token's loss and metrics, as [rows, targets]."""
+        log_prob = policy.scores(temperature=temperature)["log_prob"]
+        advantage = policy.given("advantage")
+        old_log_prob = policy.batch.old_log_prob
+        if old_log_prob is None:  # with one update in a step, the model is still the one that wrote the completions
+            old_log_prob = jax.lax.stop_gradient(log_prob)
+
+        ratio = jnp.exp(jnp.minimum(log_prob - old_log_prob, _MAX_LOG_RATIO))
+        unclipped = ratio * advantage
+        clipped = jnp.clip(ratio, 1 - settings.clip_low, 1 + settings.clip_high) * advantage
+        is_clipped = clipped < unclipped
+        loss = -jnp.where(is_clipped, clipped, unclipped)
+        per_token = {"log_prob": log_prob, "loss": loss, "clipped": is_clipped.astype(jnp.float32)}
+
+        if reference is not None:
+            reference_log_prob = reference.scores(temperature=temperature)["log_prob"]
+            log_r = jnp.minimum(reference_log_prob - log_prob, _MAX_LOG_RATIO)
+            per_token["kl"] = ratio * (jnp.expm1(log_r) - log_r)
+            per_token["loss"] = loss + settings.beta * per_token["kl"]
+        return per_token
 
     def sequence_weights(scores: Scores) -> jax.Array:
-        each = (config.sampling.max_tokens or config.data.max_length) if kind == "dr_grpo" else 1
-        return scores.length if kind == "dapo" else each * scores.present[:, None]
+        """Returns each completion's share of the loss's denominator, as [examples, 1]."""
+        if loss_type == "dapo":
+            return scores.length
+        weight = max_tokens if loss_type == "dr_grpo" else 1
+        return weight * scores.present[:, None]
 
     def compute(scores: Scores) -> Means:
-        loss = scores.sums["loss"] / (jnp.maximum(scores.length, 1) if kind == "grpo" else 1)
-        per_token = {name: Mean(each.sum(), scores.length.sum()) for name, each in scores.sums.items()}
-        return per_token | {"loss": Mean(loss.sum(), sequence_weights(scores).sum())}
+        """Returns the loss, and each other value of `read` as a mean over the tokens in this microbatch."""
+        length = jnp.maximum(scores.length, 1) if loss_type == "grpo" else 1
+        loss = scores.sums["loss"] / length  # [examples, 1]
+        means = {name: Mean(sums.sum(), scores.length.sum()) for name, sums in scores.sums.items()}
+        means["loss"] = Mean(loss.sum(), sequence_weights(scores).sum())
+        return means
 
+    uses_reference = settings.beta > 0
     return Objective(
         compute,
-        uses_reference=beta > 0,
-        keys=_KEYS + ("reference",) * (beta > 0),
+        uses_reference=uses_reference,
+        keys=(*_KEYS, "reference") if uses_reference else _KEYS,
         read=read,
         prepare=prepare,
         given=("advantage",),
@@ -105,3 +130,14 @@ def build(config: Config) -> Objective:
             progress_metrics=("reward", "completion_length"),
         ),
     )
+
+
+def _check_settings(config: ObjectiveConfig, temperature: float) -> None:
+    check_choice("objective.scale_rewards", config.scale_rewards, ("auto", "group", "batch", "none"))
+    if config.group_size < 2 or not temperature:
+        raise UserError(
+            "GRPO compares a prompt's completions, so objective.group_size must be at least 2, and"
+            " sampling.temperature above 0."
+        )
+    if not config.rewards:
+        raise UserError("""GRPO needs objective.rewards, such as '["exact_answer"]' or a recipe's own functions.""")

@@ -19,41 +19,56 @@ from ..forward import ModelOutput, PerTarget
 from ..means import Mean, Means, mean_over
 from ..objective import Objective, Scores, StepOptions
 
-_CERTAIN = -1e-6  # float32 rounds a log-probability this close to zero, where the odds are infinite
+_MAX_LOG_PROB = -1e-6  # float32 may round a log-probability above this to zero, where the odds are infinite
 
 
 def build(config: Config) -> Objective:
-    beta, train_prompt = config.objective.beta, config.objective.train_prompt
+    """Returns the ORPO objective. An example is a pair of sequences: the chosen answer, and then the rejected one."""
+    beta = config.objective.beta
+    train_prompt = config.objective.train_prompt
 
     def prepare(examples: list[Example]) -> tuple[list[Example], Mapping[str, Any]]:
-        starts = [int(np.argmax([*chosen.trained, True])) for chosen, _ in examples]
+        """Notes where each chosen answer starts, and with `train_prompt` makes its prompt a target too."""
+        starts = [_answer_start(chosen) for chosen, _ in examples]
         if train_prompt:
             examples = [
                 (_with_trained_prompt(chosen, start), rejected)
                 for (chosen, rejected), start in zip(examples, starts, strict=True)
             ]
-        tokens = sum(np.count_nonzero(chosen.trained) for chosen, _ in examples)
-        return examples, {"answer_start": starts, "pairs_per_token": len(examples) / max(tokens, 1)}
+        # The loss is divided by the number of pairs. This factor makes its first term a mean over tokens instead.
+        chosen_tokens = sum(np.count_nonzero(chosen.trained) for chosen, _ in examples)
+        return examples, {"answer_start": starts, "pairs_per_token": len(examples) / max(chosen_tokens, 1)}
 
-    def read(policy: ModelOutput, _: ModelOutput | None) -> PerTarget:
-        log_prob, rejected = policy.scores()["log_prob"], policy.batch.rows.target_sequence % 2 == 1
-        answer = (rejected | (policy.positions >= policy.given("answer_start", 2))).astype(jnp.float32)
-        return {"log_prob": log_prob * answer, "answer_length": answer, "likelihood": log_prob}
+    def read(policy: ModelOutput, reference: ModelOutput | None) -> PerTarget:
+        """Returns the log-probabilities [rows, targets] of the answers alone, and as "likelihood" of all targets."""
+        log_prob = policy.scores()["log_prob"]
+        is_rejected = policy.batch.rows.target_sequence % 2 == 1
+        is_after_prompt = policy.positions >= policy.given("answer_start", sequences=2)
+        in_answer = (is_rejected | is_after_prompt).astype(jnp.float32)
+        return {"log_prob": log_prob * in_answer, "answer_length": in_answer, "likelihood": log_prob}
 
     def compute(scores: Scores) -> Means:
-        length = scores.sums["answer_length"]
-        mean, both = scores.log_prob / jnp.maximum(length, 1), jnp.all(length > 0, 1)  # an empty answer has no odds
-        log_odds = mean - jnp.log(-jnp.expm1(jnp.minimum(mean, _CERTAIN)))
-        ratio, nll = jnp.subtract(*log_odds.T), -scores.sums["likelihood"][:, 0]
-        chosen, rejected = beta * mean.T
-        values = {
-            "loss": nll * scores.given["pairs_per_token"] - beta * both * jax.nn.log_sigmoid(ratio),
-            "reward_accuracy": both & jnp.greater(*mean.T),
-            "reward_margin": both * (chosen - rejected),
-            "log_odds_ratio": both * ratio,
+        """Returns the loss and the metrics of the pairs in this microbatch."""
+        length = scores.sums["answer_length"]  # [pairs, 2]
+        mean_log_prob = scores.log_prob / jnp.maximum(length, 1)
+        has_odds = jnp.all(length > 0, axis=1)  # an empty answer has none
+        log_odds = mean_log_prob - jnp.log(-jnp.expm1(jnp.minimum(mean_log_prob, _MAX_LOG_PROB)))
+        log_odds_chosen, log_odds_rejected = log_odds.T  # each [pairs]
+        log_odds_ratio = log_odds_chosen - log_odds_rejected
+        nll = -scores.sums["likelihood"][:, 0]
+        reward_chosen, reward_rejected = beta * mean_log_prob.T
+        loss = nll * scores.given["pairs_per_token"] - beta * has_odds * jax.nn.log_sigmoid(log_odds_ratio)
+
+        likelihood_chosen, likelihood_rejected = mean_log_prob.T  # the rewards would all be 0 if beta is
+        per_pair = {
+            "loss": loss,
+            "reward_accuracy": has_odds & (likelihood_chosen > likelihood_rejected),
+            "reward_margin": has_odds * (reward_chosen - reward_rejected),
+            "log_odds_ratio": has_odds * log_odds_ratio,
         }
-        means = {name: mean_over(scores.present, value) for name, value in values.items()}
-        return means | {"likelihood_loss": Mean(nll.sum(), scores.length[:, 0].sum())}
+        means = {name: mean_over(scores.present, values) for name, values in per_pair.items()}
+        means["likelihood_loss"] = Mean(nll.sum(), scores.length[:, 0].sum())
+        return means
 
     return Objective(
         compute,
@@ -66,7 +81,13 @@ def build(config: Config) -> Objective:
     )
 
 
+def _answer_start(sequence: TokenSequence) -> int:
+    """Returns the position of the first trained token, or the sequence's length if it has none."""
+    return int(np.argmax([*sequence.trained, True]))
+
+
 def _with_trained_prompt(sequence: TokenSequence, answer_start: int) -> TokenSequence:
-    trained = sequence.trained.copy()  # a tool's result within the answer stays untrained
-    trained[1:answer_start] = True
+    """Returns the sequence with its prompt trained too. A tool's result within the answer stays untrained."""
+    trained = sequence.trained.copy()
+    trained[1:answer_start] = True  # nothing predicts the first token
     return dataclasses.replace(sequence, trained=trained)

@@ -8,4 +8,5 @@ from . import sft
 
 
 def build(config: Config) -> Objective:
+    """Returns the SFT objective, with the data read as documents."""
     return dataclasses.replace(sft.build(config), data=DataOptions(joins_documents=True))

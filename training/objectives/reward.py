@@ -1,6 +1,8 @@
-"""A reward model: a score r, read at a sequence's last token. A pair's loss is Bradley and Terry's,
+"""Reward modelling. The model gives a sequence a score r, which is read at its last token.
 
-−log σ(r_chosen − r_rejected − margin) + centering · (r_chosen + r_rejected)²     (arXiv 2307.09288, 2312.09244)
+A pair's loss is Bradley and Terry's, with a margin (arXiv 2307.09288) and a centering term (arXiv 2312.09244):
+
+    −log σ(r_chosen − r_rejected − margin) + centering · (r_chosen + r_rejected)²
 """
 
 import math
@@ -18,26 +20,32 @@ from ..objective import DataOptions, ModelOptions, Objective, Scores, StepOption
 
 
 def build(config: Config) -> Objective:
-    margin, centering = config.objective.margin, config.objective.centering
+    """Returns the objective of a reward model. An example is a pair: the chosen sequence, and then the rejected one."""
+    margin = config.objective.margin
+    centering = config.objective.centering
 
     def prepare(examples: list[Example]) -> tuple[list[Example], Mapping[str, Any]]:
-        margins = [margin + _margin(chosen.origin) for chosen, _ in examples]
-        return [tuple(at_end(each.tokens) for each in pair) for pair in examples], {"margin": margins}
+        """Gives each sequence a single target, at its end, and each pair its margin."""
+        margins = [margin + _row_margin(chosen.origin) for chosen, _ in examples]
+        examples = [(at_end(chosen.tokens), at_end(rejected.tokens)) for chosen, rejected in examples]
+        return examples, {"margin": margins}
 
-    def read(policy: ModelOutput, _: ModelOutput | None) -> PerTarget:
+    def read(policy: ModelOutput, reference: ModelOutput | None) -> PerTarget:
+        """Returns the score at each target, as [rows, targets]."""
         return {"reward": policy.at_targets(policy.model.reward(policy.hidden))}
 
     def compute(scores: Scores) -> Means:
-        chosen, rejected = scores.sums["reward"].T
+        """Returns the loss and the metrics, each as a mean over the pairs in this microbatch."""
+        chosen, rejected = scores.sums["reward"].T  # each [pairs]
         loss = -jax.nn.log_sigmoid(chosen - rejected - scores.given["margin"]) + centering * (chosen + rejected) ** 2
-        values = {
+        per_pair = {
             "loss": loss,
             "reward_accuracy": chosen > rejected,
             "reward_margin": chosen - rejected,
             "reward_chosen": chosen,
             "reward_rejected": rejected,
         }
-        return {name: mean_over(scores.present, value) for name, value in values.items()}
+        return {name: mean_over(scores.present, values) for name, values in per_pair.items()}
 
     return Objective(
         compute,
@@ -52,12 +60,14 @@ def build(config: Config) -> Objective:
     )
 
 
-def _margin(origin: Origin | None) -> float:
+def _row_margin(origin: Origin | None) -> float:
+    """Returns the number in a row's `margin` column, or 0 if it has none."""
     assert origin is not None
     value = next((value for name, value in origin.columns.items() if name.strip().lower() == "margin"), None)
     try:
-        if math.isfinite(margin := float(value or 0)):
-            return margin
+        margin = float(value or 0)
     except (TypeError, ValueError):
-        pass
-    raise UserError(f"{origin.where}: margin must be a number, not {str(value)[:40]!r}.")
+        margin = math.nan
+    if not math.isfinite(margin):
+        raise UserError(f"{origin.where}: margin must be a number, not {str(value)[:40]!r}.")
+    return margin

@@ -1,4 +1,4 @@
-"""Supervised fine-tuning. With label smoothing ε and the normalizer Z, a trained token's loss is
+"""Supervised fine-tuning. With label smoothing ε and the softmax's normalizer Z, a trained token's loss is
 
     −(1 − ε) log p(token) − ε · the mean of log p over the vocabulary + z_loss · log² Z     (arXiv 2204.02311)
 
@@ -12,23 +12,38 @@ from ..objective import Objective, Scores, StepOptions, weigh_tokens_equally
 
 
 def build(config: Config) -> Objective:
-    smoothing, z_loss = config.objective.label_smoothing, config.objective.z_loss
+    """Returns the SFT objective. An example is one sequence, and the data says which of its tokens are trained on."""
+    smoothing = config.objective.label_smoothing
+    z_loss = config.objective.z_loss
 
-    # The head computes these for each target only if they are asked for.
-    wanted = {"mean_log_prob": smoothing, "z": z_loss, "correct": not config.log.lean}
+    # The head always computes each target's "log_prob". These further values cost time, so they must be asked for.
+    extra_scores = []
+    if smoothing:
+        extra_scores.append("mean_log_prob")  # over the vocabulary
+    if z_loss:
+        extra_scores.append("z")  # log² Z
+    if not config.log.lean:
+        extra_scores.append("correct")  # 1 if the target is the most likely token
 
-    def read(policy: ModelOutput, _: ModelOutput | None) -> PerTarget:
-        return policy.scores([name for name, is_wanted in wanted.items() if is_wanted])
+    def read(policy: ModelOutput, reference: ModelOutput | None) -> PerTarget:
+        """Returns the values of each target, as [rows, targets]. `compute` gets their sums over each sequence."""
+        return policy.scores(extra_scores)
 
     def compute(scores: Scores) -> Means:
-        count, nll = scores.length.sum(), -scores.log_prob.sum()
+        """Returns the loss and the metrics, each as a mean over the trained tokens in this microbatch."""
+        num_tokens = scores.length.sum()
+        nll = -scores.log_prob.sum()
         loss = nll
         if smoothing:
             loss = (1 - smoothing) * nll - smoothing * scores.sums["mean_log_prob"].sum()
         if z_loss:
             loss += z_loss * scores.sums["z"].sum()
-        means = {"loss": Mean(loss, count), "perplexity": Mean(nll, count)}
-        return means | ({"accuracy": Mean(scores.sums["correct"].sum(), count)} if "correct" in scores.sums else {})
+
+        # The metric named "perplexity" is exponentiated when it is logged.
+        means = {"loss": Mean(loss, num_tokens), "perplexity": Mean(nll, num_tokens)}
+        if "correct" in scores.sums:
+            means["accuracy"] = Mean(scores.sums["correct"].sum(), num_tokens)
+        return means
 
     return Objective(
         compute,
