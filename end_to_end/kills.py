@@ -64,12 +64,16 @@ def run_job(arguments: list[str], log: Path, due: Callable[[], bool] = lambda: F
 
 
 def watch(folder: Path, pattern: str) -> Callable[[], bool]:
-    """True once something new matches `pattern`, or without one once a step is logged. Or else after two saves."""
+    """Returns a function that says when to kill the job.
+
+    That is once a new file matches `pattern`, or without a pattern once a step is logged, and after two saves at the
+    latest.
+    """
 
     def look() -> set[tuple[Path, int]]:
         try:
             return {(path, path.stat().st_mtime_ns) for path in folder.glob(pattern or "metrics.jsonl")}
-        except FileNotFoundError:  # it went as we looked
+        except FileNotFoundError:  # a file was deleted between the listing and its stat
             return set()
 
     def step() -> int:
@@ -115,8 +119,8 @@ def check(scratch: Path, kills: int, seed: int) -> str:
         print(f"Kill {number}, aimed at {moment}, leaves checkpoints: {left or 'none'}", flush=True)
     run_job([*flags, "--config.checkpoint.every=0"], log)
 
-    for name, ours, wanted in zip(("losses", "weights"), read_result(broken), read_result(unbroken), strict=True):
-        if ours != wanted:
+    for name, found, wanted in zip(("losses", "weights"), read_result(broken), read_result(unbroken), strict=True):
+        if found != wanted:
             sys.exit(f"The {name} differ from the unbroken run's.")
     return f"The same losses and weights after {kills} kills: {dict(collections.Counter(moments))}."
 

@@ -103,13 +103,17 @@ class Interrupted(LaunchError):
 
 
 class Tpu:
-    """A queued resource and its one node, which share a name. Unlike a bare node, it waits for capacity."""
+    """A queued resource and its one node, which share a name. Unlike a bare node, such a request waits for capacity."""
 
     def __init__(self, options: argparse.Namespace, secrets: dict[str, str]):
-        self.options, self.name, self.secrets = options, options.name, secrets
+        self.options = options
+        self.name = options.name
+        self.secrets = secrets
 
     def gcloud(self, *arguments: str, capture: bool = False) -> subprocess.CompletedProcess[str]:
-        place = [f"--zone={self.options.zone}", *([f"--project={self.options.project}"] * bool(self.options.project))]
+        """Runs `gcloud compute tpus` with these arguments, of which the first two are the kind and the verb."""
+        place = [f"--zone={self.options.zone}"]
+        place += [f"--project={self.options.project}"] if self.options.project else []
         command = ["gcloud", "compute", "tpus", *arguments[:2], *place, "--quiet", *arguments[2:]]
         if self.options.dry_run:
             print(shown(command))
@@ -117,11 +121,14 @@ class Tpu:
         return subprocess.run(command, capture_output=capture, text=True, errors="replace")
 
     def _find(self, kind: str) -> dict[str, Any] | None:
-        """`describe` would fail alike for a TPU that is gone and a network that is down."""
+        """Returns gcloud's record of this TPU's request or node, or None if there is none.
+
+        It lists all TPUs, because `describe` fails alike for a TPU that is gone and a network that is down.
+        """
         for _ in range(TRIES):
             result = self.gcloud(kind, "list", "--format=json", capture=True)
             if not result.returncode:
-                found = [each for each in json.loads(result.stdout or "[]") if each["name"].split("/")[-1] == self.name]
+                found = [item for item in json.loads(result.stdout or "[]") if item["name"].split("/")[-1] == self.name]
                 return found[0] if found else None
             self.pause()
         raise LaunchError(f"gcloud cannot list the TPUs of {self.options.zone}:\n{result.stderr.strip()}")
@@ -146,6 +153,7 @@ class Tpu:
         return state
 
     def check_alive(self) -> None:
+        """Raises `Interrupted` if the TPU was lost, and `LaunchError` if somebody has deleted it."""
         if self.options.dry_run or (state := self.state()) == "ACTIVE":
             return
         if state in ("ABSENT", "DELETING"):  # a preemption leaves the request, so somebody meant this
@@ -156,7 +164,7 @@ class Tpu:
         time.sleep(self.options.poll_seconds)
 
     def ensure(self) -> None:
-        """Returns once the TPU is up, in place of a preempted one if need be."""
+        """Waits until the TPU is up. It creates one if there is none, and replaces one that was preempted."""
         before, created = "", 0
         while (state := self.state()) != "ACTIVE":
             if state != before:
@@ -185,7 +193,7 @@ class Tpu:
             raise LaunchError(f"gcloud could not {arguments[1]} {self.name}. Its message is above.")
 
     def reach(self, what: str, *arguments: str, capture: bool = False) -> str:
-        """An ssh or scp call, repeated while the connection fails and the TPU is still there."""
+        """Makes an ssh or scp call and returns its output. It tries again while only the connection fails."""
         for _ in range(TRIES):
             result = self.gcloud("tpu-vm", *arguments, capture=capture)
             if not result.returncode:
@@ -198,11 +206,13 @@ class Tpu:
         raise LaunchError(f"{message}\n{result.stderr or ''}".strip())
 
     def do(self, what: str, script: str, *arguments: str) -> None:
+        """Runs a script on every worker. `what` says what it does, for an error message."""
         self.reach(what, "ssh", self.name, "--worker=all", remote(script, *arguments))
 
     def ask(self, script: str, *arguments: str, worker: str = "all") -> list[str]:
-        """The workers' answers, which are marked to tell them from whatever else a login prints."""
-        what, command = "look at the job (which is left as it is)", remote(script, *arguments)
+        """Runs a script and returns the workers' answers, which a prefix tells from whatever else a login prints."""
+        what = "look at the job (which is left as it is)"
+        command = remote(script, *arguments)
         output = self.reach(what, "ssh", self.name, f"--worker={worker}", command, capture=True)
         answers = re.findall(r"meshlm:(\S*)", output)
         if not answers and not self.options.dry_run:
@@ -211,6 +221,7 @@ class Tpu:
 
 
 def remote(script: str, *arguments: str) -> str:
+    """Returns the flag with which gcloud's ssh runs the script in a worker's ~/.meshlm."""
     script = f"mkdir -p ~/.meshlm && cd ~/.meshlm || exit\n{script.strip()}"
     return "--command=" + shlex.join(["bash", "-c", script, "meshlm", *arguments])
 
@@ -228,7 +239,7 @@ def creation_flags(options: argparse.Namespace) -> list[str]:
 
 
 def pack(checkout: Path, archive: Path) -> None:
-    """The files that git does not ignore, as they are now. Every restart gets this same copy."""
+    """Archives the files that git does not ignore, as they are now. Every restart gets this same copy."""
     command = ["git", "-C", str(checkout), "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     listed = subprocess.run(command, capture_output=True)
     if listed.returncode or not (checkout / "requirements.txt").is_file():
@@ -265,7 +276,7 @@ def read_secrets(names: list[str], command: list[str]) -> dict[str, str]:
 
 
 def send_secrets(tpu: Tpu, worker: str = "all") -> None:
-    """Copies them as a file that only its owner can read, since any user can see a command's words.
+    """Copies the secrets to the workers in a file that only its owner can read, since any user can see a command.
 
     The script that starts the job reads the file and deletes it.
     """
@@ -279,7 +290,7 @@ def send_secrets(tpu: Tpu, worker: str = "all") -> None:
 
 
 def prepare(tpu: Tpu, archive: Path, command: list[str]) -> bool:
-    """Gets the TPU ready, unless it is running `command` already. Returns whether it is."""
+    """Returns True if the TPU is running `command` already. Otherwise it gets the TPU ready, and returns False."""
     tpu.ensure()
     busy = set(tpu.ask(BUSY, digest(command)))
     if "other" in busy:  # the copy would change its code under it
@@ -307,6 +318,7 @@ def follow(tpu: Tpu) -> set[str]:
 
 
 def attempt(tpu: Tpu, archive: Path, command: list[str]) -> int:
+    """Runs the command once, and returns its exit status. It raises `Interrupted` if a restart may help."""
     if not prepare(tpu, archive, command):
         send_secrets(tpu)
         say(f"Starting on every worker: {shown(command)}")

@@ -19,7 +19,7 @@ TARGET = 0.8
 
 
 def write_split(data: Path, folder: Path, held_out: int) -> None:
-    """Keeps one row for each prompt, so that none is on both sides. Equal answers have no order, and are dropped."""
+    """Writes train.jsonl and eval.jsonl, with no prompt in both. Pairs of equal answers are dropped."""
     rows = [row for row in json.loads(data.read_text()) if row["chosen"] != row["rejected"]]
     rows = list({(row["instruction"], row["input"]): row for row in rows}.values())
     random.Random(0).shuffle(rows)
@@ -28,7 +28,7 @@ def write_split(data: Path, folder: Path, held_out: int) -> None:
 
 
 def learn(objective: str, folder: Path, steps: int) -> float:
-    """The held-out accuracy after training."""
+    """Trains the objective's recipe, and returns the held-out accuracy after training."""
     settings = {"run_dir": folder / objective, "data.train": folder / "train.jsonl", "data.eval": folder / "eval.jsonl"}
     flags = [f"--config.{key}={value}" for key, value in settings.items()]
     flags += [f"--config.train.steps={steps}", "--config.train.shapes=1", "--config.checkpoint.last=false"]

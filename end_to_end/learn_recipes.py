@@ -27,7 +27,10 @@ def before_and_after(recipe: str, metric: str) -> tuple[float, float]:
 
 
 def grpo() -> bool:
-    """The prompts are the same both times, so the noise is that of the draws: at most a binomial's."""
+    """Returns whether right answers rose by four standard errors.
+
+    Both evaluations have the same prompts, so all noise is from sampling, and is at most that of a binomial.
+    """
     config = load_config("smol_grpo")
     count = len(Path(config.data.eval).read_text().splitlines()) * config.objective.group_size
     before, after = before_and_after("smol_grpo", "eval_reward_exact_answer")

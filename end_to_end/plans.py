@@ -17,14 +17,14 @@ class Case(NamedTuple):
     recipe: str
     slice: str
     flags: tuple[str, ...] = ()
-    most_gb: float = float("inf")
+    max_gb: float = float("inf")
 
 
 CASES = {
     # The bounds are MaxText 0.2.4's peaks for the same job.
-    "pretrain_8192": Case("llama8b_pretrain", "v6e-8", most_gb=21.7),
+    "pretrain_8192": Case("llama8b_pretrain", "v6e-8", max_gb=21.7),
     "pretrain_2048": Case("llama8b_pretrain", "v5e-16", ("--config.data.max_length=2048",), 10.1),
-    "llama8b_dpo": Case("llama8b_dpo", "v6e-8", most_gb=22),
+    "llama8b_dpo": Case("llama8b_dpo", "v6e-8", max_gb=22),
     "llama8b_sft": Case("llama8b_sft", "v6e-8"),
     "llama8b_128k": Case("llama8b_128k", "v5p-32"),
     "llama70b_dpo": Case("llama70b_dpo", "v5p-64"),
@@ -38,7 +38,7 @@ CASES = {
 
 
 def check(name: str) -> tuple[dict[str, Any], list[str]]:
-    """The plan, and what is wrong with it."""
+    """Plans a case, and returns the plan and a list of what is wrong with it."""
     case = CASES[name]
     with tempfile.TemporaryDirectory() as folder:
         flags = [f"--config={case.recipe}", f"--plan={case.slice}", f"--config.run_dir={folder}", *case.flags]
@@ -47,7 +47,7 @@ def check(name: str) -> tuple[dict[str, Any], list[str]]:
     faults = {
         "is only estimated, as libtpu is not installed": plan["memory_by"] != "compiler",
         "does not fit": not plan["fits"],
-        f"needs more than {case.most_gb} GB": plan["peak_bytes_per_device"] >= case.most_gb * 1e9,
+        f"needs more than {case.max_gb} GB": plan["peak_bytes_per_device"] >= case.max_gb * 1e9,
         "gathers all layers": plan["gathers_all_layers"],
         "has an involuntary rematerialization": plan["involuntary_rematerialization"],
     }
@@ -60,7 +60,7 @@ def main() -> None:
     failed = False
     for name in parser.parse_args().names or CASES:
         plan, faults = check(name)
-        sizes = " | ".join(f"{plan[f'{each}_bytes_per_device'] / 1e9:.2f}" for each in ("peak", "limit"))
+        sizes = " | ".join(f"{plan[f'{kind}_bytes_per_device'] / 1e9:.2f}" for kind in ("peak", "limit"))
         print(f"| {name} | {plan['topology']} | {sizes} | {'; '.join(faults) or 'fits'} |", flush=True)
         failed |= bool(faults)
     sys.exit(failed)

@@ -16,7 +16,10 @@ class Pod:
     """One host's view of the others. A host that works alone is a pod of one, and never waits."""
 
     def __init__(self, folder: Path, index: int, count: int, timeout: float):
-        self.folder, self.index, self.count, self.timeout = folder, index, count, timeout
+        self.folder = folder
+        self.index = index  # of this host
+        self.count = count
+        self.timeout = timeout
         self._notes = folder / "notes"
 
     @property
@@ -25,6 +28,7 @@ class Pod:
         return self.index == 0
 
     def check_sharing(self) -> None:
+        """Ends the test unless all hosts see the same folder."""
         self.arrive("start")
         if not self._all_arrive("start", min(SHARING_SECONDS, self.timeout)):
             raise SystemExit(f"FAILED: the hosts do not share {self.folder}. Give --scratch=gs://BUCKET/PATH.")
@@ -41,7 +45,7 @@ class Pod:
             raise SystemExit(f"FAILED: the time ran out before all hosts had come to the stage {point}.")
 
     def fail(self) -> None:
-        """Ends the other hosts' waiting."""
+        """Tells the other hosts that this one has failed, so that they stop waiting."""
         with contextlib.suppress(OSError):  # the folder may be what failed
             self.arrive("failed")
 

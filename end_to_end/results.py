@@ -1,4 +1,4 @@
-"""The outcomes of a smoke test's checks, their table, and a way to give each check a deadline."""
+"""Runs a smoke test's checks, each with a deadline, and shows their outcomes in a table."""
 
 import json
 import queue
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
-_MARK = "meshlm-check:"  # tells a worker's reports from whatever its libraries print
+_REPORT_PREFIX = "meshlm-check:"  # tells a worker's reports from whatever its libraries print
 
 
 class Result(NamedTuple):
@@ -35,9 +35,9 @@ class Check(NamedTuple):
 def table(results: Sequence[Result]) -> str:
     """Returns the results as lines of aligned columns."""
     rows = [("Check", "Result", "Seconds", "")]
-    for each in results:
-        outcome = f"{each.outcome} (optional)" if each.optional and not each.passed else each.outcome
-        rows.append((each.name, outcome, f"{each.seconds:.1f}", each.detail))
+    for result in results:
+        outcome = f"{result.outcome} (optional)" if result.optional and not result.passed else result.outcome
+        rows.append((result.name, outcome, f"{result.seconds:.1f}", result.detail))
     names, outcomes = (max(len(row[column]) for row in rows) for column in range(2))
     lines = (f"{name:{names}}  {outcome:{outcomes}}  {seconds:>7}  {detail}" for name, outcome, seconds, detail in rows)
     return "\n".join(line.rstrip() for line in lines)
@@ -47,13 +47,13 @@ def work(checks: Sequence[Check], first: int) -> None:
     """Runs the checks from number `first` on, and reports to `supervise` on the standard output."""
 
     def report(**message: object) -> None:
-        print(f"\n{_MARK}{json.dumps(message)}", flush=True)
+        print(f"\n{_REPORT_PREFIX}{json.dumps(message)}", flush=True)
 
     report(checks=[(check.name, check.optional) for check in checks])
     for check in checks[first:]:
         try:
             passed, detail = check.run()
-        except Exception as error:  # a compiler's or a driver's
+        except Exception as error:  # compilers and drivers raise all kinds
             traceback.print_exc()
             passed, detail = False, f"{type(error).__name__}: {error}".splitlines()[0][:200]
         report(passed=passed, detail=detail)
@@ -108,8 +108,8 @@ class _Worker(subprocess.Popen[str]):
         assert self.stdout
         with self.stdout:
             for line in self.stdout:
-                if line.startswith(_MARK):
-                    self._reports.put(json.loads(line.removeprefix(_MARK)))
+                if line.startswith(_REPORT_PREFIX):
+                    self._reports.put(json.loads(line.removeprefix(_REPORT_PREFIX)))
                 elif line.strip():
                     print(line, end="", flush=True)
         self._reports.put(None)

@@ -34,7 +34,8 @@ from .results import Result, table
 
 ROOT = Path(__file__).resolve().parents[1]
 STEPS, SAVE_EVERY = 32, 6
-# Of a loss on another mesh, where sums are taken in another order. Accelerators multiply in bfloat16 or TF32.
+# How far a loss may differ on another mesh, where sums are taken in another order. Accelerators multiply in bfloat16
+# or TF32, and so need more room.
 CPU_TOLERANCE, ACCELERATOR_TOLERANCE = 1e-4, 5e-2
 # Joins the job as train.py does. The hosts agree on a name for their shared folder here.
 PROBE = """
@@ -45,7 +46,7 @@ with hosts.together(hosts.find_cluster(*json.loads(sys.argv[1]))):
     place = [jax.default_backend(), jax.device_count(), hosts.count(), hosts.index(), hosts.gather(uuid.uuid4().hex)[0]]
     print("devices:", json.dumps(place), flush=True)
 """
-PLACE_FLAGS = ("coordinator", "process_count", "process_id")  # train.py's
+CLUSTER_FLAGS = ("coordinator", "process_count", "process_id")  # as train.py has them
 # Makes one host of a slice, which has four chips, a TPU of its own. Converting and serving are one host's work.
 ONE_HOST = {
     "TPU_PROCESS_BOUNDS": "1,1,1",
@@ -62,7 +63,7 @@ Row = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """Each mesh gives two devices to one axis, and the rest to fsdp."""
+    """One smoke test. Each of its two meshes gives two devices to the named axis, and the rest to fsdp."""
 
     objective: str
     first_axis: str  # of the unbroken run and the killed one
@@ -81,7 +82,7 @@ class Devices(NamedTuple):
 
 
 def check(passed: bool, claim: str) -> None:
-    """Not `assert`, which python -O takes out."""
+    """Prints a claim that holds, or ends the test. It is used in place of `assert`, which python -O takes out."""
     if not passed:
         raise SystemExit(f"FAILED: {claim}")
     print(f"  ok: {claim}", flush=True)
@@ -91,38 +92,40 @@ class Scripts:
     """Runs the project's scripts, each with a log in `folder` and a line in `results`."""
 
     def __init__(self, folder: Path, options: argparse.Namespace, results: list[Result]):
-        self.folder, self.timeout, self.results = folder, options.timeout, results
+        self.folder = folder
+        self.timeout = options.timeout
+        self.results = results
         self.environment = os.environ | {"PYTHONUNBUFFERED": "1"}
-        self.apart: dict[str, str] = {}  # the variables with which a stage runs on this host alone
-        place = [getattr(options, name) for name in PLACE_FLAGS]
-        self.place_flags = [
-            f"--{name}={value}" for name, value in zip(PLACE_FLAGS, place, strict=True) if value is not None
+        self.single_host_variables: dict[str, str] = {}  # with these, a stage runs on this host alone
+        cluster = [getattr(options, name) for name in CLUSTER_FLAGS]
+        self.cluster_flags = [
+            f"--{name}={value}" for name, value in zip(CLUSTER_FLAGS, cluster, strict=True) if value is not None
         ]
         if options.cpu_devices:
             self.environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(options.cpu_devices)}
-        if options.cpu_devices and not self.place_flags:
-            self.place_flags = ["--process_count=1"]
+        if options.cpu_devices and not self.cluster_flags:
+            self.cluster_flags = ["--process_count=1"]
             self.devices = Devices("cpu", options.cpu_devices, hosts=1, host=0, job="")
         else:
-            output = self.run("devices", "-c", PROBE, json.dumps(place), together=True)
+            output = self.run("devices", "-c", PROBE, json.dumps(cluster), together=True)
             self.devices = Devices(*json.loads(output.rpartition("devices:")[2].splitlines()[0]))
         if self.devices.platform == "cpu":  # or pretraining would choose its own number
             self.environment |= {"JAX_NUM_CPU_DEVICES": str(self.devices.chips // self.devices.hosts)}
         if self.devices.platform == "tpu" and self.devices.hosts > 1:
-            self.apart = ONE_HOST
+            self.single_host_variables = ONE_HOST
 
     def log(self, stage: str) -> str:
         return (self.folder / f"{stage}.log").read_text(errors="replace")
 
     @contextlib.contextmanager
     def start(self, stage: str, *arguments: str, together: bool = False) -> Iterator[subprocess.Popen[bytes]]:
-        """The process does not outlive the block. If the block fails, the end of the log is shown.
+        """Starts a stage's process, and kills it when the block ends. If the block fails, the log's end is shown.
 
         `together` is for a stage that all hosts run as one job.
         """
         print(stage, flush=True)
         command, began = [sys.executable, *arguments], time.monotonic()
-        environment = self.environment if together else self.environment | self.apart
+        environment = self.environment if together else self.environment | self.single_host_variables
         with (
             (self.folder / f"{stage}.log").open("w") as log,
             subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log) as process,
@@ -139,13 +142,14 @@ class Scripts:
                 self.results.append(Result(stage, outcome, time.monotonic() - began))
 
     def run(self, stage: str, *arguments: str, together: bool = False) -> str:
+        """Runs a stage to its end, and returns its output."""
         with self.start(stage, *arguments, together=together) as process:
             if status := process.wait(self.timeout):
                 raise SystemExit(f"FAILED: it exited with {status}.")
         return self.log(stage)
 
     def watch(self, process: subprocess.Popen[bytes], awaited: str) -> Iterator[None]:
-        """A loop for its caller to break out of, while the process lives."""
+        """Yields until the caller breaks out of its loop. The test fails if the process ends or time runs out first."""
         deadline = time.monotonic() + self.timeout
         while process.poll() is None and time.monotonic() < deadline:
             yield
@@ -155,7 +159,7 @@ class Scripts:
 
 
 def read_lines(file: Path) -> list[Row]:
-    """Whole lines only, since the file may be in the middle of a write."""
+    """Returns the whole lines of a JSON Lines file, which may be in the middle of a write."""
     return [json.loads(line) for line in file.read_text().split("\n")[:-1]]
 
 
@@ -164,8 +168,8 @@ def train(scripts: Scripts, pod: Pod, case: Case, flags: list[str]) -> Path:
 
     def command(run: Path, axis: str, *more: str) -> list[str]:
         size = 1 if scripts.devices.chips % 2 else 2
-        own = [f"--config.run_dir={run}", f"--config.mesh.{axis}={size}"]
-        return ["train.py", *scripts.place_flags, *own, *flags, *more]
+        run_flags = [f"--config.run_dir={run}", f"--config.mesh.{axis}={size}"]
+        return ["train.py", *scripts.cluster_flags, *run_flags, *flags, *more]
 
     if scripts.devices.chips % 2:
         print(f"With {scripts.devices.chips} device(s) the mesh cannot change, and has only fsdp.", flush=True)
@@ -209,13 +213,13 @@ def check_learning(case: Case, run: Path, tolerance: float) -> None:
 def check_same_losses(resumed: Path, unbroken: Path, tolerance: float) -> None:
     lines, expected = read_lines(resumed / "metrics.jsonl"), read_lines(unbroken / "metrics.jsonl")
     check([line["step"] for line in lines] == list(range(1, STEPS + 1)), "each step is logged once")
-    gaps = [abs(ours["loss"] - theirs["loss"]) for ours, theirs in zip(lines, expected, strict=True)]
+    gaps = [abs(line["loss"] - wanted["loss"]) for line, wanted in zip(lines, expected, strict=True)]
     claim = f"the losses are the unbroken run's: they differ by {max(gaps):.1e}, and may by {tolerance:.0e}"
     check(all(gap <= tolerance for gap in gaps), claim)
 
 
 def lessons(objective: str, tokenizer: Tokenizer) -> list[tuple[Row, str]]:
-    """Requests, and how the answer to each begins in a model that has learned the data."""
+    """Returns requests, each with the beginning of the answer that a model gives once it has learned the data."""
     result: list[tuple[Row, str]] = []
     for question, answer in toy.FACTS.items():
         messages = [{"role": "user", "content": question}]
@@ -246,9 +250,10 @@ def serve(scripts: Scripts, case: Case, run: Path, export: Path) -> None:
         check(len(lines) == len(requests) and not errors, f"every request is answered {errors or ''}".strip())
         return lines
 
-    ours, exported = batch(run), batch(export)
+    from_run = batch(run)
+    exported = batch(export)
     texts = [line["text"] for line in exported]
-    same = [line["token_ids"] for line in ours] == [line["token_ids"] for line in exported]
+    same = [line["token_ids"] for line in from_run] == [line["token_ids"] for line in exported]
     check(same, "the export and the run folder generate the same tokens")
     check(all(map(str.startswith, texts, answers)), f"the learned answers come out: {texts}")
     if not case.http:
@@ -276,12 +281,12 @@ def complete(address: str, body: Row, timeout: float) -> str:
 
 
 def check_kernels(scripts: Scripts, options: argparse.Namespace) -> None:
-    """Holds every GPU kernel against the reference. Only an optional one may fail."""
+    """Compares every GPU kernel with the reference. Only an optional one may fail."""
     on_gpu = scripts.devices.platform == "gpu"
     check(on_gpu or bool(options.cpu_devices), "there is a GPU, or --cpu_devices to try the script")
     results = gpu_checks.run_all(options.check_seconds, scripts.environment)
     scripts.results += results
-    if failed := [each.name for each in results if not each.passed and not each.optional]:
+    if failed := [result.name for result in results if not result.passed and not result.optional]:
         raise SystemExit(f"FAILED: training and serving need these kernels: {'; '.join(failed)}.")
 
 
@@ -388,13 +393,13 @@ def main(case: Case, description: str | None) -> None:
     if failure:
         kept = folder if pod is None or pod.folder == folder else f"{folder} and {pod.folder}"
         print(f"{failure}\nThe logs and files are kept in {kept}.", file=sys.stderr, flush=True)
-        if all(each.passed or each.optional for each in results):  # it was a claim about a stage's results
+        if all(result.passed or result.optional for result in results):  # it was a claim about a stage's results
             results.append(Result("results", "FAILED", detail=failure.removeprefix("FAILED: ")))
     print(f"\n{table(results)}\n")
     if failure:
         sys.exit(1)
     storage.remove(folder)
-    optional = sum(not each.passed for each in results)
+    optional = sum(not result.passed for result in results)
     print(
         f"Passed in {time.monotonic() - start:.0f} s"
         + (f", but {optional} optional check(s) failed." if optional else ".")

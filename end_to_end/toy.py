@@ -38,7 +38,7 @@ _CHAT_TEMPLATE = (
 
 
 def model_config(experts: int = 0, layers: int = 2, tpu: bool = False) -> dict[str, Any]:
-    """A Llama, or with `experts` a Mixtral. With `tpu`, heads and widths fill the kernels' 128 lanes."""
+    """Returns the config of a Llama, or with `experts` a Mixtral. With `tpu`, sizes fill the kernels' 128 lanes."""
     head_dim = 128 if tpu else 16
     config = {
         "model_type": "mixtral" if experts else "llama",
@@ -79,7 +79,7 @@ def _weight(name: str, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def write_tokenizer(folder: Path, size: int = VOCAB_SIZE) -> None:
-    """Byte-level BPE with ChatML, in which each word of the data is one token."""
+    """Writes a byte-level BPE tokenizer with ChatML, in which each word of the data is one token."""
     splitter = pre_tokenizers.ByteLevel(add_prefix_space=False)
     text = "\n".join(["user", "assistant", _OPENINGS[-1] + next(iter(FACTS)), *FACTS, *FACTS.values()])
     tokens = [*_SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]

@@ -1,4 +1,4 @@
-"""Peak memory of converting a generated Llama checkpoint to Orbax and back, on Linux.
+"""Measures the peak memory of converting a generated Llama checkpoint to Orbax and back, on Linux.
 
 python -m end_to_end.benchmarks.conversion [--gigabytes=4] [--scratch=DIR]
 

@@ -1,4 +1,4 @@
-"""A whole GRPO step against TRL's, one process after the other, in float32 on the CPU. Run it on an idle machine.
+"""Times a whole GRPO step against TRL's, one process after the other, in float32 on the CPU. Use an idle machine.
 
 python -m end_to_end.benchmarks.grpo --data=gsm8k_train.jsonl
 
@@ -24,7 +24,8 @@ NEVER_WRITTEN = "<jupyter_output>"  # a special token of SmolLM2's
 
 def copy_without_eos(name: str, folder: Path) -> None:
     source = open_source(name)
-    tokenizer, _ = find_tokenizer(source.repository), source.weights  # which downloads them
+    tokenizer = find_tokenizer(source.repository)
+    _ = source.weights  # this downloads them
     assert tokenizer and source.repository
     shutil.copytree(source.repository.folder, folder)
     (token,) = tokenizer.encode(NEVER_WRITTEN, add_special_tokens=False)
@@ -68,10 +69,10 @@ def main() -> None:
             "train.steps": 2 * options.steps,
             "checkpoint.last": False,
         }
-        ours = [f"--config.{key}={value}" for key, value in (settings | {"run_dir": scratch / "meshlm"}).items()]
+        flags = [f"--config.{key}={value}" for key, value in (settings | {"run_dir": scratch / "meshlm"}).items()]
         commands = {
             "TRL": ["-m", "end_to_end.benchmarks.grpo_peer", str(scratch / "TRL"), json.dumps(settings)],
-            "meshlm": ["train.py", *ours],
+            "meshlm": ["train.py", *flags],
         }
         print("| Trainer | Steady step, s | Speed | Completion tokens | Whole process, s | Peak memory, GiB |")
         print("|---|---|---|---|---|---|")

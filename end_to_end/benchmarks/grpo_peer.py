@@ -1,4 +1,4 @@
-"""TRL's GRPO on this project's settings: the peer of the benchmark, and the oracle of the tests.
+"""Runs TRL's GRPO with this project's settings. The benchmark times it, and the tests compare losses with it.
 
 python -m end_to_end.benchmarks.grpo_peer RUN_DIR '{"model.source": …}'
 """
@@ -28,7 +28,7 @@ def train_with_trl(
     replay: Iterator[Any] | None = None,
     **more: Any,
 ) -> tuple[list[dict[str, float]], Any]:
-    """The metrics of each update, and the trained model. `replay` gives each rollout's ids in place of sampling."""
+    """Returns each update's metrics, and the trained model. `replay` gives each rollout's ids in place of sampling."""
     objective, recorder = config.objective, Recorder()
     arguments = {name: value for name, value in trainer_arguments(config, output).items() if name != "max_length"}
     arguments["per_device_train_batch_size"] *= objective.group_size
@@ -68,7 +68,7 @@ def train_with_trl(
 
 
 def exact(completions: list[Any], answer: list[str], **_: Any) -> list[float | None]:
-    return exact_answer([each[0]["content"] for each in completions], answer=answer)
+    return exact_answer([messages[0]["content"] for messages in completions], answer=answer)
 
 
 if __name__ == "__main__":

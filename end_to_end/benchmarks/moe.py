@@ -1,8 +1,8 @@
-"""The mixture-of-experts layer against running every expert on every token, in float32. Run it on an idle machine.
+"""Times the mixture-of-experts layer against running every expert on every token, in float32. Use an idle machine.
 
 python -m end_to_end.benchmarks.moe
 
-All weight_plan compute the same function, and take turns in one process. The ratio is to the fastest dense form.
+All variants compute the same function, and take turns in one process. The ratio is to the fastest dense variant.
 """
 
 import argparse
@@ -26,11 +26,11 @@ from meshlm.runtime import compiler_options
 from meshlm.sharding import MESH_AXES, make_layout
 
 matmul = functools.partial(dense.matmul, use=MatmulOptions(jnp.float32))
-Form = Callable[[Params, jax.Array], jax.Array]
+Variant = Callable[[Params, jax.Array], jax.Array]
 
 
 def route(params: Params, x: jax.Array, active: int) -> tuple[jax.Array, ...]:
-    """Every expert's share of every token [tokens, experts], and the gate, up and down weights."""
+    """Returns every expert's share of every token [tokens, experts], and the gate, up and down weights."""
     logits = matmul(x, params["router.weight"])
     top, chosen = jax.lax.top_k(logits, active)
     shares = jnp.sum(jax.nn.one_hot(chosen, logits.shape[-1]) * jax.nn.softmax(top)[..., None], -2)
@@ -45,7 +45,7 @@ def all_at_once(params: Params, x: jax.Array, active: int) -> jax.Array:
 
 
 def one_by_one(params: Params, x: jax.Array, active: int) -> jax.Array:
-    """One expert's activations stay in the cache, where those of all would not."""
+    """Runs the experts in turn. One expert's activations fit in the CPU's cache, and those of all would not."""
     shares, *weights = route(params, x[0], active)
     return sum(
         (
@@ -56,8 +56,8 @@ def one_by_one(params: Params, x: jax.Array, active: int) -> jax.Array:
     )
 
 
-def with_gradients(form: Form) -> Callable:
-    return jax.value_and_grad(lambda params, x: jnp.square(form(params, x)).sum(), (0, 1))
+def with_gradients(variant: Variant) -> Callable:
+    return jax.value_and_grad(lambda params, x: jnp.square(variant(params, x)).sum(), (0, 1))
 
 
 def median_seconds(functions: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:
@@ -79,22 +79,29 @@ def main() -> None:
     options = parser.parse_args()
 
     arch = Architecture(
-        1, options.hidden, options.size, num_layers=1, num_heads=1, num_kv_heads=1, head_dim=1, max_positions=1
+        vocab_size=1,
+        hidden_size=options.hidden,
+        mlp_size=options.size,
+        num_layers=1,
+        num_heads=1,
+        num_kv_heads=1,
+        head_dim=1,
+        max_positions=1,
     )
-    layer = MoE(arch, Experts(options.experts, options.active, options.size))
+    layer = MoE(arch, Experts(count=options.experts, active=options.active, size=options.size))
     layout = make_layout(dict.fromkeys(MESH_AXES, 1), jax.devices()[:1])
     context = Context(layout, jnp.dtype("float32"), AttentionOptions("reference", 1.0), "none", 0)
     params = parameters.initialize(layer, parameters.abstract(layer, layout, jnp.float32), seed=0)
     x = jax.random.normal(jax.random.key(1), (1, options.tokens, options.hidden))
-    weight_plan: dict[str, Form] = {
+    variants: dict[str, Variant] = {
         "sparse": lambda params, x: parameters.bind(layer, params)(x, context, context.use())[0],
         "dense, all at once": functools.partial(all_at_once, active=options.active),
         "dense, one by one": functools.partial(one_by_one, active=options.active),
     }
 
     jit = functools.partial(jax.jit, compiler_options=compiler_options(layout))
-    forward = {name: functools.partial(jit(form), params, x) for name, form in weight_plan.items()}
-    backward = {name: functools.partial(jit(with_gradients(form)), params, x) for name, form in weight_plan.items()}
+    forward = {name: functools.partial(jit(variant), params, x) for name, variant in variants.items()}
+    backward = {name: functools.partial(jit(with_gradients(variant)), params, x) for name, variant in variants.items()}
     for function in forward.values():
         np.testing.assert_allclose(function(), forward["sparse"](), rtol=1e-3, atol=1e-4)
     for title, functions in {"forward": forward, "forward and backward": backward}.items():

@@ -1,4 +1,4 @@
-"""Pretraining against transformers' Trainer, in float32 on the CPU, from the same weights and on the same rows.
+"""Compares pretraining with transformers' Trainer, in float32 on the CPU, from the same weights and on the same rows.
 
 python -m end_to_end.benchmarks.pretraining --text=shakespeare.txt [--parts speed curve]
 
@@ -43,28 +43,28 @@ def small_job(text: Path, folder: Path, steps: int) -> dict[str, Any]:
 
 
 def run_both(settings: dict[str, Any], folder: Path) -> tuple[Lines, Lines]:
-    """Our metrics, and the Trainer's."""
-    job = prepare(load_config(overrides=settings | {"run_dir": str(folder / "ours")}), jax.devices()[:1])
+    """Trains with both, and returns meshlm's lines of metrics and the Trainer's."""
+    job = prepare(load_config(overrides=settings | {"run_dir": str(folder / "meshlm")}), jax.devices()[:1])
     loader = job.loaders["data.train"]
     indices = [index for batch in loader.batches() for index in batch.example_indices]
     rows = [loader.sampler.examples[index][0].tokens.tolist() for index in indices]
     if len(rows) < settings["train.steps"] * job.config.train.batch_size:
         raise SystemExit("The text is too short for one epoch to cover these steps.")
     (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
-    (folder / "theirs").mkdir()
-    theirs = json.dumps(settings | {"data.train": str(folder / "rows.jsonl")})
-    measure([sys.executable, "-m", "end_to_end.benchmarks.trl_peer", str(folder / "theirs"), theirs])
+    (folder / "trainer").mkdir()
+    trainer_settings = json.dumps(settings | {"data.train": str(folder / "rows.jsonl")})
+    measure([sys.executable, "-m", "end_to_end.benchmarks.trl_peer", str(folder / "trainer"), trainer_settings])
     flags = [f"--config.{key}={value}" for key, value in settings.items()]
-    measure([sys.executable, "train.py", *flags, f"--config.run_dir={folder / 'ours'}"], JAX_PLATFORMS="cpu")
+    measure([sys.executable, "train.py", *flags, f"--config.run_dir={folder / 'meshlm'}"], JAX_PLATFORMS="cpu")
 
     def read(side: str) -> Lines:
         return [json.loads(line) for line in (folder / side / "metrics.jsonl").read_text().splitlines()]
 
-    return read("ours"), read("theirs")
+    return read("meshlm"), read("trainer")
 
 
-def difference(ours: Lines, theirs: Lines) -> float:
-    return max(abs(a["loss"] / b["loss"] - 1) for a, b in zip(ours, theirs, strict=True))
+def difference(meshlm_lines: Lines, trainer_lines: Lines) -> float:
+    return max(abs(a["loss"] / b["loss"] - 1) for a, b in zip(meshlm_lines, trainer_lines, strict=True))
 
 
 def speed(options: argparse.Namespace, folder: Path) -> None:
@@ -74,24 +74,23 @@ def speed(options: argparse.Namespace, folder: Path) -> None:
         "train.batch_size": options.batch_size,
         "train.steps": options.steps,
     }
-    ours, theirs = run_both(settings | {"checkpoint.last": False}, folder)
+    meshlm_lines, trainer_lines = run_both(settings | {"checkpoint.last": False}, folder)
     rate = max(matmul_rate(jax.devices()[0], size, 6) for size in (1024, 2048, 4096))
     speeds = [
         options.length * options.batch_size / statistics.median(line["step_seconds"] for line in lines[2:])
-        for lines in (ours, theirs)
+        for lines in (meshlm_lines, trainer_lines)
     ]
-    flops = 1e12 * statistics.median(line["tflops_per_second"] for line in ours[2:])
+    flops = 1e12 * statistics.median(line["tflops_per_second"] for line in meshlm_lines[2:])
     print(f"tokens/s: meshlm {speeds[0]:.1f}, Trainer {speeds[1]:.1f}, a ratio of {speeds[0] / speeds[1]:.2f}")
     print(f"GFLOP/s: the model {flops / 1e9:.0f}, a matmul {rate / 1e9:.0f}, a share of {flops / rate:.0%}")
-    print(f"The losses differ by at most {difference(ours, theirs):.1e} of their size.")
+    print(f"The losses differ by at most {difference(meshlm_lines, trainer_lines):.1e} of their size.")
 
 
 def curve(options: argparse.Namespace, folder: Path) -> None:
-    ours, theirs = run_both(small_job(options.text, folder, options.curve_steps), folder)
-    print(
-        f"From {ours[0]['loss']:.3f} to {ours[-1]['loss']:.3f}, at most {difference(ours, theirs):.1e} off PyTorch's:"
-    )
-    print([round(line["loss"], 4) for line in theirs])
+    meshlm_lines, trainer_lines = run_both(small_job(options.text, folder, options.curve_steps), folder)
+    first, last = meshlm_lines[0]["loss"], meshlm_lines[-1]["loss"]
+    print(f"From {first:.3f} to {last:.3f}, at most {difference(meshlm_lines, trainer_lines):.1e} off PyTorch's:")
+    print([round(line["loss"], 4) for line in trainer_lines])
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Memory, time to resume and the fullness of rows, when pretraining reads JSON Lines files of two sizes.
+"""Measures memory, the time to resume and how full rows are, when pretraining reads JSON Lines files of two sizes.
 
 python -m end_to_end.benchmarks.streaming [--sizes=200,2000] [--tokenizer=SRC] [--steps=600] [--scratch=DIR]
 
@@ -41,7 +41,7 @@ def take_steps(file: str, tokenizer: str, steps: int, position: object) -> None:
     loader = prepare(config).loaders["data.train"]
     loader.sampler.fingerprint()
     tokens, rows, times = 0, 0, []
-    with contextlib.closing(loader.batches(0, steps, position)) as batches:
+    with contextlib.closing(loader.batches(start=0, stop=steps, position=position)) as batches:
         for batch in batches:
             tokens, rows = tokens + sum(batch.lengths), rows + len(batch.example_indices)
             times.append(time.perf_counter() - began)

@@ -1,4 +1,4 @@
-"""Trains with TRL on this project's settings: the peer of the benchmark, and the oracle of the tests.
+"""Trains with TRL on this project's settings. The benchmark times it, and the tests compare losses with it.
 
 python -m end_to_end.benchmarks.trl_peer RUN_DIR '{"model.source": …}'
 """
@@ -21,7 +21,7 @@ from .trl_settings import Recorder, trainer_arguments
 
 
 def train_with_trl(config: Config, output: Path) -> tuple[list[dict[str, float]], Any]:
-    """The metrics of each step, and the trained model. `data.train` is JSON Lines in one of TRL's own forms.
+    """Returns each step's metrics, and the trained model. `data.train` is JSON Lines in one of TRL's own formats.
 
     With `lora.rank`, `model.source` may be a PEFT folder.
     """
@@ -39,7 +39,8 @@ def train_with_trl(config: Config, output: Path) -> tuple[list[dict[str, float]]
     base = model.peft_config["default"].base_model_name_or_path if continues else config.model.source
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    lora = peft.LoraConfig(r=config.lora.rank or 1, lora_alpha=config.lora.alpha, target_modules="all-linear")
+    alpha: Any = config.lora.alpha  # PEFT declares an int, and works with a float
+    lora = peft.LoraConfig(r=config.lora.rank or 1, lora_alpha=alpha, target_modules="all-linear")
     common = dict(
         model=model,
         peft_config=lora if config.lora.rank and not continues else None,
@@ -54,8 +55,8 @@ def train_with_trl(config: Config, output: Path) -> tuple[list[dict[str, float]]
         reference = None if config.lora.rank else load(objective.reference or config.model.source)
         trainer = trl.DPOTrainer(**common, args=settings, ref_model=reference)
     elif objective.name == "pretrain":  # transformers' own Trainer, on rows of `input_ids`
-        ours_only = ("max_length", "router_aux_loss_coef")
-        plain = transformers.TrainingArguments(**{name: arguments[name] for name in arguments if name not in ours_only})
+        trl_only = ("max_length", "router_aux_loss_coef")
+        plain = transformers.TrainingArguments(**{name: arguments[name] for name in arguments if name not in trl_only})
         collate = transformers.DataCollatorForSeq2Seq(tokenizer)
         labelled = [row | {"labels": row["input_ids"]} for row in rows]
         trainer = transformers.Trainer(model, plain, collate, labelled, callbacks=[recorder])  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""DPO and SFT against TRL, one process after another, in float32 on the CPU. Run it on an idle machine.
+"""Times DPO and SFT against TRL, one process after another, in float32 on the CPU. Use an idle machine.
 
 python -m end_to_end.benchmarks.tuning --data=preferences.json
 
@@ -41,11 +41,11 @@ def compare(objective: str, options: argparse.Namespace, scratch: Path) -> dict[
         "lora.rank": options.lora,
         "checkpoint.last": False,
     }
-    ours = [sys.executable, "train.py", *(f"--config.{key}={value}" for key, value in settings.items())]
+    train = [sys.executable, "train.py", *(f"--config.{key}={value}" for key, value in settings.items())]
     commands = {
         "TRL": [sys.executable, "-m", "end_to_end.benchmarks.trl_peer", str(scratch / "0"), json.dumps(settings)],
-        "meshlm": [*ours, f"--config.run_dir={scratch / '1'}"],
-        "meshlm, no sharing": [*ours, f"--config.run_dir={scratch / '2'}", "--config.data.share_prefixes=false"],
+        "meshlm": [*train, f"--config.run_dir={scratch / '1'}"],
+        "meshlm, no sharing": [*train, f"--config.run_dir={scratch / '2'}", "--config.data.share_prefixes=false"],
     }
     results, losses = {}, []
     for number, (name, command) in enumerate(commands.items()):
