@@ -1,4 +1,4 @@
-"""A run on the terminal."""
+"""Shows a run's metrics on the terminal."""
 
 import datetime
 import json
@@ -18,52 +18,58 @@ from .metrics import finite_or_null, step_of
 
 
 class Display:
-    """A progress bar on a terminal, and otherwise a line of JSON for each line of metrics."""
+    """Shows each line of metrics as `log.display` says: in a progress bar, as text, as JSON, or not at all."""
 
-    def __init__(self, config: LogConfig, start: int, steps: int | None, shown: Sequence[str]):
-        self._steps, self._chosen = steps, [name.strip() for name in config.shown.split(",") if name.strip()]
-        self._shown = self._chosen or ["loss", *shown, "tokens_per_second"]
-        suited = "bar" if sys.stdout.isatty() else "text" if "ipykernel" in sys.modules else "json"
-        self._kind = suited if config.display == "auto" else config.display
-        if not hosts.is_first() and not config.all_hosts:
-            self._kind = "none"
-        self._seconds: deque[float] = deque(maxlen=20)
-        columns = (MofNCompleteColumn(), BarColumn(12), TextColumn("{task.description}", markup=False))
-        self._bar = Progress(*columns, refresh_per_second=1) if self._kind == "bar" else None
-        if self._bar:
+    def __init__(self, config: LogConfig, start: int, steps: int | None, objective_metrics: Sequence[str]):
+        """The run goes from step `start` to `steps`. `objective_metrics` are shown unless `log.shown` names others."""
+        self._steps = steps
+        self._mode = _choose_mode(config)
+        self._requested = [name.strip() for name in config.shown.split(",") if name.strip()]
+        self._shown = self._requested or ["loss", *objective_metrics, "tokens_per_second"]
+        self._recent_step_seconds: deque[float] = deque(maxlen=20)
+        self._bar: Progress | None = None
+        if self._mode == "bar":
+            description = TextColumn("{task.description}", markup=False)
+            self._bar = Progress(MofNCompleteColumn(), BarColumn(12), description, refresh_per_second=1)
             self._task = self._bar.add_task("compiling", total=steps, completed=start)
             self._bar.start()
 
     def show(self, line: MetricLine) -> None:
-        if hosts.has_deferred_signal():
+        """Shows the metrics of a training step or of an evaluation."""
+        if hosts.has_deferred_signal():  # Ctrl-C may also have ended a program that reads this output
             hosts.leave_broken_pipes()
-        left = None
+        seconds_left = None
         if "step" in line:
-            if unknown := next((name for name in self._chosen if name not in line), None):
-                names = [name for name in line if "/" not in name]
-                raise UserError(
-                    f"log.shown: there is no {unknown}.{suggest(unknown, names)} There are {', '.join(names)}."
-                )
-            self._seconds.append(line["step_seconds"])
-            if self._steps:  # the median ignores the steps that compiled
-                left = math.ceil(statistics.median_low(self._seconds) * (self._steps - step_of(line)))
-        if self._kind == "json":
-            more = ({} if left is None else {"seconds_left": left}) | (
-                {"process": hosts.index()} if hosts.count() > 1 else {}
-            )
-            print(json.dumps(finite_or_null({name: line[name] for name in line if "/" not in name}) | more), flush=True)
-        elif self._kind != "none":
-            self._show_text(line, left)
+            self._check_requested(line)
+            self._recent_step_seconds.append(line["step_seconds"])
+            if self._steps:
+                step_seconds = statistics.median_low(self._recent_step_seconds)  # this ignores steps that compiled
+                seconds_left = math.ceil(step_seconds * (self._steps - step_of(line)))
+        if self._mode == "json":
+            _print_json(line, seconds_left)
+        elif self._mode != "none":
+            self._show_text(line, seconds_left)
 
     def close(self) -> None:
         if self._bar:
             self._bar.stop()
 
-    def _show_text(self, line: MetricLine, left: int | None) -> None:
-        prefix = "" if "step" in line else "eval_"
-        figures = [_figure(name, line[prefix + name]) for name in self._shown if prefix + name in line]
-        text = "  ".join(figures + ([] if left is None else [f"{datetime.timedelta(seconds=left)} left"]))
-        if prefix:
+    def _check_requested(self, line: MetricLine) -> None:
+        for name in self._requested:
+            if name not in line:
+                known = list(_without_details(line))
+                raise UserError(
+                    f"log.shown: there is no metric {name}.{suggest(name, known)} There are {', '.join(known)}."
+                )
+
+    def _show_text(self, line: MetricLine, seconds_left: int | None) -> None:
+        is_evaluation = "step" not in line
+        prefix = "eval_" if is_evaluation else ""
+        parts = [_format_metric(name, line[prefix + name]) for name in self._shown if prefix + name in line]
+        if seconds_left is not None:
+            parts.append(f"{datetime.timedelta(seconds=seconds_left)} left")
+        text = "  ".join(parts)
+        if is_evaluation:
             print(f"held out, after step {step_of(line)}:  {text}", flush=True)
         elif self._bar:
             self._bar.update(self._task, completed=step_of(line), description=text)
@@ -71,17 +77,42 @@ class Display:
             print(f"step {step_of(line)}/{self._steps or '?'}  {text}", flush=True)
 
 
-def _figure(name: str, value: float) -> str:
-    return f"{value:,.0f} tokens/s" if name == "tokens_per_second" else f"{name} {value:.4g}"
-
-
 def before_and_after(evaluations: Sequence[MetricLine]) -> str:
+    """Returns a table with a row for each held-out metric, and columns for the first and the last evaluation."""
     first, last = evaluations[0], evaluations[-1]
-    names = [name for name in last if name != "eval_step"]
-    start = "before" if last["eval_step"] else "the source"
-    columns = {f"step {step_of(line)}" if line["eval_step"] else start: line for line in (first, last)}
-    rows = [
-        f"  {name[5:]:<22}" + "".join(f"{line.get(name, math.nan):>12.4f}" for line in columns.values())
-        for name in names
-    ]
-    return "\n".join([f"{'Held out':<24}" + "".join(f"{title:>12}" for title in columns), *rows])
+    step_0_title = "before" if last["eval_step"] else "the source"
+    columns = {f"step {step_of(line)}" if line["eval_step"] else step_0_title: line for line in (first, last)}
+    rows = [f"{'Held out':<24}" + "".join(f"{title:>12}" for title in columns)]
+    for name in last:
+        if name != "eval_step":
+            values = "".join(f"{line.get(name, math.nan):>12.4f}" for line in columns.values())
+            rows.append(f"  {name.removeprefix('eval_'):<22}{values}")
+    return "\n".join(rows)
+
+
+def _choose_mode(config: LogConfig) -> str:
+    if not hosts.is_first() and not config.all_hosts:
+        return "none"
+    if config.display != "auto":
+        return config.display
+    if sys.stdout.isatty():
+        return "bar"
+    return "text" if "ipykernel" in sys.modules else "json"
+
+
+def _print_json(line: MetricLine, seconds_left: int | None) -> None:
+    values = finite_or_null(_without_details(line))
+    if seconds_left is not None:
+        values["seconds_left"] = seconds_left
+    if hosts.count() > 1:
+        values["process"] = hosts.index()
+    print(json.dumps(values), flush=True)
+
+
+def _without_details(line: MetricLine) -> MetricLine:
+    """Leaves out the metrics of single layers, such as gradient_norm/layer_0, which only the files get."""
+    return {name: value for name, value in line.items() if "/" not in name}
+
+
+def _format_metric(name: str, value: float) -> str:
+    return f"{value:,.0f} tokens/s" if name == "tokens_per_second" else f"{name} {value:.4g}"

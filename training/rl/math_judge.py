@@ -27,15 +27,19 @@ log = logging.getLogger(__name__)
 
 
 class MathJudge:
-    """Starts its process at the first comparison, and again after one that ran out of time. Any thread may call it."""
+    """Compares LaTeX expressions by value. Any thread may call it.
+
+    Its process starts at the first comparison, and again after one that ran out of time.
+    """
 
     def __init__(self, cpu_seconds: float = CPU_SECONDS):
-        self._cpu_seconds, self._lock = cpu_seconds, threading.Lock()
+        self._cpu_seconds = cpu_seconds
+        self._lock = threading.Lock()
         self._process: subprocess.Popen[str] | None = None
         atexit.register(self.close)
 
     def equal(self, expected: str, given: str) -> bool:
-        """Returns whether `given` has the value of `expected`. One that cannot be worked out in time has not."""
+        """Returns whether `given` has the value of `expected`, and False if that cannot be worked out in time."""
         with self._lock:
             try:
                 if self._process is None or self._process.poll() is not None:
@@ -44,7 +48,7 @@ class MathJudge:
             except BaseException:  # such as Ctrl-C, after which the next question would get this one's reply
                 self.close()
                 raise
-            if not reply:
+            if not reply:  # the process was ended for taking too long
                 self.close()
                 log.warning("The answer %.80r is too costly to compare with %.80r, and is wrong.", given, expected)
             return reply == "true"
@@ -58,7 +62,7 @@ class MathJudge:
 
     def _start(self) -> None:
         self.close()
-        # -P keeps this folder's modules from hiding libraries. In its own session, it does not get a terminal's Ctrl-C.
+        # -P keeps this folder's modules from hiding libraries. A new session keeps a terminal's Ctrl-C from the child.
         self._process = subprocess.Popen(
             [sys.executable, "-P", __file__],
             stdin=subprocess.PIPE,
@@ -77,12 +81,13 @@ class MathJudge:
 
 
 def _load_comparison() -> Callable[[str, str], bool]:
+    """Imports math-verify, and returns the function that compares an expected answer with a given one."""
     import math_verify
     import sympy
     from latex2sympy2_extended import NormalizationConfig
 
-    # Only LaTeX is read, which goes through a grammar; the reader of plain expressions hands its text to eval.
-    # Units are left alone, since that rule takes the t of 2t for one.
+    # Only the LaTeX parser is used, because math-verify's parser of plain expressions hands its text to eval.
+    # Units are not removed, because math-verify would take the t of 2t for a unit.
     normalization = NormalizationConfig(basic_latex=True, malformed_operators=True, nits=True, units=False, boxed="all")
     latex = [math_verify.LatexExtractionConfig(boxed_match_priority=0, normalization_config=normalization)]
 
@@ -107,9 +112,9 @@ def _load_comparison() -> Callable[[str, str], bool]:
 
 
 def _serve() -> None:
-    """Answers a line of JSON with a line, until its input ends."""
+    """Runs in the child process. It answers each line of JSON on its input with true or false."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a job that is told to stop still finishes its step
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # so that the timer below ends the process
     logging.disable()  # math-verify warns that its own time-outs are off
     equal = _load_comparison()
     with contextlib.suppress(ValueError):  # there is a lower limit already, or this is macOS, which has none

@@ -1,4 +1,4 @@
-"""The disk space that a job will take, so that a lack of it is found before the first step and not at a save."""
+"""Works out the disk space that a job needs, so that a lack of it is found before the first step and not at a save."""
 
 import collections
 import math
@@ -26,10 +26,12 @@ MOVE_RUN = "set run_dir to gs://BUCKET/PATH or to a folder on a larger disk"
 
 
 class DiskNeed(NamedTuple):
+    """The space that one thing will take."""
+
     folder: Path  # it may not exist yet
     bytes: int
-    purpose: str
-    fix: str
+    purpose: str  # such as "the download of ORG/NAME"
+    fix: str  # what the user can do if there is no room
 
     def __str__(self) -> str:
         return f"{format_bytes(self.bytes)} for {self.purpose}"
@@ -41,56 +43,52 @@ def format_bytes(count: float) -> str:
 
 def repositories(sources: Iterable[ModelSource | None]) -> list[Repository]:
     """Returns the distinct repositories that hold the weights of these models, and of any adapter's base."""
-    given = [source for source in sources if source]
-    bases = [source.adapter.base for source in given if source.adapter]
-    return list({each.repository.folder: each.repository for each in given + bases if each.repository}.values())
+    models = [source for source in sources if source]
+    models += [model.adapter.base for model in models if model.adapter]
+    return list({model.repository.folder: model.repository for model in models if model.repository}.values())
 
 
 def download_needs(sources: Iterable[ModelSource | None], as_new_host: bool = False) -> list[DiskNeed]:
     """Returns what this host has yet to download, or with `as_new_host` what one with an empty cache would.
 
-    It raises for weights that are gated or missing.
+    It raises an error for weights that are gated or missing.
     """
-    sizes = [
-        (repository, pending_download_bytes(repository) + (_cached_bytes(repository) if as_new_host else 0))
-        for repository in repositories(sources)
-    ]
-    return [
-        DiskNeed(
-            folder=repository.folder,
-            bytes=size,
-            purpose=f"the download of {repository.name}",
-            fix="set TMPDIR to a folder on a larger disk" if repository.bucket else MOVE_DOWNLOADS,
-        )
-        for repository, size in sizes
-        if size
-    ]
+    needs = []
+    for repository in repositories(sources):
+        size = pending_download_bytes(repository) + (_cached_bytes(repository) if as_new_host else 0)
+        fix = "set TMPDIR to a folder on a larger disk" if repository.bucket else MOVE_DOWNLOADS
+        if size:
+            needs.append(DiskNeed(repository.folder, size, purpose=f"the download of {repository.name}", fix=fix))
+    return needs
 
 
 def checkpoint_needs(
-    settings: CheckpointConfig, program: Program, folder: Path, start_step: int, steps: int | None
+    config: CheckpointConfig, program: Program, folder: Path, start_step: int, steps: int | None
 ) -> list[DiskNeed]:
-    """Returns the most that the run's checkpoints will add to `folder` at any time."""
+    """Returns the most that the run's checkpoints, and its copy of the reference, will add to `folder` at any time."""
     saved = saved_steps(folder)
-    start = max(saved, default=start_step)
-    count = _count_saves(settings, start, steps)
-    if settings.keep:
-        # An old checkpoint goes only when a new one is whole. Beside the best ones, the latest stays too.
-        at_once = settings.keep + 1 + bool(settings.best)
-        count = min(count, max(at_once - len(saved), 1))
+    count = _count_saves(config, start=max(saved, default=start_step), steps=steps)
+    if config.keep:
+        # An old checkpoint is deleted only when a new one is whole. With checkpoint.best, the latest is kept as well.
+        max_at_once = config.keep + 1 + bool(config.best)
+        count = min(count, max(max_at_once - len(saved), 1))
     if not count:
         return []
 
-    weights = program.abstract_state.params | (
-        {} if program.policy.weight_plan.lora else program.abstract_state.frozen.policy
-    )
-    size = _total_bytes(weights) + (_total_bytes(program.abstract_state.optimizer) if settings.optimizer else 0)
-    fewer = ", or lower checkpoint.keep" if settings.keep > 1 else "" if settings.keep else ", or set checkpoint.keep"
-    more = max(count * size - _bytes_in(leftovers(folder)), 0)
-    needs = [DiskNeed(folder, more, f"{count} checkpoint(s) of {format_bytes(size)}", MOVE_RUN + fewer)]
-    if not saved and (reference := _total_bytes(program.abstract_state.frozen.reference)):
-        more = max(reference - _bytes_in([folder / "reference"]), 0)  # a run that starts again replaces its copy
-        needs.append(DiskNeed(folder, more, f"the copy of the {program.objective.reference_key}", MOVE_RUN + fewer))
+    state = program.abstract_state
+    size = _total_bytes(state.params if program.policy.weight_plan.lora else state.all_params())
+    if config.optimizer:
+        size += _total_bytes(state.optimizer)
+    fix = MOVE_RUN
+    if config.keep != 1:
+        fix += ", or lower checkpoint.keep" if config.keep else ", or set checkpoint.keep"
+
+    growth = max(count * size - _bytes_in(leftovers(folder)), 0)  # what a kill left of a save will be deleted
+    needs = [DiskNeed(folder, growth, purpose=f"{count} checkpoint(s) of {format_bytes(size)}", fix=fix)]
+    reference_size = _total_bytes(state.frozen.reference)
+    if reference_size and not saved:
+        growth = max(reference_size - _bytes_in([folder / "reference"]), 0)  # a run that starts again replaces its copy
+        needs.append(DiskNeed(folder, growth, purpose=f"the copy of the {program.objective.reference_key}", fix=fix))
     return needs
 
 
@@ -99,10 +97,10 @@ def check_room(needs: Sequence[DiskNeed]) -> None:
     by_disk: dict[int, list[DiskNeed]] = collections.defaultdict(list)
     for need in needs:
         if not storage.is_remote(need.folder):
-            by_disk[_existing(need.folder).stat().st_dev].append(need)
+            by_disk[_nearest_existing(need.folder).stat().st_dev].append(need)
     for on_disk in by_disk.values():
-        place = _existing(on_disk[-1].folder)
-        check_total(on_disk, shutil.disk_usage(place).free, f"the disk of {place}")
+        folder = _nearest_existing(on_disk[-1].folder)
+        check_total(on_disk, shutil.disk_usage(folder).free, f"the disk of {folder}")
 
 
 def check_total(needs: Sequence[DiskNeed], free: int, disk: str) -> None:
@@ -116,6 +114,7 @@ def check_total(needs: Sequence[DiskNeed], free: int, disk: str) -> None:
 
 
 def _cached_bytes(repository: Repository) -> int:
+    """Returns the size of the weights that this host has downloaded already."""
     files = storage.children(repository.folder) if repository.remote else []
     return sum(file.stat().st_size for file in files if file.suffix in (".safetensors", ".bin"))
 
@@ -126,20 +125,23 @@ def _bytes_in(folders: Iterable[Path]) -> int:
     return sum(file.stat().st_size for folder in local for file in folder.rglob("*") if file.is_file())
 
 
-def _count_saves(settings: CheckpointConfig, start: int, steps: int | None) -> int:
+def _count_saves(config: CheckpointConfig, start: int, steps: int | None) -> int:
     """Returns how many checkpoints are written after step `start`. A run of unknown length is taken to keep going."""
     if steps is None:
-        return settings.keep + 2 if settings.every else int(settings.last)
+        return config.keep + 2 if config.every else int(config.last)
     if steps <= start:
         return 0
-    on_the_way = steps // settings.every - start // settings.every if settings.every else 0
-    return on_the_way + bool(settings.last and (not settings.every or steps % settings.every))
+    if not config.every:
+        return int(config.last)
+    periodic = steps // config.every - start // config.every
+    return periodic + bool(config.last and steps % config.every)
 
 
 def _total_bytes(tree: Any) -> int:
     return sum(math.prod(array.shape) * array.dtype.itemsize for array in jax.tree.leaves(tree))
 
 
-def _existing(folder: Path) -> Path:
+def _nearest_existing(folder: Path) -> Path:
+    """Returns the folder, or the nearest one above it that exists."""
     folder = folder.resolve()
-    return next(each for each in (folder, *folder.parents) if each.exists())
+    return next(path for path in (folder, *folder.parents) if path.exists())

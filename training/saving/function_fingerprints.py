@@ -29,25 +29,31 @@ _SCALARS = (str, bytes, int, float, complex, type(None))
 def fingerprints(value: Any, key: str = "") -> dict[str, str]:
     """Returns a fingerprint for each function in a config, by keys such as `objective.rewards[0]`.
 
-    Each is KIND:HASH. Where Python has no source, as after `exec`, bytecode is hashed, and KIND is its version.
+    Each is KIND:HASH. KIND is "source", unless Python has no source for the function, as after `exec`. Then its
+    bytecode is hashed, and KIND is the bytecode's version.
     """
     if isinstance(value, Mapping):
-        inside = {f"{key}.{name}".removeprefix("."): each for name, each in value.items()}
+        children = {f"{key}.{name}".removeprefix("."): child for name, child in value.items()}
     elif isinstance(value, list | tuple):
-        inside = {f"{key}[{index}]": each for index, each in enumerate(value)}
-    elif callable(value):
-        describer = _Describer()
-        describer.describe(value)  # this pass finds the state, which one function may read and another change
-        digest = hashlib.sha256(ascii(describer.describe(value)).encode()).hexdigest()[:16]
-        return {key: f"{describer.kind}:{digest}"}
+        children = {f"{key}[{index}]": child for index, child in enumerate(value)}
     else:
-        return {}
-    return {name: found for place, each in inside.items() for name, found in fingerprints(each, place).items()}
+        return {key: _fingerprint(value)} if callable(value) else {}
+    found: dict[str, str] = {}
+    for child_key, child in children.items():
+        found |= fingerprints(child, child_key)
+    return found
 
 
 def comparable(one: str, other: str) -> bool:
-    """Returns whether two fingerprints would be equal for equal functions."""
+    """Returns whether two fingerprints are of the same KIND, and so would be equal for equal functions."""
     return one.partition(":")[0] == other.partition(":")[0]
+
+
+def _fingerprint(function: Any) -> str:
+    describer = _Describer()
+    describer.describe(function)  # this first pass finds the state, which one function may read and another change
+    digest = hashlib.sha256(ascii(describer.describe(function)).encode()).hexdigest()[:16]
+    return f"{describer.kind}:{digest}"
 
 
 class _Describer:
@@ -59,50 +65,54 @@ class _Describer:
     def __init__(self) -> None:
         self.kind = "source"
         self._state: set[str] = set()  # the names of variables that some function changes
-        self._open: list[int] = []  # the objects that are being described, since functions may call each other
+        self._stack: list[int] = []  # the ids of the objects being described, since functions may call each other
 
     def describe(self, value: Any, with_containers: bool = True) -> Any:
+        """Returns the description of any value. Without `with_containers`, lists, sets and dicts count as state."""
         if isinstance(value, _SCALARS):
             return value if type(value) in (*_SCALARS, bool) else str(value)  # NumPy's repr depends on its version
-        if id(value) in self._open:
+        if id(value) in self._stack:
             return "recursion"
-        self._open.append(id(value))
+        self._stack.append(id(value))
         try:
             return self._describe(value, with_containers)
         finally:
-            self._open.pop()
+            self._stack.pop()
 
     def _describe(self, value: Any, with_containers: bool) -> Any:
         describe = functools.partial(self.describe, with_containers=with_containers)
         if isinstance(value, list | set | dict) and not with_containers:
             return "state"
         if isinstance(value, list | tuple):
-            return [describe(each) for each in value]
+            return [describe(item) for item in value]
         if isinstance(value, set | frozenset):
-            return sorted(ascii(describe(each)) for each in value)
+            return sorted(ascii(describe(item)) for item in value)
         if isinstance(value, dict):
             return sorted(ascii(describe(item)) for item in value.items())
         if isinstance(value, re.Pattern):
             return [value.pattern, value.flags]
         if isinstance(value, functools.partial):
-            plain = not _mutates(getattr(value.func, "__code__", None))
-            return [describe(value.func), self.describe((value.args, *sorted(value.keywords.items())), plain)]
+            arguments = (value.args, *sorted(value.keywords.items()))
+            mutates = _mutates(getattr(value.func, "__code__", None))
+            return [describe(value.func), self.describe(arguments, with_containers=not mutates)]
         if isinstance(value, MethodType):
             return [describe(value.__func__), describe(value.__self__)]
-        if isinstance(value, FunctionType) and _is_users(value):
-            return self._function(value)
+        if isinstance(value, FunctionType) and _is_user_code(value):
+            return self._describe_function(value)
         if isinstance(value, property):
             return describe(value.fget)
         if (wrapped := inspect.getattr_static(value, "__wrapped__", None)) and not isinstance(value, type):
             return describe(getattr(value, "__wrapped__", wrapped))  # as by functools.cache, jax.jit or staticmethod
-        return self._object(value)
+        return self._describe_object(value)
 
-    def _function(self, function: FunctionType) -> Any:
+    def _describe_function(self, function: FunctionType) -> Any:
+        """Describes a function by its body, the global and enclosed values that it reads, and its defaults."""
         code = function.__code__
         if node := _find_node(function):
             body = _tree(node)
         else:
-            self.kind, body = sys.implementation.cache_tag, _bytecode(code)
+            self.kind = sys.implementation.cache_tag
+            body = _bytecode(code)
         self._state |= _names(code, "STORE_GLOBAL", "STORE_DEREF") - set(code.co_cellvars)
         values = {name: function.__globals__.get(name) for name in _names(code, "LOAD_GLOBAL")}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -110,24 +120,29 @@ class _Describer:
                 values[name] = cell.cell_contents
             except ValueError:  # not assigned yet
                 continue
-        if mutates := _mutates(code):
+        mutates = _mutates(code)
+        if mutates:
             self._state |= {name for name, value in values.items() if isinstance(value, list | set | dict)}
-        computed = _computed(code.co_filename)
+        computed = _computed_names(code.co_filename)
         values |= {name: computed[name] for name in computed.keys() & values if isinstance(values[name], _SCALARS)}
         read = {name: self.describe(values[name]) for name in sorted(values.keys() - self._state)}
         # A library's object, such as a client or the trainer, may not exist yet when the run begins.
-        read = {name: each for name, each in read.items() if each not in (None, _OPAQUE)}
+        read = {name: description for name, description in read.items() if description not in (None, _OPAQUE)}
         defaults = (function.__defaults__, *sorted((function.__kwdefaults__ or {}).items()))
         return [body, read, self.describe(defaults, with_containers=not mutates)]
 
-    def _object(self, value: Any) -> Any:
+    def _describe_object(self, value: Any) -> Any:
         """Describes a class of the user's by its members, and an instance also by the attributes that stay fixed."""
         bases = (value if isinstance(value, type) else type(value)).__mro__
-        members = {name: each for base in reversed(bases) for name, each in vars(base).items()}
-        methods = {name: each for name, each in members.items() if isinstance(each, FunctionType) and _is_users(each)}
+        members = {name: member for base in reversed(bases) for name, member in vars(base).items()}
+        methods = {
+            name: member
+            for name, member in members.items()
+            if isinstance(member, FunctionType) and _is_user_code(member)
+        }
         if not methods:
             return value.__name__ if isinstance(value, FunctionType | type) else _OPAQUE
-        codes = [each.__code__ for name, each in methods.items() if name not in ("__init__", "__post_init__")]
+        codes = [method.__code__ for name, method in methods.items() if name not in ("__init__", "__post_init__")]
         assigned = {name for code in codes for name in _names(code, "STORE_ATTR")}
         attributes = members | ({} if isinstance(value, type) else getattr(value, "__dict__", {}))
         read = {name for code in codes for name in _names(code, "LOAD_ATTR", "LOAD_METHOD")} - assigned
@@ -135,16 +150,16 @@ class _Describer:
         return self.describe((*sorted(methods.items()), *fixed), with_containers=not any(map(_mutates, codes)))
 
 
-def _is_users(function: FunctionType) -> bool:
-    """Returns False for a library's function, for this project's, and for the methods that dataclasses generates."""
+def _is_user_code(function: FunctionType) -> bool:
+    """Returns whether the user wrote the function, and not a library, this project or the dataclass decorator."""
     file = function.__code__.co_filename
     generated = file == "<string>" and function.__code__.co_qualname.startswith("__create_fn__")
-    return not (
-        generated or file.startswith(_LIBRARIES) or function.__globals__.get("__name__", "").startswith("meshlm.")
-    )
+    in_meshlm = function.__globals__.get("__name__", "").startswith("meshlm.")
+    return not (generated or in_meshlm or file.startswith(_LIBRARIES))
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
+    """Yields the code, and that of every function inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -153,7 +168,8 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 def _names(code: CodeType, *operations: str) -> set[Any]:
     """Returns the names that these operations act on, in the code and the functions inside it."""
-    return {each.argval for part in _nested(code) for each in dis.get_instructions(part) if each.opname in operations}
+    instructions = (instruction for part in _nested(code) for instruction in dis.get_instructions(part))
+    return {instruction.argval for instruction in instructions if instruction.opname in operations}
 
 
 def _mutates(code: CodeType | None) -> bool:
@@ -165,6 +181,7 @@ def _mutates(code: CodeType | None) -> bool:
 
 
 def _nodes(file: str) -> list[ast.AST]:
+    """Returns all nodes of the syntax tree of a file or a notebook's cell, or none if Python lacks its source."""
     linecache.checkcache(file)
     try:
         return list(ast.walk(ast.parse("".join(linecache.getlines(file)))))
@@ -172,7 +189,7 @@ def _nodes(file: str) -> list[ast.AST]:
         return []
 
 
-def _computed(file: str) -> dict[str, Any]:
+def _computed_names(file: str) -> dict[str, Any]:
     """Returns the expression of each name that the file sets by a call or a look-up, or from another such name."""
     found: dict[str, Any] = {}
     assignments = [node for node in _nodes(file) if isinstance(node, ast.Assign | ast.AnnAssign)]
@@ -192,33 +209,42 @@ def _find_node(function: FunctionType) -> ast.AST | None:
         definitions = (node for node in nodes if isinstance(node, ast.FunctionDef) and node.name == code.co_name)
         starts = {(node.decorator_list[0].lineno if node.decorator_list else node.lineno): node for node in definitions}
         return starts.get(code.co_firstlineno)
-    places = [(line, column) for line, _, column, end in code.co_positions() if line and column is not None and end]
+    positions = [(line, column) for line, _, column, end in code.co_positions() if line and column is not None and end]
 
     def holds_the_code(body: ast.expr) -> bool:
-        start, end = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)
-        return all(start <= place < end for place in places)
+        start = (body.lineno, body.col_offset)
+        end = (body.end_lineno or 0, body.end_col_offset or 0)
+        return all(start <= position < end for position in positions)
 
     lambdas = [node for node in nodes if isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno]
     return next((node for node in reversed(lambdas) if holds_the_code(node.body)), None)  # the innermost
 
 
 def _tree(node: Any) -> Any:
-    """Returns a syntax tree without docstrings, annotations and empty fields, which each version of Python adds to."""
+    """Returns a syntax tree as nested lists, without docstrings and annotations.
+
+    Empty fields are left out too, because each version of Python adds some.
+    """
     if isinstance(node, ast.Constant):
         return ascii(node.value)
     if isinstance(node, ast.AST):
-        fields = ((name, _tree(each)) for name, each in ast.iter_fields(node) if name not in ("annotation", "returns"))
-        return [type(node).__name__, *((name, each) for name, each in fields if each not in (None, []))]
+        fields = (
+            (name, _tree(child)) for name, child in ast.iter_fields(node) if name not in ("annotation", "returns")
+        )
+        return [type(node).__name__, *((name, tree) for name, tree in fields if tree not in (None, []))]
     if isinstance(node, list):
-        kept = (each for each in node if not (isinstance(each, ast.Expr) and isinstance(each.value, ast.Constant)))
+        kept = (item for item in node if not (isinstance(item, ast.Expr) and isinstance(item.value, ast.Constant)))
         return [tree for tree in map(_tree, kept) if tree != "''"]  # 3.12 leaves empty pieces in f-strings
     return node
 
 
 def _bytecode(code: CodeType) -> Any:
+    """Returns the code's variables and instructions as nested lists."""
+
     def argument(value: Any) -> Any:
         if isinstance(value, CodeType):
             return _bytecode(value)
         return sorted(map(ascii, value)) if isinstance(value, frozenset) else ascii(value)
 
-    return [code.co_varnames, *((each.opname, argument(each.argval)) for each in dis.get_instructions(code))]
+    instructions = [(instruction.opname, argument(instruction.argval)) for instruction in dis.get_instructions(code)]
+    return [code.co_varnames, *instructions]

@@ -1,4 +1,4 @@
-"""What a run records of its reward models, so that a resume is judged by the same ones.
+"""What a run records of its reward models, so that it is scored by the same ones when it resumes.
 
 Unlike the model and the reference, they are not copied into the run folder, and every start reads them again.
 """
@@ -10,8 +10,10 @@ from ...weights import file_fingerprints
 from ...weights.reward_input import REWARD_INPUT
 from ...weights.sources import ModelSource, open_source
 
-Pin = dict[str, Any]  # the name in the config, `ModelSource.identity`, the commits of what is on the hub, and a mark
-_SETTINGS = ("config.json", "adapter_config.json", REWARD_INPUT)
+# A reward model as config.json stores it: its "name" in the config, its `ModelSource.identity`, the "commits" of it and
+# of any base on the hub, and the fingerprint of its files under "mark".
+Pin = dict[str, Any]
+_CONFIG_FILES = ("config.json", "adapter_config.json", REWARD_INPUT)
 
 
 def open_pinned(key: str, name: str, pin: Pin | None) -> ModelSource:
@@ -22,9 +24,9 @@ def open_pinned(key: str, name: str, pin: Pin | None) -> ModelSource:
 
 
 def make_pin(source: ModelSource, earlier: Pin | None = None) -> Pin:
-    """Returns the record of a reward model. Files that `earlier` has seen and that are untouched are not read."""
-    mark = file_fingerprints.mark(files_of(source), earlier["mark"] if earlier else None)
-    return {"name": source.name, "identity": source.identity, "commits": _commits(source), "mark": mark}
+    """Returns the record of a reward model. Files that are untouched since `earlier` are not read again."""
+    fingerprint = file_fingerprints.mark(files_of(source), earlier["mark"] if earlier else None)
+    return {"name": source.name, "identity": source.identity, "commits": _commits(source), "mark": fingerprint}
 
 
 def difference(key: str, source: ModelSource, pin: Pin) -> str:
@@ -37,31 +39,34 @@ def difference(key: str, source: ModelSource, pin: Pin) -> str:
 
 
 def version(source: ModelSource) -> list[Any]:
-    """Returns what hosts must agree on: a run's step, and the commits."""
+    """Returns what all hosts must agree on: the step if the model is a run's, and its commits on the hub."""
     return [source.step, *_commits(source)]
 
 
 def files_of(source: ModelSource) -> file_fingerprints.Files:
     """Returns the files that decide the scores: weights, tokenizer and settings, and those of an adapter's base."""
     files = dict(source.files)
-    if (repository := source.repository) and source.ours:  # its own config.json is written anew when a run goes on
-        for folder, patterns in (("tokenizer", file_fingerprints.TOKENIZER_FILES), ("model", _SETTINGS)):
+    repository = source.repository
+    if repository and source.ours:  # a run's own config.json is left out, since each resume writes it anew
+        for folder, patterns in (("tokenizer", file_fingerprints.TOKENIZER_FILES), ("model", _CONFIG_FILES)):
             found = file_fingerprints.matching_files(repository.folder / folder, patterns)
             files |= {f"{folder}/{name}": file for name, file in found.items()}
         files |= file_fingerprints.matching_files(repository.folder, [REWARD_INPUT])
     elif repository and not repository.remote:
-        files |= file_fingerprints.matching_files(repository.bucket or repository.folder, _SETTINGS)
+        files |= file_fingerprints.matching_files(repository.bucket or repository.folder, _CONFIG_FILES)
     if source.adapter:
         files |= {f"base/{name}": file for name, file in files_of(source.adapter.base).items()}
     return files
 
 
 def without_sources(rewards: list[Any]) -> list[Any]:
-    """Returns `objective.rewards` with one word in place of each reward model's source."""
-    return [each | {"model": "MODEL"} if isinstance(each, dict) and each.get("model") else each for each in rewards]
+    """Returns `objective.rewards` with a placeholder for each reward model's source."""
+    return [
+        entry | {"model": "MODEL"} if isinstance(entry, dict) and entry.get("model") else entry for entry in rewards
+    ]
 
 
 def _commits(source: ModelSource) -> list[str | None]:
     """Returns the commit of the source and of any base, with None for one that is not on the hub."""
-    own = source.repository.folder.name if source.repository and source.repository.remote else None
-    return [own, *(_commits(source.adapter.base) if source.adapter else [])]
+    commit = source.repository.folder.name if source.repository and source.repository.remote else None
+    return [commit, *_commits(source.adapter.base)] if source.adapter else [commit]
