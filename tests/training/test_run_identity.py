@@ -158,7 +158,7 @@ def test_any_changed_byte_of_the_base_is_refused_by_its_adapter_and_on_resume(ll
         go_on(adapter, base, **{"lora.rank": 2})
 
 
-def test_the_marks_of_the_release_are_accepted_and_then_replaced(a, tmp_path):
+def test_the_fingerprints_of_the_release_are_accepted_and_then_replaced(a, tmp_path):
     def as_released(config):
         config |= {"base": str(a), "base_mark": file_fingerprints.sampled_mark(a)}
         config["paths"] = {"model.source": {"path": str(a), "mark": file_fingerprints.sampled_mark(a)}}
@@ -168,6 +168,61 @@ def test_the_marks_of_the_release_are_accepted_and_then_replaced(a, tmp_path):
     assert step_in(open_source(str(adapter))) == 2
     go_on(adapter, a, **{"lora.rank": 2})
     assert json.loads((adapter / "config.json").read_text())["base"] == f"{a}@2"
+
+
+@pytest.mark.parametrize("has_checkpoint", [True, False])
+def test_a_run_stays_as_version_0_1_began_it_through_later_resumes(llama, tmp_path, has_checkpoint):
+    """Without a checkpoint its training starts again, as today's. Held-out data that is added later is today's too."""
+    folder = go_on(tmp_path / "run", llama, *[1] * has_checkpoint)
+    (folder / "metrics.jsonl").write_text('{"step": 1}\n')
+    config = load_config(overrides={"run_dir": str(folder), "model.source": str(llama)})
+    assert RunFolder(config).identity.config_to_compile().model.dropout == "auto"
+
+    def as_released(saved):
+        del saved["begun_by_version_0_1"]
+        saved["fingerprints"] = {"data.train": "a"}
+
+    edit_config(folder, as_released)
+    source = open_source(str(llama))
+    for step in (2, 3):
+        run_folder = RunFolder(config)
+        assert run_folder.identity.config_to_compile().model.dropout == ("off" if has_checkpoint else "auto")
+        assert run_folder.data.is_from_version_0_1("data.train")
+        assert not run_folder.data.is_from_version_0_1("data.eval")
+        run_folder.claim(source, own_tokenizer(source), {"data.train": "a", "data.eval": "b"})
+        run_folder.release()
+        go_on(folder, llama, step)
+
+
+def test_keys_that_a_recipe_adds_may_change_their_order_and_nothing_else(llama, tmp_path):
+    def resume(*steps, **added):
+        added = {name.replace("_", ".", 1): value for name, value in added.items()}
+        go_on(tmp_path, llama, *steps, added_keys=list(added), **added)
+
+    resume(1, objective_gamma=0.5, sampling_top=3)
+    resume(sampling_top=3, objective_gamma=0.5)
+    with pytest.raises(UserError, match=r"objective\.gamma was 0\.5 and is now 0\.6"):
+        resume(objective_gamma=0.6, sampling_top=3)
+    with pytest.raises(UserError, match=r"sampling\.top was 3 and is now 4"):
+        resume(objective_gamma=0.5, sampling_top=4)
+    with pytest.raises(UserError, match=r"no longer adds the key sampling\.top"):
+        resume(objective_gamma=0.5)
+    with pytest.raises(UserError, match=r"did not have the added key objective\.delta"):
+        resume(objective_gamma=0.5, sampling_top=3, objective_delta=1)
+
+
+def test_callbacks_may_change_on_a_resume_even_if_they_are_callable(llama, tmp_path):
+    class One(meshlm.Callback):
+        def __call__(self):
+            return 1
+
+    class Two(meshlm.Callback):
+        def __call__(self):
+            return 2
+
+    go_on(tmp_path, llama, 1, **{"train.callbacks": [One()]})
+    go_on(tmp_path, llama, **{"train.callbacks": [Two()]})
+    go_on(tmp_path, llama)
 
 
 def test_a_file_has_the_checksum_that_cloud_storage_gives_it(tmp_path):
@@ -182,13 +237,14 @@ import pathlib, sys, pytest
 from meshlm import storage
 from meshlm.configs.loading import load_config
 from meshlm.errors import UserError
-from meshlm.training.run_folder import RunFolder
-from meshlm.weights.selection import choose_forms
+from meshlm.training.saving.run_folder import RunFolder
+from meshlm.weights.selection import plan_weights
 from meshlm.weights.sources import open_source
 from meshlm.weights.tokenizer_files import own_tokenizer
 config = load_config(overrides={{"run_dir": sys.argv[1], "model.source": "gs://{NAME}/model", "lora.rank": 2}})
 source = open_source(config.model.source)
-RunFolder(config).claim(source, own_tokenizer(source), {{}}, choose_forms(config, source))
+plan = plan_weights(source, lora_config=config.lora, quant=config.quant, prune=config.prune, freeze="", decayed="")
+RunFolder(config).claim(source, own_tokenizer(source), {{}}, plan)
 pathlib.Path(sys.argv[1], "checkpoints", "1").mkdir(parents=True)
 file = storage.path(config.model.source, "") / "model.safetensors"
 storage.write(file, data := file.read_bytes())  # uploaded again, and the same
@@ -211,7 +267,7 @@ def test_a_base_that_changes_in_a_bucket_is_refused(llama, tmp_path):
 
 def test_the_reference_is_written_while_the_first_steps_run(settings, tmp_path):
     with meshlm.Trainer(settings | {"checkpoint.last": True}) as trainer:
-        trainer._open().saver._reference.wait()
+        trainer._open()._checkpointing._saver._reference.wait()
         assert saved_steps(tmp_path / "run" / "reference") == [0] and not saved_steps(tmp_path / "run")
 
 

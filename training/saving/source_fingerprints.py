@@ -12,44 +12,49 @@ from ...weights.sources import is_ours
 
 KEYS = ("model.source", "tokenizer.source", "tokenizer.chat_template", "objective.reference", "objective.teacher")
 
-Entry = dict[str, Any]  # a source's path, its mark, and for a run or a converted folder the step that was used
+# A source as config.json stores it: its "path", the fingerprint of its files under "mark", and for a run or a converted
+# folder the "step" that was used. From version 0.1, the fingerprint is a string and there is no step.
+SourceRecord = dict[str, Any]
 
 
-def find_places(settings: Mapping[str, Any]) -> dict[str, Path]:
-    """Returns where each source is, however it was spelled. Hub ids, and sources that are gone, are left out."""
-    places = {}
+def find_paths(settings: Mapping[str, Any]) -> dict[str, Path]:
+    """Returns the absolute path of each source in a flattened config. Hub ids and sources that are gone have none."""
+    paths = {}
     for key in KEYS:
         try:
             if settings[key] and (path := storage.absolute(storage.path(settings[key], key))).exists():
-                places[key] = path
-        except UserError:  # a run that resumes does not need it, and for a new run opening it gives the error
+                paths[key] = path
+        except UserError:  # a run that resumes does not need the source, and a new run fails when it opens it
             continue
-    return places
+    return paths
 
 
 def files_of(key: str, path: Path, step: int | None = None) -> file_fingerprints.Files:
-    """Returns the files that the source `key` takes from `path`, where None stands for a run's latest step."""
-    ours = path.is_dir() and is_ours(path)
+    """Returns the files that the source `key` takes from `path`. Of a run, it takes `step`, by default the latest."""
+    is_run = path.is_dir() and is_ours(path)  # or a converted folder, which has the same layout
     if key.startswith("tokenizer."):
-        return file_fingerprints.matching_files(path / "tokenizer" if ours else path, file_fingerprints.TOKENIZER_FILES)
-    if ours and (steps := saved_steps(path)):
+        folder = path / "tokenizer" if is_run else path
+        return file_fingerprints.matching_files(folder, file_fingerprints.TOKENIZER_FILES)
+    if is_run and (steps := saved_steps(path)):
         return file_fingerprints.checkpoint_files(path, steps[-1] if step is None else step)
     return file_fingerprints.matching_files(path)
 
 
-def make_entry(key: str, path: Path, earlier: Entry | None = None) -> Entry:
-    """Returns the entry for a source. `earlier` is the one that the run began with, if it has been found to match."""
-    step = None if key.startswith("tokenizer.") or not path.is_dir() else max(saved_steps(path), default=None)
-    if earlier and earlier.get("step") is not None:
+def make_record(key: str, path: Path, earlier: SourceRecord | None = None) -> SourceRecord:
+    """Returns the record of a source. `earlier` is the one that the run began with, which has been found to match."""
+    if earlier and earlier.get("step") is not None:  # the source may have newer steps by now, or have lost that one
         return earlier | {"path": str(path)}
+    step = None if key.startswith("tokenizer.") or not path.is_dir() else max(saved_steps(path), default=None)
     known = earlier["mark"] if earlier and isinstance(earlier["mark"], dict) else None
     return {"path": str(path), "step": step, "mark": file_fingerprints.mark(files_of(key, path, step), known)}
 
 
-def matches(key: str, path: Path, entry: Entry) -> bool:
-    """Returns whether `path` holds the source that `entry` describes. A run that has gone on is still that run."""
-    if isinstance(entry["mark"], str):
-        return not storage.is_remote(path) and file_fingerprints.sampled_mark(path) == entry["mark"]
-    if (step := entry["step"]) is not None and step not in (steps := saved_steps(path)):
-        return str(path) == entry["path"] and step < max(steps, default=0)
-    return file_fingerprints.is_unchanged(files_of(key, path, step), entry["mark"])
+def matches(key: str, path: Path, record: SourceRecord) -> bool:
+    """Returns whether `path` holds the source that `record` describes. A run that has trained on is still that run."""
+    fingerprint = record["mark"]
+    if isinstance(fingerprint, str):  # version 0.1 recorded it
+        return not storage.is_remote(path) and file_fingerprints.sampled_mark(path) == fingerprint
+    step = record["step"]
+    if step is not None and step not in saved_steps(path):  # that run may have deleted the step as it went on
+        return str(path) == record["path"] and step < max(saved_steps(path), default=0)
+    return file_fingerprints.is_unchanged(files_of(key, path, step), fingerprint)
