@@ -1,4 +1,4 @@
-"""Checks that are run one after another, and then shown together on one screen."""
+"""Runs checks one after another, and then shows their results together on one screen."""
 
 import logging
 import shutil
@@ -9,40 +9,41 @@ from typing import Literal, NamedTuple
 from ..errors import UserError
 
 log = logging.getLogger(__name__)
-_INDENT = 21  # of the details, behind the columns of the verdict and the name
+_INDENT = 21  # of the details, which follow the columns of the verdict and the name
 
 
-class Result(NamedTuple):
+class CheckResult(NamedTuple):
     verdict: Literal["pass", "FAIL", "not run"]
     detail: str
 
 
 class Checklist:
     def __init__(self) -> None:
-        self.results: dict[str, Result] = {}
+        self.results: dict[str, CheckResult] = {}
 
     @property
     def failed(self) -> list[str]:
+        """The names of the checks that have failed."""
         return [name for name, result in self.results.items() if result.verdict == "FAIL"]
 
     def run(self, name: str, check: Callable[[], str], needs: Sequence[str] = ()) -> None:
-        """Runs a check, unless one that it `needs` has not passed. It returns what it found, or raises `UserError`."""
-        if lacking := [other for other in needs if self.results[other].verdict != "pass"]:
-            self.results[name] = Result("not run", f"It needs {lacking[0]} to pass.")
+        """Runs `check` if those that it `needs` have passed. A check returns its finding, or raises `UserError`."""
+        if not_passed := [other for other in needs if self.results[other].verdict != "pass"]:
+            self.results[name] = CheckResult("not run", f"It needs {not_passed[0]} to pass.")
             return
         log.info("== %s", name)
         try:
-            self.results[name] = Result("pass", check())
+            self.results[name] = CheckResult("pass", check())
         except (UserError, OSError) as error:
-            self.results[name] = Result("FAIL", str(error))
+            self.results[name] = CheckResult("FAIL", str(error))
             log.info("%s", error)
 
     def __str__(self) -> str:
-        rows = (f"  {verdict:<8}{name:<11}{_hang(detail)}" for name, (verdict, detail) in self.results.items())
+        rows = (f"  {verdict:<8}{name:<11}{_wrap(detail)}" for name, (verdict, detail) in self.results.items())
         return "\n".join(rows)
 
 
-def _hang(text: str) -> str:
+def _wrap(text: str) -> str:
     """Wraps the text to the terminal, and indents all lines but the first to the column of the details."""
     width = max(shutil.get_terminal_size((120, 0)).columns - _INDENT, 40)
     wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)

@@ -1,197 +1,320 @@
-"""A step's memory and time from shapes alone: the roofline of every plan, all of a GPU's plan, and autofit's ranking.
+"""Estimates a step's memory and time from shapes alone.
 
-The time is a lower bound, in which arithmetic, HBM and links each run at their peak rate.
+Every plan takes its roofline from here, a plan without a compiler also its memory, and autofit its ranking. The time is
+a lower bound, in which the arithmetic, the HBM and the links each run at their peak rate.
+
+A "tick" is one row's pass through one pipeline stage. Without a pipeline, a microbatch is a single tick.
 """
 
+import collections
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
+from ..layers.context import Context
 from ..sharding import MESH_AXES, Layout, bytes_per_device
 from ..training import memory
+from ..training.forward import Scorer
 from ..training.program import Program
 from ..training.replicas import Replicas
-from ..training.reporting import flops
+from ..training.reporting.flops import forward_flops, resident_reference
 from .topologies import Topology
 
 HOST_LINK = 16e9  # bytes per second between a device and its host's memory, over PCIe
-HIDDEN = ("weights", "gradients", "context", "offloaded activations")  # traffic that can run beside the arithmetic
+# The causes of traffic that can run at the same time as the arithmetic.
+OVERLAPPED = ("weights", "gradients", "context", "offloaded activations")
+TEMPORARIES = "activations and temporaries"  # the kind of memory that is not resident
+
+MeshAxes = tuple[str, ...]
 
 
 class Traffic(NamedTuple):
-    bytes: float  # that one device sends in a step
+    """What one device sends in a step."""
+
+    bytes: float
     seconds: float
 
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
-    microbatches: int
-    tokens: int  # of a piece of a row, with padding
-    device: dict[str, int]  # bytes by kind, at the peak
-    host: dict[str, int]  # the same for what one device offloads
+    microbatches: int  # in a step
+    piece_tokens: int  # in one device's piece of a row, with padding
+    device_bytes: dict[str, int]  # by kind, at the peak
+    host_bytes: dict[str, int]  # the same for what one device offloads
     compute_seconds: float
     hbm_seconds: float
     traffic: dict[str, Traffic]  # by cause
 
     @property
     def peak(self) -> int:
-        return sum(self.device.values())
+        """The most bytes that a device holds."""
+        return sum(self.device_bytes.values())
 
     @property
     def link_seconds(self) -> float:
-        return sum(each.seconds for each in self.traffic.values())
+        return sum(traffic.seconds for traffic in self.traffic.values())
 
     @property
     def seconds(self) -> float:
-        hidden = sum(each.seconds for cause, each in self.traffic.items() if cause in HIDDEN)
-        return max(self.compute_seconds, self.hbm_seconds, hidden) + (self.link_seconds - hidden)
+        """The time of a step: the slowest of the things that overlap, and then the traffic that cannot."""
+        overlapped = sum(traffic.seconds for cause, traffic in self.traffic.items() if cause in OVERLAPPED)
+        return max(self.compute_seconds, self.hbm_seconds, overlapped) + (self.link_seconds - overlapped)
+
+
+class _WeightGroup(NamedTuple):
+    """Weights that are gathered in the same way before they are multiplied."""
+
+    in_layers: bool  # False for the embedding, the head and the last norm
+    gathered_over: MeshAxes
+
+
+class _StepShape(NamedTuple):
+    """How one choice of remat policy and microbatch size divides a step."""
+
+    context: Context  # with that policy
+    microbatches: int
+    ticks: int  # of each stage in the whole step; a stage that has no row computes too
+    tokens: int  # in one device's piece of a row
 
 
 class Estimator:
-    """For one model on one mesh. What depends on neither remat nor the microbatch's size is worked out once."""
+    """Estimates one program on one topology, in the worst case: every sequence is of full length, and none is shared.
 
-    def __init__(self, program: Program, topology: Topology, length: int):
-        self.topology, self.length = topology, length
-        self.layout, self.arch = program.layout, program.policy.model.arch
-        self.width = program.context.dtype.itemsize
-        self.resident = memory.resident(program)
-        self.offloaded = bytes_per_device(program.abstract_state.optimizer) - self.resident["optimizer"]
-        self.forward = flops.forward(program.policy.model, length)
-        self.reference_flops = flops.reference_flops(program, length)
-        self.products = 2 if program.policy.weight_plan.lora else 3  # a frozen matrix needs no gradient
-        self.stages = self.layout.shards("layers")
+    Autofit tries thousands of remat policies and microbatch sizes, so whatever depends on neither is worked out once.
+    """
 
-        # The bytes of the matrices as a device multiplies by them: whole along `embed`, and in the compute dtype.
-        self.layers = self.ends = 0.0
-        self.gathers: dict[tuple[bool, tuple[str, ...]], float] = {}  # by whether in a layer, and the mesh axes
-        self.trained: dict[tuple[bool, tuple[str, ...]], float] = {}  # the part of those that has a gradient
-        weight_plan = program.policy.weight_plan
-        for name, spec in weight_plan.specs(program.policy.model).items():
-            packed = weight_plan.quantized.get(name)
-            width = packed.bits / 8 + 4 / packed.block if packed else self.width
-            split = [names or () for names in self.layout.spec(spec.shape, spec.axes)]
-            split = [(names,) if isinstance(names, str) else names for names in split]
-            over = next((names for names, axis in zip(split, spec.axes, strict=False) if axis == "embed"), ())
-            size = width * math.prod(spec.shape) * self._size(over) / self._size(sum(split, ()))
-            in_layer = name.startswith("blocks.")
-            self.layers, self.ends = self.layers + in_layer * size, self.ends + (not in_layer) * size
-            self.gathers[in_layer, over] = self.gathers.get((in_layer, over), 0) + size
-            self.trained[in_layer, over] = self.trained.get((in_layer, over), 0) + size * (
-                name not in weight_plan.frozen
-            )
+    def __init__(self, program: Program, topology: Topology):
+        self._topology = topology
+        self._layout = program.layout
+        self._context = program.context
+        self._batch_format = program.batch_format
+        self._arch = program.policy.model.arch
+        self._length = program.batch_format.max_length
+        self._itemsize = program.context.dtype.itemsize
+        self._stages = program.layout.shards("layers")
 
-    def __call__(self, program: Program) -> Estimate:
-        """The worst case, in which every sequence has `length` tokens and nothing is shared."""
-        packer, context, tokens = (
-            program.batch_format.packer,
-            program.context,
-            program.batch_format.worst_shape().tokens,
-        )
-        examples = packer.rows * (packer.row_tokens // self.length) // program.objective.sequences
-        microbatches = math.ceil(program.batch_format.batch_size / examples)
-        turns = microbatches * (context.pipeline_rows + self.stages - 1)  # an idle stage works too
-        saved = memory.saved_activations(program, tokens) * (2 if context.remat == "none" else 1)
+        self._resident = memory.resident_bytes(program)
+        self._offloaded_optimizer = bytes_per_device(program.abstract_state.optimizer) - self._resident["optimizer"]
+        self._weight_bytes, self._trained_bytes = _gathered_bytes(program.policy)
+        self._layers_bytes = sum(size for group, size in self._weight_bytes.items() if group.in_layers)
+        self._ends_bytes = sum(size for group, size in self._weight_bytes.items() if not group.in_layers)
 
-        # Passes over the layers' weights: forward, backward, recomputation, and the reference's.
-        recomputes = context.remat in ("full", "keep_attention")
-        passes = 2 + recomputes + bool(self.reference_flops)
-        dense, attention, head = self.forward
-        # Attention's backward pass and the head's always compute their logits again.
-        in_layers = (self.products + recomputes) * dense + (3.5 + (context.remat == "full")) * attention
-        work = (
-            turns * (in_layers + self.reference_flops)
-            + microbatches * context.pipeline_rows * (self.products + 1) * head
-        )
-        work *= tokens / self.length / self.stages / self.layout.shards("heads")
-        products = turns * tokens * self.arch.num_layers / self.stages * memory.layer_products(program) * self.width
-        moved = (passes + 1) * (turns * self.layers + microbatches * self.ends + 2 * products)
-        moved += 2 * (microbatches * self.resident["gradients"] + sum(self.resident.values()))
+        self._forward = forward_flops(program.policy.model, self._length)
+        # A matrix is multiplied forward, for its input's gradient, and unless it is frozen for its own gradient.
+        self._matmuls_per_matrix = 2 if program.policy.weight_plan.lora else 3
+        self._reference = resident_reference(program)
+        self._reference_passes = 0 if self._reference is None else 1
+        self._reference_flops = 0 if self._reference is None else sum(forward_flops(self._reference, self._length))
 
-        traffic = self._traffic(program, microbatches, turns, tokens, passes)
-        host = {"optimizer": self.offloaded, "activations": saved if context.offload else 0}
-        for cause, size in (("optimizer", host["optimizer"]), ("activations", microbatches * host["activations"])):
-            traffic[f"offloaded {cause}"] = Traffic(2 * size, 2 * size / HOST_LINK)
-        temporaries = saved - host["activations"] + self._working_set(program, tokens)
-        if (
-            (second := program.reference)
-            and second.model.arch.body != self.arch.body
-            and not program.precomputes_reference
-        ):
-            # A teacher runs first, and may need more for a layer and the next one's weights than all of the student.
-            theirs, split = second.model.arch, self.layout.shards("mlp")
-            weights = flops.forward(second.model, 1).dense / theirs.num_layers / split
-            temporaries = max(
-                temporaries,
-                int(self.width * (weights + tokens * (3 * theirs.mlp_size / split + 6 * theirs.hidden_size))),
-            )
+    def __call__(self, remat: str | None = None, row_tokens: int | None = None) -> Estimate:
+        """Returns the program's estimate, or the one that it would have with this remat policy and length of rows."""
+        step = self._step_shape(remat or self._context.remat, row_tokens or self._batch_format.packer.row_tokens)
+        saved = memory.saved_activation_bytes(self._arch, step.context, step.tokens)
+        if step.context.remat == "none":  # the elementwise operations' results are kept too
+            saved *= 2
+        offloaded = saved if step.context.offload else 0
+        temporaries = max(saved - offloaded + self._working_set(step), self._teacher_working_set(step))
+
+        traffic = self._link_traffic(step)
+        for cause, size in (("optimizer", self._offloaded_optimizer), ("activations", step.microbatches * offloaded)):
+            traffic[f"offloaded {cause}"] = Traffic(bytes=2 * size, seconds=2 * size / HOST_LINK)  # there and back
+        host_bytes = {"optimizer": self._offloaded_optimizer, "activations": offloaded}
         return Estimate(
-            microbatches,
-            tokens,
-            self.resident | {"activations and temporaries": temporaries},
-            {kind: size for kind, size in host.items() if size},
-            work / self.topology.chip.flops * self.width / 2,
-            moved / self.topology.chip.bandwidth,
-            {cause: each for cause, each in traffic.items() if each.bytes},
+            microbatches=step.microbatches,
+            piece_tokens=step.tokens,
+            device_bytes=self._resident | {TEMPORARIES: temporaries},
+            host_bytes={kind: size for kind, size in host_bytes.items() if size},
+            compute_seconds=self._flops(step) / self._flops_per_second(),
+            hbm_seconds=self._hbm_bytes(step) / self._topology.chip.bandwidth,
+            traffic={cause: sent for cause, sent in traffic.items() if sent.bytes},
         )
 
-    def _working_set(self, program: Program, tokens: int) -> int:
-        """One layer's backward pass or the head's, whichever is larger."""
-        arch, context = self.arch, program.context
-        stream = tokens * arch.hidden_size * self.width
-        # A layer's products and their gradients; its weights, the next layer's on their way, and their gradient.
-        share = min(context.mlp_chunk or tokens, tokens) / tokens
-        layer = 2 * share * tokens * memory.layer_products(program) * self.width + 6 * stream
-        layer += 3 * self.layers * self.stages / arch.num_layers
-        if arch.experts and (owners := self.layout.shards("experts")) > 1:  # room for every token that could come
-            most = owners * tokens * share * min(arch.experts.active, arch.experts.count // owners)
-            layer += most * (2 * arch.hidden_size + 4 * arch.experts.size / self.layout.shards("mlp")) * self.width
-        logits = tokens * min(context.head_chunk, arch.vocab_size) * 4
-        return int(max(layer, context.pipeline_rows * (2 * logits + 10 * stream) + self.ends / 2))
+    def _step_shape(self, remat: str, row_tokens: int) -> _StepShape:
+        packer = dataclasses.replace(self._batch_format.packer, row_tokens=row_tokens)
+        batch_format = dataclasses.replace(self._batch_format, packer=packer)
+        examples_per_microbatch = packer.rows * (row_tokens // self._length) // batch_format.sequences
+        microbatches = math.ceil(batch_format.batch_size / examples_per_microbatch)
+        return _StepShape(
+            context=dataclasses.replace(self._context, remat=remat),
+            microbatches=microbatches,
+            ticks=microbatches * (self._context.pipeline_rows + self._stages - 1),
+            tokens=batch_format.worst_shape().tokens,
+        )
 
-    def _traffic(self, program: Program, microbatches: int, turns: int, tokens: int, passes: int) -> dict[str, Traffic]:
-        arch, layout = self.arch, self.layout
-        replicas, layers = Replicas(layout), turns * arch.num_layers / self.stages
-        batch = replicas.inner_layout.mesh_axes("batch")
-        stream = tokens * arch.hidden_size * self.width
-        keys = 2 * tokens * program.context.kv_heads(arch) * arch.head_dim * self.width / layout.shards("heads")
-        forwards = 1 + (program.context.remat == "full") + bool(self.reference_flops)
-        ring = layout.shards("length")
+    def _layer_passes(self, step: _StepShape) -> int:
+        """Returns the passes through the layers: forward, backward, any recomputation, and the reference's."""
+        return 2 + _recomputes_matmuls(step.context) + self._reference_passes
 
-        # Each is a cause, the mesh axes, and the bytes of an array that is gathered or scattered over them.
-        items = [
-            ("tensor", layout.mesh_axes("heads"), layers * passes * 4 * stream),  # two all-reduces a layer
-            ("context", layout.mesh_axes("length"), layers * (forwards + 3) * keys * ring),  # with float32 gradients
-            ("stage", layout.mesh_axes("layers"), turns * 2 * stream + microbatches * 4 * stream * self.stages),
-            ("replicas", replicas.axes, 2 * self.resident["gradients"]),  # one all-reduce, after the last microbatch
-        ]
-        if arch.experts:
-            items.append(("expert", layout.mesh_axes("experts"), layers * passes * 2 * arch.experts.active * stream))
-        for (in_layer, over), size in self.gathers.items():
-            times = turns if in_layer else microbatches
-            # Layers' experts differ along their own axis; a replica's other copies are summed with an all-reduce.
-            apart = layout.mesh_axes("experts") if in_layer else ()
-            copies = tuple(name for name in batch if name not in over + apart)
-            items.append(("weights", over, times * (2 + bool(self.reference_flops)) * size))
-            size = self.trained[in_layer, over]
-            items += [("gradients", over, times * size), ("gradients", copies, times * 2 * size / self._size(over))]
+    def _flops(self, step: _StepShape) -> float:
+        """Returns the FLOPs that one device does in a step, with recomputation."""
+        # The backward passes of attention and of the head always compute their logits again.
+        dense = (self._matmuls_per_matrix + _recomputes_matmuls(step.context)) * self._forward.dense
+        attention = (3.5 + (step.context.remat == "full")) * self._forward.attention
+        head = (self._matmuls_per_matrix + 1) * self._forward.head
+        rows = step.microbatches * step.context.pipeline_rows
+        for_full_sequences = step.ticks * (dense + attention + self._reference_flops) + rows * head
+        return for_full_sequences * (step.tokens / self._length / self._stages / self._layout.shards("heads"))
 
+    def _flops_per_second(self) -> float:
+        chip = self._topology.chip
+        if chip.emulates(self._context.dtype.name):  # it has no tensor cores for this dtype
+            return chip.float32_flops
+        return chip.flops * 2 / self._itemsize  # the stated rate is for 16 bits
+
+    def _hbm_bytes(self, step: _StepShape) -> float:
+        """Returns the bytes that one device reads and writes in its own memory in a step."""
+        layer_tokens = step.ticks * step.tokens * self._arch.num_layers / self._stages
+        activations = layer_tokens * memory.layer_activations(self._arch, self._layout) * self._itemsize
+        per_pass = step.ticks * self._layers_bytes + step.microbatches * self._ends_bytes + 2 * activations
+        accumulate_and_update = 2 * (step.microbatches * self._resident["gradients"] + sum(self._resident.values()))
+        return (self._layer_passes(step) + 1) * per_pass + accumulate_and_update
+
+    def _working_set(self, step: _StepShape) -> int:
+        """Returns the temporary bytes of one layer's backward pass or of the head's, whichever is larger."""
+        arch, context, tokens = self._arch, step.context, step.tokens
+        residual = self._residual_bytes(step)
+        chunk_share = min(context.mlp_chunk or tokens, tokens) / tokens
+        # A layer holds its activations and their gradients,
+        layer = 2 * chunk_share * tokens * memory.layer_activations(arch, self._layout) * self._itemsize + 6 * residual
+        # and its weights, their gradient, and the next layer's weights as they arrive.
+        layer += 3 * self._layers_bytes * self._stages / arch.num_layers
+        expert_shards = self._layout.shards("experts")
+        if arch.experts and expert_shards > 1:  # a device has room for every token that could be routed to it
+            choices_per_token = min(arch.experts.active, arch.experts.count // expert_shards)
+            routed = expert_shards * tokens * chunk_share * choices_per_token
+            values_per_token = 2 * arch.hidden_size + 4 * arch.experts.size / self._layout.shards("mlp")
+            layer += routed * values_per_token * self._itemsize
+
+        logits = tokens * min(context.head_chunk, arch.vocab_size) * 4  # in float32
+        head = context.pipeline_rows * (2 * logits + 10 * residual) + self._ends_bytes / 2
+        return int(max(layer, head))
+
+    def _teacher_working_set(self, step: _StepShape) -> int:
+        """Returns the temporary bytes of a second model of other sizes, or 0 if there is none.
+
+        It runs before the student, and may need more for one layer and the next one's weights than all of the student.
+        """
+        if self._reference is None or self._reference.arch.body == self._arch.body:
+            return 0
+        arch = self._reference.arch
+        shards = self._layout.shards("mlp")
+        # A weight costs two FLOPs for a token, so one layer's FLOPs are the number of weights in two layers.
+        weights = forward_flops(self._reference, 1).dense / arch.num_layers / shards
+        activations = step.tokens * (3 * arch.mlp_size / shards + 6 * arch.hidden_size)
+        return int(self._itemsize * (weights + activations))
+
+    def _residual_bytes(self, step: _StepShape) -> int:
+        """Returns the size of the hidden states of one device's piece of a row."""
+        return step.tokens * self._arch.hidden_size * self._itemsize
+
+    def _link_traffic(self, step: _StepShape) -> dict[str, Traffic]:
+        """Returns what one device sends to others in a step, by cause."""
         traffic: dict[str, Traffic] = {}
-        for cause, axes, size in items:
-            sent, before = size * (1 - 1 / self._size(axes)), traffic.get(cause, Traffic(0, 0))
-            seconds = sent and sent / _rate(layout, self.topology, axes)
-            traffic[cause] = Traffic(before.bytes + sent, before.seconds + seconds)
+        for cause, axes, size in self._activation_collectives(step) + self._weight_collectives(step):
+            sent = size * (1 - 1 / _device_count(self._layout, axes))  # a device has its own part already
+            seconds = sent / _link_rate(self._layout, self._topology, axes) if sent else 0
+            before = traffic.get(cause, Traffic(bytes=0, seconds=0))
+            traffic[cause] = Traffic(bytes=before.bytes + sent, seconds=before.seconds + seconds)
         return traffic
 
-    def _size(self, axes: tuple[str, ...]) -> int:
-        return math.prod(self.layout.mesh.shape[name] for name in axes)
+    # The next two list collectives as a cause, the mesh axes, and the bytes that are gathered or scattered over them.
+    # An all-reduce counts as one of each.
+
+    def _activation_collectives(self, step: _StepShape) -> list[tuple[str, MeshAxes, float]]:
+        arch, layout = self._arch, self._layout
+        layer_runs = step.ticks * arch.num_layers / self._stages
+        passes = self._layer_passes(step)
+        residual = self._residual_bytes(step)
+        keys_and_values = (
+            2 * step.tokens * step.context.kv_heads(arch) * arch.head_dim * self._itemsize / layout.shards("heads")
+        )
+        # They go round the ring in each forward pass, and in the backward pass together with their float32 gradients.
+        ring_trips = 1 + (step.context.remat == "full") + self._reference_passes + 3
+        between_stages = step.ticks * 2 * residual + step.microbatches * 4 * residual * self._stages
+        collectives: list[tuple[str, MeshAxes, float]] = [
+            ("tensor", layout.mesh_axes("heads"), layer_runs * passes * 4 * residual),  # two all-reduces in a layer
+            (
+                "context",
+                layout.mesh_axes("length"),
+                layer_runs * ring_trips * keys_and_values * layout.shards("length"),
+            ),
+            ("stage", layout.mesh_axes("layers"), between_stages),
+        ]
+        if arch.experts:
+            routed = layer_runs * passes * 2 * arch.experts.active * residual
+            collectives.append(("expert", layout.mesh_axes("experts"), routed))
+        return collectives
+
+    def _weight_collectives(self, step: _StepShape) -> list[tuple[str, MeshAxes, float]]:
+        replicas = Replicas(self._layout)
+        batch_axes = replicas.inner_layout.mesh_axes("batch")
+        # Data-parallel replicas have one all-reduce, after the last microbatch.
+        collectives: list[tuple[str, MeshAxes, float]] = [("replicas", replicas.axes, 2 * self._resident["gradients"])]
+        for group, size in self._weight_bytes.items():
+            axes = group.gathered_over
+            uses = step.ticks if group.in_layers else step.microbatches
+            gradient = uses * self._trained_bytes[group]
+            # Within a replica, devices with the same shard all-reduce its gradient. Those of other experts do not.
+            expert_axes = self._layout.mesh_axes("experts") if group.in_layers else ()
+            same_shard = tuple(name for name in batch_axes if name not in axes + expert_axes)
+            collectives += [
+                ("weights", axes, uses * (2 + self._reference_passes) * size),
+                ("gradients", axes, gradient),
+                ("gradients", same_shard, 2 * gradient / _device_count(self._layout, axes)),
+            ]
+        return collectives
 
 
-def _rate(layout: Layout, topology: Topology, axes: tuple[str, ...]) -> float:
-    """Bytes per second that a device sends in a collective over the mesh `axes`."""
-    chip, shape = topology.chip, layout.mesh.shape
-    near, room = 1, topology.island  # the last mesh axes lie within an island
+def _gathered_bytes(policy: Scorer) -> tuple[Mapping[_WeightGroup, float], Mapping[_WeightGroup, float]]:
+    """Returns the bytes of all weights, and of those that train, as one device multiplies by them.
+
+    They are then whole along `embed`, and quantized or in the dtype of the arithmetic.
+    """
+    layout, weight_plan = policy.context.layout, policy.weight_plan
+    all_bytes: dict[_WeightGroup, float] = collections.defaultdict(float)
+    trained_bytes: dict[_WeightGroup, float] = collections.defaultdict(float)
+    for name, spec in weight_plan.specs(policy.model).items():
+        quantized = weight_plan.quantized.get(name)
+        itemsize = quantized.bits / 8 + 4 / quantized.block if quantized else policy.context.dtype.itemsize
+        split_over = [_as_axes(entry) for entry in layout.spec(spec.shape, spec.axes)]
+        gathered_over = next((axes for axes, axis in zip(split_over, spec.axes, strict=False) if axis == "embed"), ())
+        shards = _device_count(layout, sum(split_over, ()))
+        size = itemsize * math.prod(spec.shape) * _device_count(layout, gathered_over) / shards
+
+        group = _WeightGroup(in_layers=name.startswith("blocks."), gathered_over=gathered_over)
+        all_bytes[group] += size
+        trained_bytes[group] += 0 if name in weight_plan.frozen else size
+    return all_bytes, trained_bytes
+
+
+def _as_axes(entry: str | MeshAxes | None) -> MeshAxes:
+    """Returns an entry of a `PartitionSpec` as a tuple."""
+    return (entry,) if isinstance(entry, str) else entry or ()
+
+
+def _recomputes_matmuls(context: Context) -> bool:
+    return context.remat in ("full", "keep_attention")
+
+
+def _device_count(layout: Layout, axes: MeshAxes) -> int:
+    return math.prod(layout.mesh.shape[name] for name in axes)
+
+
+def _link_rate(layout: Layout, topology: Topology, axes: MeshAxes) -> float:
+    """Returns the bytes per second that a device sends in a collective over the mesh `axes`."""
+    # An island's devices have fast links. The mesh's last axes are laid out within one, as far as it has room.
+    group_in_island = 1
+    room = topology.island_size
     for name in reversed(MESH_AXES):
-        within = math.gcd(shape[name], room) if layout.mesh.size > topology.island else shape[name]
-        near, room = near * (within if name in axes else 1), max(room // within, 1)
-    links = chip.link * min(chip.dimensions, max(math.log2(near), 1))  # a larger group spans more axes of the grid
-    return links if near == math.prod(shape[name] for name in axes) else min(links, near * chip.network)
+        size = layout.mesh.shape[name]
+        in_island = math.gcd(size, room) if layout.mesh.size > topology.island_size else size
+        room = max(room // in_island, 1)
+        if name in axes:
+            group_in_island *= in_island
+
+    chip = topology.chip
+    grid_axes = min(chip.dimensions, max(math.log2(group_in_island), 1))  # a larger group spans more of them
+    if group_in_island == _device_count(layout, axes):
+        return chip.link * grid_axes
+    return min(chip.link * grid_axes, group_in_island * chip.network)

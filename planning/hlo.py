@@ -1,4 +1,4 @@
-"""Reads the collectives out of a compiled program's text."""
+"""Reads the collectives out of a compiled program's text, which is in XLA's language HLO."""
 
 import dataclasses
 import math
@@ -14,10 +14,10 @@ _INSTRUCTION = re.compile(r"\s+(ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\(([^)]*)\)(.
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 _CALLEES = re.compile(r"(?:calls|to_apply|body|\w+_computation|branch_computations)=(%[\w.-]+|\{[^}]*\})")
 
-Groups = tuple[tuple[int, ...], ...]  # of devices, by their places in the flattened mesh
+Groups = tuple[tuple[int, ...], ...]  # of devices, by their indices in the flattened mesh
 
 
-class Array(NamedTuple):
+class HloArray(NamedTuple):
     shape: tuple[int, ...]
     bytes: int
 
@@ -25,10 +25,10 @@ class Array(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Collective:
     kind: str  # one of KINDS, or "between-slices"
-    arrays: tuple[Array, ...]  # on one device: what it yields, or for a reduce-scatter what it takes
-    runs: int  # in one run of the program
-    exact: bool  # False inside a branch or a loop of unknown length, which count once
-    groups: Groups | None = None  # that exchange data, or a permutation's pairs; None where the text names none
+    arrays: tuple[HloArray, ...]  # its results on one device, or for a reduce-scatter its operands
+    runs: int  # how often it runs in one run of the program
+    exact: bool  # False inside a branch or a loop of unknown length, where `runs` counts one pass
+    groups: Groups | None = None  # the devices that exchange data, or a permutation's pairs, if the text says
 
     @property
     def bytes(self) -> int:
@@ -43,67 +43,80 @@ class _Instruction(NamedTuple):
 
     @property
     def inputs(self) -> list[str]:
+        """The names of the operands."""
         return re.findall(r"%([\w.-]+)", self.operands)
 
     def attribute(self, name: str) -> str:
+        """Returns the value of an attribute, or "" if the instruction does not have it."""
         found = re.search(rf'\b{name}=[%"]?([\w.-]+)', self.attributes)
         return found[1] if found else ""
 
 
 _Computation = dict[str, _Instruction]  # by name; its result is also under "ROOT"
-_Known = Callable[[int], int | None]  # the value of an element of a computation's parameter, where it is a constant
+# From an index in a computation's parameter, which is a tuple, to that element's value if it is a known constant.
+_KnownValues = Callable[[int], int | None]
 
 
 def collectives(text: str) -> list[Collective]:
-    """`text` is `compiled.as_text()`."""
+    """Returns the collectives of the program whose `compiled.as_text()` is `text`."""
     computations = _parse(text)
-    chains: set[tuple[str, str, str]] = set()
+    seen_chains: set[tuple[str, str, str]] = set()
 
-    def walk(name: str, caller: str, runs: int, exact: bool, known: _Known) -> Iterator[Collective]:
+    def walk(name: str, caller: str, runs: int, exact: bool, known: _KnownValues) -> Iterator[Collective]:
+        """Yields the collectives of a computation that runs `runs` times, and of all that it calls."""
         computation = computations[name]
-        for each in (each for key, each in computation.items() if key != "ROOT"):
-            kind = each.opcode.removesuffix("-done")  # the `-start` half has scratch buffers in its type
+        for op in (op for key, op in computation.items() if key != "ROOT"):
+            # Of an asynchronous pair the `-done` half is read, because `-start` has scratch buffers in its type.
+            kind = op.opcode.removesuffix("-done")
+            is_async = kind != op.opcode
             if kind in KINDS:
-                # One that is fused into its neighbours appears once in each of them.
-                chain = (caller, each.attribute("channel_id"), each.attribute("chain_id"))
-                if chain[2] and chain in chains:
+                # A collective that is fused into its neighbours appears once in each of them, with one chain_id.
+                chain = (caller, op.attribute("channel_id"), op.attribute("chain_id"))
+                if op.attribute("chain_id") and chain in seen_chains:
                     continue
-                chains.add(chain)
-                groups = _groups((each if kind == each.opcode else computation[each.inputs[0]]).attributes)
-                if kind == "reduce-scatter" == each.opcode:
-                    yield Collective(kind, _operands(computation, each), runs, exact, groups)
-                else:  # before TPU7x, a reduce-scatter is an all-reduce and a slice in a fusion of that name
-                    fused = kind == "all-reduce" and name.startswith("all-reduce-scatter")
-                    yield Collective("reduce-scatter" if fused else kind, _arrays(each.type), runs, exact, groups)
-            elif kind == "send" == each.opcode and "megascale" in each.attributes:
-                yield Collective("between-slices", _operands(computation, each), runs, exact)
+                seen_chains.add(chain)
+                start = computation[op.inputs[0]] if is_async else op
+                arrays = _operands(computation, op) if op.opcode == "reduce-scatter" else _arrays(op.type)
+                if kind == "all-reduce" and name.startswith("all-reduce-scatter"):
+                    kind = "reduce-scatter"  # before TPU7x, that is an all-reduce and a slice in a fusion of this name
+                yield Collective(kind, arrays, runs=runs, exact=exact, groups=_groups(start.attributes))
+            elif op.opcode == "send" and "megascale" in op.attributes:
+                yield Collective("between-slices", _operands(computation, op), runs=runs, exact=exact)
             elif kind == "while":
-                trips, inner = _loop(computations, computation, each, known)
-                times = 1 if trips is None else trips
-                yield from walk(each.attribute("body"), name, runs * times, exact and trips is not None, inner)
-            elif kind == each.opcode:
-                for callee in re.findall(r"%([\w.-]+)", " ".join(_CALLEES.findall(each.attributes))):
-                    yield from walk(callee, name, runs, exact and kind != "conditional", lambda _: None)
+                trips, carried = _loop(computations, computation, op, known)
+                body_runs = runs if trips is None else runs * trips
+                body_exact = exact and trips is not None
+                yield from walk(op.attribute("body"), caller=name, runs=body_runs, exact=body_exact, known=carried)
+            elif not is_async:
+                callee_exact = exact and kind != "conditional"
+                for callee in re.findall(r"%([\w.-]+)", " ".join(_CALLEES.findall(op.attributes))):
+                    yield from walk(callee, caller=name, runs=runs, exact=callee_exact, known=lambda _: None)
 
-    return list(walk("ENTRY", "", 1, True, lambda _: None))
+    return list(walk("ENTRY", caller="", runs=1, exact=True, known=lambda _: None))
 
 
 def _parse(text: str) -> dict[str, _Computation]:
+    """Returns the program's computations by name. The main one is named "ENTRY"."""
     computations: dict[str, _Computation] = {}
     current: _Computation = {}
     for line in text.splitlines():
         if header := re.match(r"(ENTRY )?%(\S+) \(", line):
             current = computations["ENTRY" if header[1] else header[2]] = {}
         elif match := _INSTRUCTION.match(line):
-            current[match[2]] = _Instruction(*match.group(3, 4, 5, 6))
-            if match[1]:
-                current["ROOT"] = current[match[2]]
+            is_root, name, result_type, opcode, operands, attributes = match.groups()
+            current[name] = _Instruction(type=result_type, opcode=opcode, operands=operands, attributes=attributes)
+            if is_root:
+                current["ROOT"] = current[name]
     return computations
 
 
-def _arrays(types: str) -> tuple[Array, ...]:
-    found = [(int(bits or 8), tuple(map(int, filter(None, dims.split(","))))) for bits, dims in _ARRAY.findall(types)]
-    return tuple(Array(shape, math.prod(shape) * bits // 8) for bits, shape in found)
+def _arrays(types: str) -> tuple[HloArray, ...]:
+    """Reads the arrays in types such as (f32[8,128], pred[])."""
+    arrays = []
+    for bits, dimensions in _ARRAY.findall(types):
+        shape = tuple(_numbers(dimensions))
+        arrays.append(HloArray(shape, bytes=math.prod(shape) * int(bits or 8) // 8))
+    return tuple(arrays)
 
 
 def _groups(attributes: str) -> Groups | None:
@@ -116,16 +129,16 @@ def _groups(attributes: str) -> Groups | None:
     if not meshed:
         return None
     sizes = {name: int(size) for name, size in re.findall(r"'(\w+)'=(\d+)", meshed[1])}
-    places = np.arange(math.prod(sizes.values()))
-    coordinates = dict(zip(sizes, np.unravel_index(places, tuple(sizes.values())), strict=True))
+    indices = np.arange(math.prod(sizes.values()))
+    coordinates = dict(zip(sizes, np.unravel_index(indices, tuple(sizes.values())), strict=True))
     # A group's members differ along the named axes. 'x':(2)4 is the factor of 4 that follows a factor of 2 in x.
     for name, before, size in re.findall(r"'(\w+)'(?::\((\d+)\)(\d+))?", meshed[3]):
         size = int(size or sizes[name])
         stride = sizes[name] // int(before or 1) // size
         coordinates[name] = coordinates[name] - coordinates[name] // stride % size * stride
-    first = np.ravel_multi_index(tuple(coordinates.values()), tuple(sizes.values()))
-    devices = _devices(meshed[2]) if meshed[2] else places
-    return tuple(tuple(devices[first == each].tolist()) for each in np.unique(first))
+    first_of_group = np.ravel_multi_index(tuple(coordinates.values()), tuple(sizes.values()))
+    devices = _devices(meshed[2]) if meshed[2] else indices
+    return tuple(tuple(devices[first_of_group == first].tolist()) for first in np.unique(first_of_group))
 
 
 def _devices(text: str) -> np.ndarray:
@@ -137,22 +150,23 @@ def _devices(text: str) -> np.ndarray:
 
 
 def _numbers(text: str) -> list[int]:
-    return [int(each) for each in re.findall(r"\d+", text)]
+    return [int(digits) for digits in re.findall(r"\d+", text)]
 
 
-def _operands(computation: _Computation, instruction: _Instruction) -> tuple[Array, ...]:
+def _operands(computation: _Computation, instruction: _Instruction) -> tuple[HloArray, ...]:
     return _arrays(" ".join(computation[name].type for name in instruction.inputs))
 
 
 def _loop(
-    computations: dict[str, _Computation], outer: _Computation, loop: _Instruction, known: _Known
-) -> tuple[int | None, _Known]:
-    """A loop's trip count, and the constants that it carries.
+    computations: dict[str, _Computation], outer: _Computation, loop: _Instruction, known: _KnownValues
+) -> tuple[int | None, _KnownValues]:
+    """Returns a loop's trip count, or None if that is unknown, and the constants that it carries into its body.
 
     The TPU compiler does not print the count. A scan's condition is `counter < limit`, and its counter rises by one.
     """
     start = outer[loop.inputs[0]]
-    condition, body = computations[loop.attribute("condition")], computations[loop.attribute("body")]
+    condition = computations[loop.attribute("condition")]
+    body = computations[loop.attribute("body")]
 
     def initial(index: int) -> int | None:
         return _constant(outer, start.inputs[index], known) if start.opcode == "tuple" else None
@@ -166,14 +180,18 @@ def _loop(
     if condition["ROOT"].attribute("direction") != "LT":
         return None, unchanged
     counter, limit = condition["ROOT"].inputs
-    first, end = _constant(condition, counter, initial), _constant(condition, limit, unchanged)
-    return None if first is None or end is None else max(end - first, 0), unchanged
+    first = _constant(condition, counter, initial)
+    end = _constant(condition, limit, unchanged)
+    if first is None or end is None:
+        return None, unchanged
+    return max(end - first, 0), unchanged
 
 
-def _constant(computation: _Computation, name: str, known: _Known) -> int | None:
-    each = computation[name]
-    if each.opcode in ("copy", "bitcast"):
-        return _constant(computation, each.inputs[0], known)
-    if each.opcode == "get-tuple-element" and computation[each.inputs[0]].opcode == "parameter":
-        return known(int(each.attribute("index")))
-    return int(each.operands) if each.opcode == "constant" and each.operands.isdigit() else None
+def _constant(computation: _Computation, name: str, known: _KnownValues) -> int | None:
+    """Returns the value of an instruction if it is a whole number that the text shows, and else None."""
+    op = computation[name]
+    if op.opcode in ("copy", "bitcast"):
+        return _constant(computation, op.inputs[0], known)
+    if op.opcode == "get-tuple-element" and computation[op.inputs[0]].opcode == "parameter":
+        return known(int(op.attribute("index")))
+    return int(op.operands) if op.opcode == "constant" and op.operands.isdigit() else None

@@ -22,9 +22,11 @@ class Processes:
     """The hosts of one launch. Each prints to a log file of its own."""
 
     def __init__(self, children: list[subprocess.Popen], logs: list[Path]):
-        self._children, self._logs = children, logs
+        self._children = children
+        self._logs = logs
 
     def output(self, index: int = 0) -> str:
+        """Returns all that one host has printed so far."""
         return self._logs[index].read_text(encoding="utf-8", errors="replace")
 
     def metrics(self) -> list[dict[str, Any]]:
@@ -41,6 +43,7 @@ class Processes:
                 raise self._failure(codes, expected=None)
 
     def wait_for_exit(self, expected: int = 0) -> None:
+        """Waits until all processes have ended. It is an error if one has another exit code than `expected`."""
         for codes in self._poll():
             if any(code not in (None, expected) for code in codes):
                 raise self._failure(codes, expected)
@@ -53,26 +56,30 @@ class Processes:
 
     def _poll(self) -> Iterator[list[int | None]]:
         """Yields the exit codes again and again, with None for a process that is still running."""
-        size, heard = -1, time.monotonic()
-        while time.monotonic() - heard < SILENCE_SECONDS:
+        last_size = -1
+        last_output_time = time.monotonic()
+        while time.monotonic() - last_output_time < SILENCE_SECONDS:
             yield [child.poll() for child in self._children]
             time.sleep(_POLL_SECONDS)
-            if (now := sum(log.stat().st_size for log in self._logs)) != size:
-                size, heard = now, time.monotonic()
+            size = sum(log.stat().st_size for log in self._logs)
+            if size != last_size:
+                last_size = size
+                last_output_time = time.monotonic()
         raise UserError(
-            f"Nothing was printed for {SILENCE_SECONDS // 60} minutes after this:\n{_end_of(self.output())}"
+            f"Nothing was printed for {SILENCE_SECONDS // 60} minutes after this:\n{_last_lines(self.output())}"
         )
 
     def _failure(self, codes: list[int | None], expected: int | None) -> UserError:
-        """Describes the host that shows the cause: one with a traceback, or else the first that has failed."""
+        """Returns an error with the output that shows the cause: a traceback, or else the first failed host's."""
         outputs = [self.output(index) for index in range(len(codes))]
         crashed = [index for index, output in enumerate(outputs) if "Traceback (most recent call last)" in output]
-        index = (crashed or [index for index, code in enumerate(codes) if code not in (None, expected)])[0]
+        failed = [index for index, code in enumerate(codes) if code not in (None, expected)]
+        index = (crashed or failed)[0]
         _, found, message = f"\n{outputs[index]}".rpartition("\nError: ")
         if found and not crashed:
             return UserError(message.strip())
-        ending = f"exit code {codes[index]}" if not crashed else "an exception"
-        return UserError(f"Process {index} ended with {ending}:\n{_end_of(outputs[index])}")
+        ending = "an exception" if crashed else f"exit code {codes[index]}"
+        return UserError(f"Process {index} ended with {ending}:\n{_last_lines(outputs[index])}")
 
 
 @contextlib.contextmanager
@@ -80,12 +87,13 @@ def launch(
     script: str, arguments: Sequence[Sequence[str]], environment: Mapping[str, str], folder: Path
 ) -> Iterator[Processes]:
     """Starts `script` once for each list of arguments, and kills what is left of them when the block ends."""
-    children, logs = [], [folder / f"{Path(script).stem}_{index}.log" for index in range(len(arguments))]
+    children = []
+    logs = [folder / f"{Path(script).stem}_{index}.log" for index in range(len(arguments))]
     try:
-        for own, log in zip(arguments, logs, strict=True):
+        for flags, log in zip(arguments, logs, strict=True):
             with log.open("wb") as file:
                 child = subprocess.Popen(
-                    [sys.executable, str(SCRIPTS / script), *own],
+                    [sys.executable, str(SCRIPTS / script), *flags],
                     env=environment,
                     stdin=subprocess.DEVNULL,
                     stdout=file,
@@ -110,5 +118,5 @@ def cluster_flags(hosts: int) -> list[list[str]]:
     return [[coordinator, f"--process_count={hosts}", f"--process_id={index}"] for index in range(hosts)]
 
 
-def _end_of(output: str) -> str:
+def _last_lines(output: str) -> str:
     return "\n".join(line[:300] for line in output.strip().splitlines()[-_SHOWN_LINES:])

@@ -1,4 +1,4 @@
-"""A job with its models, hosts and devices cut down to what a laptop holds, and all else as the recipe has it.
+"""Shrinks a job's models, hosts and devices to what a laptop holds, and leaves all else as the recipe has it.
 
 This file is also the recipe that the rehearsal gives train.py: `get_config` loads the user's, and applies the changes.
 """
@@ -14,14 +14,17 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from meshlm.configs.base import Config
+from meshlm.configs.base import Config, ModelConfig, QuantConfig
 from meshlm.configs.loading import edit_recipe
 from meshlm.inputs.sources import has_eval
 from meshlm.planning.small_model import small_fields, write_small_model
 from meshlm.planning.topologies import Topology
-from meshlm.training.models import Models
+from meshlm.training.batches import BatchFormat
+from meshlm.training.models import JobModels
+from meshlm.training.objective import Objective
 from meshlm.training.program import Program
 from meshlm.training.rl.rewards import open_reward_models
+from meshlm.weights.sources import ModelSource
 
 _VARIABLE = "MESHLM_REHEARSAL"  # the environment carries the job, since a data link may hold a secret
 STEP_TOKENS = 2**14  # a step's batch is cut down to about this many tokens, if every sequence had full length
@@ -31,6 +34,8 @@ UNREACHED_STEP = 10**6  # the first launch is stopped long before it
 
 @dataclasses.dataclass(frozen=True)
 class SmallJob:
+    """All that a child process needs to build the small job's config. It is passed as JSON."""
+
     recipe: str
     overrides: dict[str, Any]  # the user's, and then those that shrink the job
     reward_models: dict[str, str]  # from each source in objective.rewards to the folder of its small copy
@@ -50,6 +55,7 @@ class SmallJob:
         }
 
     def config(self) -> ConfigDict:
+        """Runs the user's recipe, and returns its config with the changes."""
         config = edit_recipe(self.recipe, self.overrides)
         config.objective.rewards = [
             {**entry, "model": self.reward_models[entry["model"]]}
@@ -63,6 +69,7 @@ class SmallJob:
 
 
 def get_config() -> ConfigDict:
+    """Returns the config of the small job that the environment describes. train.py calls this in each child."""
     return SmallJob(**json.loads(os.environ[_VARIABLE])).config()
 
 
@@ -70,17 +77,38 @@ def make_small_job(
     recipe: str,
     overrides: Mapping[str, Any],
     config: Config,
-    models: Models,
+    models: JobModels,
     program: Program,
     topology: Topology,
     folder: Path,
 ) -> SmallJob:
-    """Writes the small models into `folder`. `config` is `recipe` with `overrides`, and `program` is of full size."""
+    """Writes the small models into `folder`, and returns the job that trains them.
+
+    `config` is `recipe` with `overrides`. `models` and `program` are of full size.
+    """
     mesh = small_mesh(program.layout.mesh.shape)
     changes: dict[str, Any] = {f"mesh.{axis}": size for axis, size in mesh.items()}
-    changes |= _small_models(config, models, folder, stages=mesh["stage"])
-    changes |= _small_batch(config, program, mesh)
+    changes |= _small_model_overrides(
+        models.source.without_heads or models.source,
+        config.model,
+        adapter_quant=config.quant if config.lora.rank else None,
+        folder=folder / "model",
+        stages=mesh["stage"],
+        keep_depth=bool(config.train.freeze),  # its pattern may name any layer
+    )
+    reference_key = models.objective.reference_key
+    if models.reference and getattr(config.objective, reference_key):
+        write_small_model(models.reference, folder / reference_key, stages=mesh["stage"])
+        changes[f"objective.{reference_key}"] = str(folder / reference_key)
+
+    length = _small_max_length(program.batch_format, models.objective, mesh)
+    example_tokens = length * models.objective.sequences * (models.objective.group or 1)
+    batch_size = min(config.train.batch_size, max(STEP_TOKENS // example_tokens, 2))
     changes |= {
+        "data.max_length": length,
+        "train.batch_size": batch_size,
+        "eval.batch_size": min(config.eval.batch_size or batch_size, batch_size),
+        "sampling.max_tokens": min(config.sampling.max_tokens or ANSWER_TOKENS, ANSWER_TOKENS),
         "run_dir": str(folder / "run"),
         "platform": "cpu",
         "train.emulate": topology.generation,
@@ -89,7 +117,7 @@ def make_small_job(
         "train.start_step": 0,
         "train.time_limit": "",
         "checkpoint.every": 2,
-        "checkpoint.keep": config.checkpoint.keep or 2,  # no disk has room for all up to that step
+        "checkpoint.keep": config.checkpoint.keep or 2,  # or the disk check would ask for room for a million steps
         "checkpoint.last": True,
         "eval.steps": 1,
         "log.every": 1,
@@ -102,10 +130,14 @@ def make_small_job(
         changes |= {"model.attention": "blockwise", "model.matmul": "xla"}
 
     reward_models = {}
-    for number, source in enumerate(open_reward_models(config.objective.rewards) if models.objective.rewarded else []):
-        write_small_model(source, copy := folder / f"reward_model_{number}", stages=mesh["stage"])
-        reward_models[source.name] = str(copy)
-    # A whole mapping must come after the entries that the user has set in it, so an earlier value is moved.
+    if models.objective.rewarded:
+        for number, source in enumerate(open_reward_models(config.objective.rewards)):
+            small_copy = folder / f"reward_model_{number}"
+            write_small_model(source, small_copy, stages=mesh["stage"])
+            reward_models[source.name] = str(small_copy)
+
+    # Overrides apply in order, and a new model.fields must come after any single field that the user has set. So the
+    # user's own value for a changed key is dropped, and does not hold its earlier position.
     kept = {key: value for key, value in overrides.items() if key not in changes}
     return SmallJob(
         recipe=recipe,
@@ -126,38 +158,32 @@ def small_mesh(shape: Mapping[str, int]) -> dict[str, int]:
     return mesh
 
 
-def _small_models(config: Config, models: Models, folder: Path, stages: int) -> dict[str, Any]:
-    """Returns the overrides that replace the model, and its reference or teacher."""
-    source = models.source.without_heads or models.source
-    keep_depth = bool(config.train.freeze)  # its pattern may name any layer
-    changes: dict[str, Any]
-    if config.model.source:
-        write_small_model(source, folder / "model", stages, keep_depth)
-        changes = {"model.source": str(folder / "model"), "model.fields": "{}"}  # those describe the real source
-        if config.lora.rank and config.quant.weights == "none" and source.formats:
-            changes["quant.weights"] = next(iter(source.formats.values())).kind  # the copy is not stored quantized
-    else:
-        fields = dict(config.model.fields) | small_fields(source, stages, keep_depth)
-        changes = {"model.fields": json.dumps(fields)}
-    key = models.objective.reference_key
-    if models.reference and getattr(config.objective, key):
-        write_small_model(models.reference, folder / key, stages)
-        changes[f"objective.{key}"] = str(folder / key)
+def _small_model_overrides(
+    source: ModelSource,
+    config: ModelConfig,
+    adapter_quant: QuantConfig | None,
+    folder: Path,
+    stages: int,
+    keep_depth: bool,
+) -> dict[str, Any]:
+    """Returns the overrides that shrink the model: a preset's fields, or else a small copy that is written to `folder`.
+
+    `adapter_quant` is the config's `quant` section if the job trains an adapter.
+    """
+    if not config.source:
+        fields = dict(config.fields) | small_fields(source, stages=stages, keep_depth=keep_depth)
+        return {"model.fields": json.dumps(fields)}
+    write_small_model(source, folder, stages=stages, keep_depth=keep_depth)
+    changes = {"model.source": str(folder), "model.fields": "{}"}  # any fields describe the real source
+    if adapter_quant and adapter_quant.weights == "none" and source.formats:
+        # The real base is stored quantized, and the small copy is not.
+        changes["quant.weights"] = next(iter(source.formats.values())).kind
     return changes
 
 
-def _small_batch(config: Config, program: Program, mesh: Mapping[str, int]) -> dict[str, Any]:
-    """Returns the overrides that cut a step down. A device's share of a row keeps its length."""
-    real_ring = program.layout.shards("length")
-    ring = math.prod(mesh[axis] for axis in program.layout.mesh_axes("length"))
-    length = config.data.max_length
-    if program.objective.data.joins_documents:  # other objectives would lose rows to a shorter limit
-        length = math.ceil(length * ring / real_ring)
-    example_tokens = length * program.objective.sequences * (program.objective.group or 1)
-    batch_size = min(config.train.batch_size, max(STEP_TOKENS // example_tokens, 2))
-    return {
-        "data.max_length": length,
-        "train.batch_size": batch_size,
-        "eval.batch_size": min(config.eval.batch_size or batch_size, batch_size),
-        "sampling.max_tokens": min(config.sampling.max_tokens or ANSWER_TOKENS, ANSWER_TOKENS),
-    }
+def _small_max_length(batch_format: BatchFormat, objective: Objective, mesh: Mapping[str, int]) -> int:
+    """Returns the `data.max_length` with which a device's piece of a row on the small `mesh` keeps its real length."""
+    if not objective.data.joins_documents:  # a shorter limit would cut or drop examples
+        return batch_format.max_length
+    small_pieces = math.prod(mesh[axis] for axis in batch_format.layout.mesh_axes("length"))
+    return math.ceil(batch_format.max_length * small_pieces / batch_format.layout.shards("length"))

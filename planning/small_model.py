@@ -1,4 +1,4 @@
-"""A model of the same family and features as a given one, small enough to train on a laptop."""
+"""Makes a model of the same family and features as a given one, but small enough to train on a laptop."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -30,8 +30,11 @@ _FIELD_NAMES = {
     "kv_heads": ("num_key_value_heads", "num_kv_heads", "kv_n_heads"),
     "head_dim": ("head_dim", "query_pre_attn_scalar"),
     "mlp": (
-        *("intermediate_size", "ffn_hidden_size", "n_inner"),
-        *("moe_intermediate_size", "shared_expert_intermediate_size"),
+        "intermediate_size",
+        "ffn_hidden_size",
+        "n_inner",
+        "moe_intermediate_size",
+        "shared_expert_intermediate_size",
     ),
     "experts": ("num_local_experts", "num_experts", "moe_num_experts"),
     "active_experts": ("num_experts_per_tok", "moe_top_k"),
@@ -47,7 +50,7 @@ def small_fields(source: ModelSource, stages: int = 1, keep_depth: bool = False)
     # LongRoPE lists a factor for each pair of a head's dimensions.
     head_dim = arch.head_dim if any(rope.kind == "longrope" for rope in arch.ropes) else HEAD_DIM
     sizes = {
-        "layers": arch.num_layers if keep_depth else _least_depth(arch, stages),
+        "layers": arch.num_layers if keep_depth else _min_depth(arch, stages),
         "hidden": HEADS * head_dim,
         "heads": HEADS,
         "kv_heads": HEADS if arch.num_kv_heads == arch.num_heads else min(arch.num_kv_heads, HEADS // 2),
@@ -61,13 +64,17 @@ def small_fields(source: ModelSource, stages: int = 1, keep_depth: bool = False)
         values["layer_types"] = source.config["layer_types"][: sizes["layers"]]
 
     def shrink(fields: Mapping[str, Any]) -> dict[str, Any]:
-        return {
-            name: shrink(value) if isinstance(value, dict) else value and values.get(name, value)
-            for name, value in fields.items()
-        }
+        small = dict(fields)
+        for name, value in fields.items():
+            if isinstance(value, dict):
+                small[name] = shrink(value)
+            elif value and name in values:  # a field that is null or 0 turns something off, and stays so
+                small[name] = values[name]
+        return small
 
     changes = {name: value for name, value in shrink(source.config).items() if value != source.config[name]}
-    if read_architecture(source.config | changes, source.name)[1].head_dim != head_dim:  # it is the family's default
+    _, small_arch = read_architecture(source.config | changes, source.name)
+    if small_arch.head_dim != head_dim:  # config.json does not set it, and the family has a fixed default
         changes["head_dim"] = head_dim
     return changes
 
@@ -84,7 +91,7 @@ def write_small_model(source: ModelSource, folder: Path, stages: int = 1, keep_d
         tokenizer.save(folder)
 
 
-def _least_depth(arch: Architecture, stages: int) -> int:
+def _min_depth(arch: Architecture, stages: int) -> int:
     """Returns the fewest first layers that include every kind of layer, with two or more for each stage."""
     ropes = arch.ropes or (None,)
     kinds = [
@@ -99,14 +106,15 @@ def _least_depth(arch: Architecture, stages: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class _RandomWeights:
-    """The `Weights` of a model as it is before any training."""
+    """Freshly initialised weights, with the interface `Weights` that an export reads."""
 
     arrays: dict[str, np.ndarray]
 
     @classmethod
     def draw(cls, arch: Architecture) -> "_RandomWeights":
-        generator, every = np.random.default_rng(0), specs(Decoder(arch))
-        return cls({name: generator.normal(spec.fill, spec.std, spec.shape) for name, spec in every.items()})
+        generator = np.random.default_rng(0)
+        all_specs = specs(Decoder(arch))
+        return cls({name: generator.normal(spec.fill, spec.std, spec.shape) for name, spec in all_specs.items()})
 
     def dtype(self, name: str) -> np.dtype:
         return self.arrays[name].dtype

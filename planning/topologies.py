@@ -21,8 +21,10 @@ TPU_CHIPS_PER_HOST = 4
 
 @dataclasses.dataclass(frozen=True)
 class Topology:
-    name: str
-    generation: str
+    """The devices that a job is planned for."""
+
+    name: str  # as the user wrote it
+    generation: str  # a key of `TPUS` or `GPUS`
     grid: tuple[int, ...]  # of the chips in one slice; GPUs have one dimension
     slices: int = 1
 
@@ -54,26 +56,26 @@ class Topology:
         return self.platform == "tpu" and importlib.util.find_spec("libtpu") is not None
 
     @property
-    def island(self) -> int:
-        """How many devices reach each other without the network."""
+    def island_size(self) -> int:
+        """The number of devices that reach each other without the network: a TPU slice, or the GPUs of one host."""
         return self.device_count // self.slices if self.platform == "tpu" else GPUS_PER_HOST
 
     @property
-    def limit(self) -> int:
-        """The bytes that a program may use on one device. Of a GPU's memory JAX takes a share."""
+    def memory_limit(self) -> int:
+        """The bytes that a program may use on one device. JAX takes only a share of a GPU's memory."""
         if self.platform == "tpu":
             return self.chip.memory
         return int(self.chip.memory * gpu_memory_fraction())
 
     def layout(self, sizes: Mapping[str, Any]) -> Layout:
-        """Returns the layout that a job gets there. Without a compiler it only gives the sizes of shards."""
+        """Returns the layout that a job gets here. Without a compiler, it gives only the sizes of shards."""
         if self.has_compiler:
             return make_layout(sizes, self.devices())
         return abstract_layout(sizes, self.device_count, self.platform, self.chip.architecture, self.slices)
 
     def devices(self) -> list[jax.Device]:
         """Returns TPU devices that can be compiled for, though not run on. It needs libtpu."""
-        # Without these, the library asks a cloud metadata server about the machine and locks it against others.
+        # Without these, libtpu asks a cloud metadata server about the machine, and lets no other process load it.
         os.environ["TPU_SKIP_MDS_QUERY"] = "1"
         for variable, value in {
             "TPU_ACCELERATOR_TYPE": "v5litepod-8",
@@ -97,25 +99,32 @@ class Topology:
 
 
 def find_topology(name: str) -> Topology:
-    """`name` is Cloud TPU's (v6e-8), a grid of chips (v5p:4x4x8), several slices (2xv5e-16), or GPUs (h100-8)."""
+    """Reads a Cloud TPU's name (v6e-8), a grid of chips (v5p:4x4x8), several slices (2xv5e-16), or GPUs (h100-8)."""
     text = name.lower().replace("v5litepod", "v5e").replace("v7x", "tpu7x")
-    if (gpus := re.fullmatch(r"(.+)-([1-9]\d*)", text)) and gpus[1] in GPUS:
-        return Topology(name, gpus[1], (int(gpus[2]),))
+    gpus = re.fullmatch(r"(.+)-([1-9]\d*)", text)
+    if gpus and gpus[1] in GPUS:
+        return Topology(name=name, generation=gpus[1], grid=(int(gpus[2]),))
     match = re.fullmatch(r"(?:([1-9]\d*)x)?(\w+)(?:-(\d+)|:([1-9]\d*(?:x[1-9]\d*)+))", text)
     if not match or match[2] not in TPUS:
         raise UserError(
             f"There is no slice {name!r}. Write GENERATION-SIZE, such as v6e-8 or h100-8, and several TPU slices as"
             f" 2xv5e-16. The generations are {', '.join(TPUS | GPUS)}."
         )
-    chip = TPUS[match[2]]
-    grid = [int(size) for size in match[4].split("x")] if match[4] else _grid(name, chip, int(match[3]))
+    slices, generation, size, grid_text = match.groups()
+    chip = TPUS[generation]
+    grid = [int(side) for side in grid_text.split("x")] if grid_text else _grid(name, chip, int(size))
     if len(grid) != chip.dimensions:
-        raise UserError(f"There is no slice {name!r}: a grid of {match[2]} chips has {chip.dimensions} dimensions.")
-    return Topology(name, match[2], tuple(grid), int(match[1] or 1))
+        raise UserError(f"There is no slice {name!r}: a grid of {generation} chips has {chip.dimensions} dimensions.")
+    return Topology(name=name, generation=generation, grid=tuple(grid), slices=int(slices or 1))
+
+
+def describe_mesh(shape: Mapping[str, int]) -> str:
+    """Returns the axes that a mesh splits, as in "fsdp=4 tensor=2"."""
+    return " ".join(f"{axis}={size}" for axis, size in shape.items() if size > 1) or "one device"
 
 
 def _grid(name: str, chip: Chip, size: int) -> list[int]:
-    """The most even grid of that many chips."""
+    """Returns the most even grid of chips for the `size` in a slice's name, which counts cores in some generations."""
     chips = size // chip.cores
     if size % chip.cores or chips < 1 or chips & (chips - 1):
         raise UserError(

@@ -29,11 +29,11 @@ TOY = dict(
 WEIGHTS_8B = 8.03e9
 BAD_RESHARDING = """
 import jax, train
-from meshlm.training import compilation, topologies
+from meshlm.planning import compilation, topologies
 mesh = topologies.find_topology("v5e-8").layout({"data": 2, "fsdp": 2, "tensor": 2}).mesh
 before, after = jax.NamedSharding(mesh, jax.P(None, None, "fsdp")), jax.NamedSharding(mesh, jax.P(("data", "fsdp")))
-like = jax.ShapeDtypeStruct((8, 128, 1024), "float32", sharding=before)
-print("found:", compilation.compile_and_read(jax.jit(lambda x: 2 * x, out_shardings=after).lower(like)).involuntary)
+abstract = jax.ShapeDtypeStruct((8, 128, 1024), "float32", sharding=before)
+print("found:", compilation.compile_and_read(jax.jit(lambda x: 2 * x, out_shardings=after).lower(abstract)).involuntary)
 """
 
 
@@ -117,7 +117,7 @@ def test_autofit_goes_on_to_a_leaner_setting_when_the_compiler_disagrees(configu
     def larger_temporaries(program, topology, *rest):
         result = planner.make_plan(program, topology, *rest)
         peaks.append(result["peak_bytes_per_device"] + result["bytes_per_device"]["activations and temporaries"] * 3)
-        return result | {"peak_bytes_per_device": peaks[-1], "fits": peaks[-1] <= topology.limit}
+        return result | {"peak_bytes_per_device": peaks[-1], "fits": peaks[-1] <= topology.memory_limit}
 
     monkeypatch.setattr(autofit, "make_plan", larger_temporaries)
     assert autofit.autofit(configure(), "b200-2")["fits"]
@@ -136,7 +136,7 @@ def test_one_layers_heads_are_not_taken_for_all_layers():
     params = {"blocks.0.out": jax.ShapeDtypeStruct(shape, jnp.float32, sharding=sharding)}
 
     def found(*shape):
-        return bool(gathered_whole([hlo.Collective("all-gather", (hlo.Array(shape, 0),), 1, True)], params))
+        return bool(gathered_whole([hlo.Collective("all-gather", (hlo.HloArray(shape, 0),), 1, True)], params))
 
     assert found(32, 4096, 4096) and found(1, 32, 4096, 4096) and found(32, 512, 4096)
     assert not found(1, 4096, 4096) and not found(32, 128, 4096)
@@ -144,7 +144,9 @@ def test_one_layers_heads_are_not_taken_for_all_layers():
 
 def scanned(layout, gather_first=False):
     """Three layers with FSDP, as the compiler makes them, and their weights."""
-    like = jax.ShapeDtypeStruct((3, 256, 128), jnp.float32, sharding=layout.sharding((3, 256, 128), (None, "embed")))
+    abstract = jax.ShapeDtypeStruct(
+        (3, 256, 128), jnp.float32, sharding=layout.sharding((3, 256, 128), (None, "embed"))
+    )
     rows = jax.ShapeDtypeStruct((1024, 256), jnp.float32, sharding=layout.sharding((1024, 256), ("batch",)))
 
     def layer(x, weight):
@@ -155,8 +157,8 @@ def scanned(layout, gather_first=False):
         weights = jax.lax.optimization_barrier(layout.constrain(weights)) if gather_first else weights
         return jax.lax.scan(layer, x, weights)[0]
 
-    lowered = jax.jit(model, compiler_options=compiler_options(layout)).lower(like, rows)
-    return compile_and_read(lowered), {"blocks.0.weight": like}
+    lowered = jax.jit(model, compiler_options=compiler_options(layout)).lower(abstract, rows)
+    return compile_and_read(lowered), {"blocks.0.weight": abstract}
 
 
 def test_nested_loops_multiply_a_collective_and_an_unknown_one_is_marked():
@@ -215,8 +217,10 @@ def test_an_involuntary_rematerialization_is_found():
 @pytest.mark.optimized
 @pytest.mark.tpu_compiler
 def test_a_program_that_the_compiler_refuses_has_a_size():
-    like = jax.ShapeDtypeStruct((4096, 1024, 1024), jnp.float32, sharding=find_topology("v5e-1").layout({}).sharding())
-    compilation = compile_and_read(jax.jit(jnp.sin).lower(like))
+    abstract = jax.ShapeDtypeStruct(
+        (4096, 1024, 1024), jnp.float32, sharding=find_topology("v5e-1").layout({}).sharding()
+    )
+    compilation = compile_and_read(jax.jit(jnp.sin).lower(abstract))
     assert compilation.collectives is None and compilation.peak == 32 * 2**30
 
 

@@ -1,6 +1,5 @@
 """`--rehearse`, as a user runs it, and the small job that it makes."""
 
-import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -14,7 +13,7 @@ from tiny_tokenizer import write_tokenizer
 from meshlm.configs.loading import load_config
 from meshlm.configs.presets import PRESETS
 from meshlm.errors import UserError
-from meshlm.planning.rehearsal import Rehearsal
+from meshlm.planning.full_size_checks import FullSizeChecks
 from meshlm.planning.small_model import small_fields
 from meshlm.planning.topologies import find_topology
 from meshlm.weights.family import read_architecture
@@ -94,27 +93,24 @@ def test_a_mistake_that_only_the_real_script_finds_fails_the_rehearsal(llama, pa
     assert "FAIL    Train      log.histograms" in output
 
 
-def test_the_8b_recipe_is_refused_a_tpu_vms_own_disk_and_a_slice_that_is_too_small(tmp_path, monkeypatch):
+def test_the_8b_recipe_is_refused_a_tpu_vms_own_disk_and_a_slice_that_is_too_small(llama, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    config = load_config("llama8b_dpo", {"model.source": "", "train.steps": 478})
-    job = Rehearsal(config, find_topology("v6e-8"), recipe="", overrides={}, folder=tmp_path)
-    job.check_config()
-    job.downloads = []
+
+    def checks(slice_name, **changes):
+        overrides = {"model.source": "", "tokenizer.source": str(llama), "train.steps": 478} | changes
+        return FullSizeChecks(load_config("llama8b_dpo", overrides), find_topology(slice_name))
+
     with pytest.raises(UserError, match=r"305\.2 GB on a TPU VM's boot disk.*3 checkpoint\(s\) of 96\.4 GB.*gs://"):
-        job.check_disk()
-    job.config = dataclasses.replace(config, run_dir="/mnt/shared/dpo")
-    assert "305.2 GB in run_dir" in job.check_disk()
-
-    job = Rehearsal(config, find_topology("v5e-4"), recipe="", overrides={}, folder=tmp_path)
-    job.check_config()
+        checks("v6e-8").check_disk()
+    assert "305.2 GB in run_dir" in checks("v6e-8", run_dir="/mnt/shared/dpo").check_disk()
     with pytest.raises(UserError, match=r"of 16\.9 GB a device"):
-        job.check_memory()
+        checks("v5e-4").check_memory()
 
 
-def test_held_out_data_that_the_job_needs_is_not_made_up(tmp_path):
+def test_held_out_data_that_the_job_needs_is_not_made_up():
     config = load_config("llama8b_dpo", {"model.source": "", "checkpoint.best": "eval_loss"})
     with pytest.raises(UserError, match=r"checkpoint\.best needs data\.eval"):
-        Rehearsal(config, find_topology("v6e-8"), recipe="", overrides={}, folder=tmp_path).check_config()
+        FullSizeChecks(config, find_topology("v6e-8")).check_config()
 
 
 def test_every_preset_shrinks_and_keeps_its_kinds_of_layer():

@@ -9,6 +9,7 @@ import pytest
 
 from meshlm.configs.loading import load_config
 from meshlm.planning.topologies import find_topology
+from meshlm.serving.engine.config import EngineConfig
 from meshlm.serving.engine.request import Sampling
 from meshlm.serving.engine.sampler import slot_of
 from meshlm.serving.engine.sizing import size_engine
@@ -37,7 +38,9 @@ def kernels(lowered):
 
 def lower_serving_step(devices, memory):
     """Llama-3.1-8B's three programs, and the bytes of a device's cache."""
-    programs, weights, longest = size_engine(load_config(), open_preset("llama3.1-8b").arch, 128256, devices, memory)
+    programs, weights, longest = size_engine(
+        EngineConfig.of(load_config()), open_preset("llama3.1-8b").arch, 128256, devices, memory
+    )
     whole = programs.context.layout.sharding()
 
     def like(*shape, dtype=jnp.int32):

@@ -135,7 +135,7 @@ def test_the_estimate_sends_gradients_across_data_once_however_many_microbatches
     def sent(batch_size):
         changes = {"mesh.data": 8, "mesh.fsdp": 1, "train.batch_size": batch_size, "train.microbatch_tokens": 48}
         program = program_for(changes | {"model.dtype": "bfloat16"})
-        estimate = Estimator(program, find_topology("h100-8"), 48)(program)
+        estimate = Estimator(program, find_topology("h100-8"))()
         ring = 2 * 7 / 8 * bytes_per_device(program.abstract_state.params)  # an all-reduce among eight
         return estimate.microbatches, estimate.traffic["replicas"].bytes / ring, "gradients" in estimate.traffic
 
@@ -181,10 +181,10 @@ def test_replicas_give_the_losses_and_gradients_of_one_device(settings, tmp_path
     }
     alone = {key: value for key, value in changes.items() if not key.startswith("mesh.")}
     expected = run(settings | alone | {"run_dir": str(tmp_path / "alone")})
-    for ours, theirs in zip(run(settings | changes | {"mesh.data": 2}, 8), expected, strict=True):
-        assert ours["loss"] == pytest.approx(theirs["loss"], abs=1e-4)
-        for name in (name for name in theirs if name.startswith("gradient_norm")):
-            assert ours[name] == pytest.approx(theirs[name], rel=1e-3), name
+    for line, wanted in zip(run(settings | changes | {"mesh.data": 2}, 8), expected, strict=True):
+        assert line["loss"] == pytest.approx(wanted["loss"], abs=1e-4)
+        for name in (name for name in wanted if name.startswith("gradient_norm")):
+            assert line[name] == pytest.approx(wanted[name], rel=1e-3), name
 
 
 @pytest.mark.slow

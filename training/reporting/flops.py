@@ -1,79 +1,96 @@
-"""A model's arithmetic, counted from its shapes. (The compiler's count has a scanned layer only once.)"""
+"""Counts a model's FLOPs from its shapes. The compiler's count is no use, since it has a scanned layer only once."""
 
 import math
 from collections import Counter
-from collections.abc import Container, Sequence
-from typing import NamedTuple
+from collections.abc import Container, Mapping, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from ...layers.architecture import Architecture
 from ...layers.decoder import Decoder
 from ...layers.parameters import Spec, specs
+from ..forward import Scorer
 from ..program import Program
 
 
-class Forward(NamedTuple):
+class ForwardFlops(NamedTuple):
     """The FLOPs of one sequence's forward pass."""
 
-    dense: int  # the layers' matrices; of the experts, those that a token goes through
-    attention: int  # the pairs of tokens that see each other
+    dense: int  # in the layers' matrices; of a MoE layer's experts, only those that a token goes through
+    attention: int  # for the pairs of tokens that see each other
     head: int
 
 
 class FlopCounter:
-    """Forward and backward, and a resident reference's forward. Recomputation is left out, as MFU requires."""
+    """Counts the policy's forward and backward passes, and a reference's forward pass.
 
-    def __init__(self, program: Program):
-        model, specs = program.policy.model, program.policy.weight_plan.specs(program.policy.model)
-        # The forward pass and the inputs' gradient go through all matrices, and their own gradient if they train.
-        whole, own = forward(model, 1, specs), forward(model, 1, specs, program.abstract_state.params)
-        self._dense, self._head, self._attends = (
-            2 * whole.dense + own.dense,
-            2 * whole.head + own.head,
-            [model.arch] * 3,
-        )
-        if program.reference and not program.precomputes_reference:
-            dense, _, head = forward(program.reference.model, 1)
-            self._dense, self._head = self._dense + dense, self._head + head
-            self._attends.append(program.reference.model.arch)
+    Recomputation is left out, as the definition of MFU requires.
+    """
 
-    def __call__(self, lengths: Sequence[int], tokens: int | None = None, slots: int | None = None) -> int:
-        """For sequences of these lengths, of which the layers compute `tokens` and the head `slots`; by default all."""
+    def __init__(self, policy: Scorer, trained: Container[str], reference: Decoder | None):
+        """`trained` names the weights that get a gradient. `reference` is a second model that runs in every step."""
+        arch = policy.model.arch
+        all_specs = policy.weight_plan.specs(policy.model)
+        trained_specs = {name: spec for name, spec in all_specs.items() if name in trained}
+        all_flops = _count_forward(arch, all_specs, length=1)
+        trained_flops = _count_forward(arch, trained_specs, length=1)
+
+        # Every matrix is multiplied twice: forward, and for its input's gradient. One that trains is a third time.
+        self._dense_per_token = 2 * all_flops.dense + trained_flops.dense
+        self._head_per_token = 2 * all_flops.head + trained_flops.head
+        self._attention_passes = [arch] * 3  # the backward pass costs two forward passes
+        if reference is not None:
+            reference_flops = forward_flops(reference, length=1)
+            self._dense_per_token += reference_flops.dense
+            self._head_per_token += reference_flops.head
+            self._attention_passes.append(reference.arch)
+
+    @classmethod
+    def for_program(cls, program: Program) -> Self:
+        return cls(program.policy, trained=program.abstract_state.params, reference=resident_reference(program))
+
+    def __call__(self, lengths: Sequence[int], layer_tokens: int | None = None, head_tokens: int | None = None) -> int:
+        """Returns the FLOPs of training on sequences of these lengths.
+
+        The layers compute `layer_tokens` of their tokens, and the head `head_tokens`. By default both compute all.
+        """
         total = sum(lengths)
-        tokens, attention = (
-            total if tokens is None else tokens,
-            sum(_attention(arch, lengths) for arch in self._attends),
-        )
-        return tokens * self._dense + attention * tokens // total + (total if slots is None else slots) * self._head
+        layer_tokens = total if layer_tokens is None else layer_tokens
+        head_tokens = total if head_tokens is None else head_tokens
+        attention = sum(_count_attention(arch, lengths) for arch in self._attention_passes) * layer_tokens // total
+        return layer_tokens * self._dense_per_token + attention + head_tokens * self._head_per_token
 
 
-def flops_per_sequence(program: Program, length: int) -> int:
-    return FlopCounter(program)([length])
+def resident_reference(program: Program) -> Decoder | None:
+    """Returns the reference or teacher if it runs in every step, and None if there is none or it is precomputed."""
+    return program.reference.model if program.reference and not program.precomputes_reference else None
 
 
-def reference_flops(program: Program, length: int) -> int:
-    return (
-        sum(forward(program.reference.model, length)) if program.reference and not program.precomputes_reference else 0
+def forward_flops(model: Decoder, length: int) -> ForwardFlops:
+    """Returns the FLOPs of the model's forward pass on one sequence of `length` tokens, without any adapter."""
+    return _count_forward(model.arch, specs(model), length)
+
+
+def _count_forward(arch: Architecture, weights: Mapping[str, Spec], length: int) -> ForwardFlops:
+    """Counts a forward pass in which only the matrices among `weights` are multiplied."""
+    sizes = {name: math.prod(spec.shape) for name, spec in weights.items() if spec.is_matrix and "blocks." in name}
+    dense_size = sum(size for name, size in sizes.items() if ".experts." not in name)
+    if arch.experts:
+        experts_size = sum(size for name, size in sizes.items() if ".experts." in name)
+        dense_size += experts_size * arch.experts.active // arch.experts.count
+    head_name = "embed.weight" if arch.tied else "head.weight"
+    head_size = arch.vocab_size * arch.hidden_size if head_name in weights else 0
+    return ForwardFlops(
+        dense=2 * length * dense_size, attention=_count_attention(arch, [length]), head=2 * length * head_size
     )
 
 
-def forward(
-    model: Decoder, length: int, every: dict[str, Spec] | None = None, only: Container[str] | None = None
-) -> Forward:
-    """With an adapter's weights if `every` has them, and of the matrices `only` those."""
-    arch = model.arch
-    counted = {name: spec for name, spec in specs(every or model).items() if only is None or name in only}
-    sizes = {name: math.prod(spec.shape) for name, spec in counted.items() if spec.is_matrix and "blocks." in name}
-    routed = sum(size for name, size in sizes.items() if ".experts." in name)
-    weights = sum(sizes.values()) - routed + (routed * arch.experts.active // arch.experts.count if arch.experts else 0)
-    head = arch.vocab_size * arch.hidden_size * (("embed.weight" if arch.tied else "head.weight") in counted)
-    return Forward(2 * length * weights, _attention(arch, [length]), 2 * length * head)
-
-
-def _attention(arch: Architecture, lengths: Sequence[int]) -> int:
-    windows, pairs = Counter(arch.windows[layer % len(arch.windows)] for layer in range(arch.num_layers)), 0
-    for window, layers in windows.items():
-        seen = np.minimum(lengths, window or max(lengths))
-        pairs += layers * int(np.sum(seen * np.array(lengths) - seen * (seen - 1) // 2))
+def _count_attention(arch: Architecture, lengths: Sequence[int]) -> int:
+    """Returns the forward FLOPs of causal attention in all layers, each with its sliding window."""
+    layers_by_window = Counter(arch.windows[layer % len(arch.windows)] for layer in range(arch.num_layers))
+    pairs = 0  # of a query and a key that it sees
+    for window, layers in layers_by_window.items():
+        max_keys = np.minimum(lengths, window or max(lengths))
+        pairs += layers * int(np.sum(max_keys * np.array(lengths) - max_keys * (max_keys - 1) // 2))
     return 4 * pairs * arch.num_heads * arch.head_dim

@@ -1,4 +1,4 @@
-"""A step's prompts, completed by the engine on the weights that are being trained."""
+"""Completes a step's prompts with the serving engine, on the weights that are being trained."""
 
 import collections
 import dataclasses
@@ -6,6 +6,7 @@ import logging
 import math
 import re
 import time
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,171 +25,251 @@ from ...serving.engine.request import Update, complete, default_sampling
 from ...serving.engine.sizing import CPU_CACHE_BYTES, held_as
 from ...sharding import abstract_layout, bytes_per_device
 from ...weights.sources import ModelSource
-from ..batches import Batch, Collator
+from ..batches import Batch, BatchFormat, Collator
 from ..data_loader import as_data_error
+from ..forward import Scorer
 from ..means import Mean, Means
-from ..program import Program
-from .rewards import Completion, Rewards
+from .rewards import Rewards, SampledCompletion
 
 log = logging.getLogger(__name__)
-_MOST_SEQUENCES = 256  # that an engine runs at a time, unless serve.max_sequences says
+_DEFAULT_MAX_SEQUENCES = 256  # that an engine runs at a time, unless serve.max_sequences is set
 _TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 _OPEN_REASONING = re.compile(r"<think>\s*\Z")
-_PREFIX_TOKENS = 16  # at the end of a prompt, in which such an opening is looked for
+_PROMPT_END_TOKENS = 16  # an open <think> is looked for in this many of a prompt's last tokens
 
 
-class Size(NamedTuple):
-    tensor: int  # the devices of each host's engine
-    sequences: int
-    bytes: dict[str, int]  # per device
+class RolloutEngineSize(NamedTuple):
+    """The size of the engine that each host runs."""
+
+    devices: int  # it is tensor-parallel over this many
+    max_sequences: int  # that run at a time
+    weight_bytes: int  # per device
+    cache_bytes: int  # per device
+
+    @property
+    def bytes(self) -> dict[str, int]:
+        """The bytes per device, by the names that a plan shows."""
+        return {"engine's weights": self.weight_bytes, "engine's cache": self.cache_bytes}
 
 
 class Rollout(NamedTuple):
-    examples: list[Example]  # group after group
-    means: Means
-    samples: list[dict[str, Any]]  # for the log: the first of each group, then the second, and so on
+    """The completions of one step's prompts."""
+
+    examples: list[Example]  # to train on, group after group
+    means: Means  # the rewards, the lengths and the time that it took
+    samples: list[dict[str, Any]]  # for completions.jsonl: the first of each group, then the second, and so on
 
 
-def size_rollouts(config: EngineConfig, program: Program) -> Size:
-    """By default the cache holds as many sequences of `data.max_length` as run at a time."""
-    mesh, model, serve = program.layout.mesh, program.policy.model, config.serve
-    if isinstance(mesh, AbstractMesh):
-        local = min(mesh.size, GPUS_PER_HOST)
+def size_rollouts(
+    config: EngineConfig, policy: Scorer, batch_format: BatchFormat, group_size: int
+) -> RolloutEngineSize:
+    """Chooses the engine's size. By default its cache holds `data.max_length` tokens for each running sequence."""
+    serve = config.serve
+    model = policy.model
+    trainer_layout = batch_format.layout
+    mesh = trainer_layout.mesh
+    if isinstance(mesh, AbstractMesh):  # a plan has no real devices to count
+        devices_per_host = min(mesh.size, GPUS_PER_HOST)
     else:
-        local = math.gcd(*collections.Counter(device.process_index for device in mesh.devices.flat).values())
-    tensor = math.gcd(local, model.arch.num_kv_heads)
-    layout = abstract_layout({"tensor": tensor}, tensor, program.layout.platform, program.layout.architecture)
-    context, weights, dtype = held_as(config, model.arch, layout, program.policy.weight_plan.quantized)
-    prompts = math.ceil(program.batch_format.batch_size // program.objective.group * local / mesh.size)
-    most = min(_MOST_SEQUENCES, serve.step_tokens or _MOST_SEQUENCES)  # each sequence needs a token of the step
-    sequences = serve.max_sequences or min(prompts * program.objective.group, most)
-    page = bytes_per_device(cache_like(model, context, 1, serve.page_size, dtype))
-    pages = math.ceil(program.batch_format.max_length / serve.page_size)
-    cache = page * (1 + sequences * pages)
-    if program.layout.on_cpu:
-        cache = min(cache, max(CPU_CACHE_BYTES, page * (1 + pages)))
-    held = {"engine's weights": bytes_per_device(weights), "engine's cache": serve.cache_bytes or cache}
-    return Size(tensor, sequences, held)
+        devices_per_host = math.gcd(*collections.Counter(device.process_index for device in mesh.devices.flat).values())
+    devices = math.gcd(devices_per_host, model.arch.num_kv_heads)
+    layout = abstract_layout({"tensor": devices}, devices, trainer_layout.platform, trainer_layout.architecture)
+    context, weights, cache_dtype = held_as(config, model.arch, layout, policy.weight_plan.quantized)
+
+    prompts_per_host = math.ceil(batch_format.batch_size // group_size * devices_per_host / mesh.size)
+    # Each running sequence needs at least one of the engine's `step_tokens`.
+    limit = min(_DEFAULT_MAX_SEQUENCES, serve.step_tokens or _DEFAULT_MAX_SEQUENCES)
+    max_sequences = serve.max_sequences or min(prompts_per_host * group_size, limit)
+
+    page_bytes = bytes_per_device(cache_like(model, context, 1, serve.page_size, cache_dtype))
+    pages_per_sequence = math.ceil(batch_format.max_length / serve.page_size)
+    cache_bytes = page_bytes * (1 + max_sequences * pages_per_sequence)
+    if trainer_layout.on_cpu:
+        cache_bytes = min(cache_bytes, max(CPU_CACHE_BYTES, page_bytes * (1 + pages_per_sequence)))
+    return RolloutEngineSize(
+        devices=devices,
+        max_sequences=max_sequences,
+        weight_bytes=bytes_per_device(weights),
+        cache_bytes=serve.cache_bytes or cache_bytes,
+    )
 
 
 class Rollouts:
-    """The hosts deal the prompts out, and then tell each other what their engines wrote."""
+    """Writes and scores `group_size` completions of each prompt.
+
+    Each host has an engine of its own, which completes a share of the prompts. The hosts then exchange the results.
+    """
 
     def __init__(
         self,
         config: EngineConfig,
         source: ModelSource,
         tokenizer: Tokenizer,
-        program: Program,
         rewards: Rewards | None,
+        *,
+        policy: Scorer,
+        batch_format: BatchFormat,
+        group_size: int,
         seed: int,
         masks_truncated: bool,
     ):
-        size, serve = size_rollouts(config, program), config.serve
-        if serve.max_length or serve.adapters or serve.backend != "jax":
+        """On-policy distillation has no `rewards`. `masks_truncated` is `objective.mask_truncated`, for a warning."""
+        if config.serve.max_length or config.serve.adapters or config.serve.backend != "jax":
             log.warning(
                 "Rollouts go by data.max_length, and do not use serve.max_length, serve.adapters or serve.backend."
             )
-        self._warned: set[str] = set()
+        size = size_rollouts(config, policy, batch_format, group_size)
         serve = dataclasses.replace(
-            serve,
-            max_length=program.batch_format.max_length,
-            max_sequences=size.sequences,
-            cache_bytes=size.bytes["engine's cache"],
+            config.serve,
+            max_length=batch_format.max_length,
+            max_sequences=size.max_sequences,
+            cache_bytes=size.cache_bytes,
         )
         self._config = dataclasses.replace(config, serve=serve)
-        self._seed, self._masks_truncated = seed, masks_truncated
-        self._source, self._tokenizer, self._group, self._rewards = source, tokenizer, program.objective.group, rewards
-        self._weights = LiveWeights(source.arch, program.policy.weight_plan, program.layout, size.tensor)
-        self.engine: Engine | None = None  # made at the first rollout
+        self._source = source
+        self._tokenizer = tokenizer
+        self._rewards = rewards
+        self._group_size = group_size
+        self._seed = seed
+        self._masks_truncated = masks_truncated
+        self._weights = LiveWeights(source.arch, policy.weight_plan, batch_format.layout, size.devices)
+        self._warnings_given: set[str] = set()
+        self.engine: Engine | None = None  # it needs weights, and so is made at the first rollout
 
     def complete_batch(
         self, batch: Batch, collator: Collator, params: Params, step: int, held_out: bool = False
     ) -> Batch:
         """Completes the batch's prompts with the weights `params`, and returns the batch with them as microbatches."""
         with as_data_error():
-            rollout = self([prompt for (prompt,) in batch.prompts], params, (int(held_out), step))
+            rollout = self([prompt for (prompt,) in batch.prompts], params, seed_key=(int(held_out), step))
             batch = collator(batch, rollout.examples, step)
         return dataclasses.replace(batch, rollout_means=rollout.means, completions=rollout.samples)
 
-    def __call__(self, prompts: list[TokenSequence], params: Params, number: tuple[int, ...]) -> Rollout:
-        """The draws depend on the run's seed, on `number` and on each completion's place, and not on the machine."""
-        began = time.perf_counter()
-        repeated = [prompt for prompt in prompts for _ in range(self._group)]
-        seeds = np.random.default_rng([self._seed, *number]).integers(2**63, size=len(repeated)).tolist()
-        own = [at for at in range(len(repeated)) if at // self._group % hosts.count() == hosts.index()]
-        written = self._generate([(repeated[at].tokens[:-1].tolist(), seeds[at]) for at in own], params)
-        results = dict(each for part in hosts.gather(list(zip(own, written, strict=True))) for each in part)
-        completions = [
-            Completion(prompt.origin, *results[at])._replace(
-                prefix=open_reasoning(self._tokenizer, prompt.tokens[:-1].tolist())
-            )
-            for at, prompt in enumerate(repeated)
-            if prompt.origin
-        ]
+    def __call__(self, prompts: list[TokenSequence], params: Params, seed_key: tuple[int, ...]) -> Rollout:
+        """Completes and scores the prompts. All hosts must call it, and all get the whole result.
 
-        totals, parts = self._rewards(completions, own) if self._rewards else (np.zeros(len(completions)), {})
-        values: dict[str, Any] = {
-            "completion_length": [len(each.ids) for each in completions],
-            "truncated": [each.truncated for each in completions],
+        The random numbers depend on the run's seed, `seed_key` and each completion's index, and not on the machine.
+        """
+        began = time.perf_counter()
+        repeated = [prompt for prompt in prompts for _ in range(self._group_size)]
+        # A group stays on one host, where its completions share their prompt's pages.
+        local_indices = [
+            index for index in range(len(repeated)) if (index // self._group_size) % hosts.count() == hosts.index()
+        ]
+        completions = self._sample(repeated, local_indices, params, seed_key)
+
+        rewards = np.zeros(len(completions))
+        metrics: dict[str, Any] = {
+            "completion_length": [len(completion.ids) for completion in completions],
+            "truncated": [completion.truncated for completion in completions],
         }
         if self._rewards:
-            groups = np.ma.masked_invalid(totals.reshape(-1, self._group))
-            values = {
-                "reward": groups.compressed(),
-                "reward_std": groups.std(1, ddof=1).compressed(),
-                "equal_groups": groups.ptp(1).compressed() == 0,
-                **values,
-            }
-            values |= {f"reward_{name}": each[~np.isnan(each)] for name, each in parts.items()}
-        self._warn_of_waste(values)
-        values["rollout_seconds"] = [time.perf_counter() - began]
-        samples = [
-            {"prompt": each.origin.prompt, "completion": each.text, "truncated": each.truncated}
-            | ({"reward": None if np.isnan(totals[at]) else totals[at]} if self._rewards else {})
-            for at, each in sorted(enumerate(completions), key=lambda item: item[0] % self._group)
-        ]
-        examples = [
-            completed(prompt, each.ids, reward, each.truncated)
-            for prompt, each, reward in zip(repeated, completions, totals, strict=True)
-        ]
-        return Rollout(examples, {name: Mean(np.sum(each), len(each)) for name, each in values.items()}, samples)
+            rewards, by_name = self._rewards(completions, local_indices)
+            metrics = _group_metrics(rewards.reshape(-1, self._group_size)) | metrics
+            metrics |= {f"reward_{name}": values[~np.isnan(values)] for name, values in by_name.items()}
+        self._warn_of_waste(metrics)
+        metrics["rollout_seconds"] = [time.perf_counter() - began]
 
-    def _warn_of_waste(self, values: dict[str, Any]) -> None:
-        problems = [
-            f"No row of this step has a {name}, so it is logged as 0." for name in values if not len(values[name])
-        ]
-        if self._masks_truncated and all(values["truncated"]):
-            problems.append("Every completion of this step was cut off and is masked. Raise sampling.max_tokens.")
-        for problem in sorted(set(problems) - self._warned):
-            log.warning("%s", problem)
-        self._warned.update(problems)
+        return Rollout(
+            examples=[
+                completed(prompt, completion.ids, reward, completion.truncated)
+                for prompt, completion, reward in zip(repeated, completions, rewards, strict=True)
+            ],
+            means={name: Mean(np.sum(values), len(values)) for name, values in metrics.items()},
+            samples=self._samples_to_log(completions, rewards),
+        )
+
+    def _sample(
+        self, prompts: list[TokenSequence], local_indices: list[int], params: Params, seed_key: tuple[int, ...]
+    ) -> list[SampledCompletion]:
+        """Completes this host's prompts once each, and returns the completions of all hosts in the prompts' order."""
+        prompt_ids = [prompt.tokens[:-1].tolist() for prompt in prompts]  # the last token stands in for the answer
+        seeds = np.random.default_rng([self._seed, *seed_key]).integers(2**63, size=len(prompts)).tolist()
+        outputs = self._generate([(prompt_ids[index], seeds[index]) for index in local_indices], params)
+        all_outputs: dict[int, Any] = {}
+        for host_outputs in hosts.gather(list(zip(local_indices, outputs, strict=True))):
+            all_outputs.update(host_outputs)
+
+        completions = []
+        for index, prompt in enumerate(prompts):
+            assert prompt.origin is not None
+            ids, text, truncated = all_outputs[index]
+            prefix = open_reasoning(self._tokenizer, prompt_ids[index])
+            completions.append(SampledCompletion(prompt.origin, ids=ids, text=text, truncated=truncated, prefix=prefix))
+        return completions
 
     def _generate(self, requests: list[tuple[list[int], int]], params: Params) -> list[tuple[list[int], str, bool]]:
-        self._weights.follow(params)
-        if self.engine is None:
-            self.engine = Engine(self._config, self._source, self._tokenizer, self._weights.layout, self._weights)
-        else:
-            self.engine.set_weights(self._weights)
-        self._weights.follow({})
+        """Completes each (prompt, seed) on this host, and returns its ids, its text and whether it was truncated."""
+        engine = self._load_engine(params)
         sampling = default_sampling(self._config.sampling)
         seeded = [(prompt, sampling.updated({"seed": seed})) for prompt, seed in requests]
-        done = dict(complete(self.engine, seeded, len(seeded) or 1))
-        self.engine.set_weights(None)
+        outputs = dict(complete(engine, seeded, len(seeded) or 1))
+        engine.set_weights(None)  # the training step needs the memory
         return [
-            (each.token_ids, text_with_tags(self._tokenizer, each), each.finish_reason == "length")
-            for _, each in sorted(done.items())
+            (output.token_ids, text_with_tags(self._tokenizer, output), output.finish_reason == "length")
+            for _, output in sorted(outputs.items())
         ]
+
+    def _load_engine(self, params: Params) -> Engine:
+        """Returns this host's engine with a copy of `params`. Nothing here refers to `params` afterwards."""
+        self._weights.follow(params)
+        try:
+            if self.engine is None:
+                self.engine = Engine(self._config, self._source, self._tokenizer, self._weights.layout, self._weights)
+            else:
+                self.engine.set_weights(self._weights)
+        finally:
+            self._weights.follow({})
+        return self.engine
+
+    def _samples_to_log(self, completions: Sequence[SampledCompletion], rewards: np.ndarray) -> list[dict[str, Any]]:
+        """Returns the completions as JSON, in an order in which the first few are of different prompts."""
+        samples = []
+        for index in sorted(range(len(completions)), key=lambda index: index % self._group_size):
+            completion = completions[index]
+            sample = {
+                "prompt": completion.origin.prompt,
+                "completion": completion.text,
+                "truncated": completion.truncated,
+            }
+            if self._rewards:
+                sample["reward"] = None if np.isnan(rewards[index]) else rewards[index]
+            samples.append(sample)
+        return samples
+
+    def _warn_of_waste(self, metrics: Mapping[str, Any]) -> None:
+        """Warns, once in a run, of a reward that applies to no completion and of a step that trains on none."""
+        warnings = {
+            f"No row of this step has a {name}, so it is logged as 0." for name in metrics if not len(metrics[name])
+        }
+        if self._masks_truncated and all(metrics["truncated"]):
+            warnings.add("Every completion of this step was cut off and is masked. Raise sampling.max_tokens.")
+        for warning in sorted(warnings - self._warnings_given):
+            log.warning("%s", warning)
+        self._warnings_given |= warnings
+
+
+def _group_metrics(rewards: np.ndarray) -> dict[str, np.ndarray]:
+    """Returns the values whose means are logged, for rewards [groups, completions]. NaN is left out of them."""
+    groups = np.ma.masked_invalid(rewards)
+    return {
+        "reward": groups.compressed(),
+        "reward_std": groups.std(1, ddof=1).compressed(),
+        "equal_groups": groups.ptp(1).compressed() == 0,  # such a group has no advantages, and so teaches nothing
+    }
 
 
 def open_reasoning(tokenizer: Tokenizer, prompt: list[int]) -> str:
     """Returns the `<think>` and the spaces that a prompt ends with, as under DeepSeek-R1's template, or else ""."""
-    opening = _OPEN_REASONING.search(tokenizer.decode(prompt[-_PREFIX_TOKENS:]))
+    opening = _OPEN_REASONING.search(tokenizer.decode(prompt[-_PROMPT_END_TOKENS:]))
     return opening[0] if opening else ""
 
 
 def text_with_tags(tokenizer: Tokenizer, completion: Update) -> str:
-    """Returns a completion's text. The engine leaves out special tokens, but rewards must see tags that are such."""
+    """Returns a completion's text for the rewards.
+
+    The engine's text leaves out all special tokens, but rewards must see tags such as <think> even if they are special.
+    """
     ids = completion.token_ids[:-1] if completion.finish_reason == "stop" else completion.token_ids
     special = {token for token in set(ids) if not tokenizer.decode([token], skip_special_tokens=True)}
     tags = {token for token in special if tokenizer.decode([token]) in _TAGS}
