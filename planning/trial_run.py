@@ -86,8 +86,8 @@ class TrialRun:
     def export(self, source: ModelSource) -> str:
         """Exports the run, and opens the result. `source` is the full-size model."""
         assert self._job is not None
-        has_no_hf_class = source.arch.scores and source.family.classifier == ""  # a reward model of such a family
-        target = "orbax" if has_no_hf_class else "hf"
+        # A model that transformers has no class for, such as some families' reward models, has no Hugging Face format.
+        target = "orbax" if source.arch.scores and source.family.classifier == "" else "hf"
         output = self._folder / "export"
         arguments = [f"--model={self._folder / 'run'}", f"--to={target}", f"--output={output}"]
         with launch("convert.py", [arguments], self._job.environment(), self._folder) as process:
