@@ -19,7 +19,7 @@ from meshlm.configs.base import Config
 from meshlm.errors import UserError, check_choice
 from meshlm.serving.backends import load_backend
 from meshlm.serving.engine.config import EngineConfig
-from meshlm.serving.engine.request import Sampling
+from meshlm.serving.engine.request import Backend, Sampling
 
 INPUT = flags.DEFINE_string("input", "", "batch: the requests, as JSON Lines. video: a clip or its codes, to continue.")
 OUTPUT = flags.DEFINE_string("output", "", "batch, eval, video: the file for the results.")
@@ -30,14 +30,20 @@ NAME = flags.DEFINE_string("name", "", "http: the model's name in the API; by de
 SYSTEM = flags.DEFINE_string("system", None, "chat: the system message.")
 TASKS = flags.DEFINE_list("tasks", [], "eval: lm-evaluation-harness tasks, groups or tags, with commas between.")
 TASK_DIR = flags.DEFINE_string("task_dir", "", "eval: a folder with YAML files of your own tasks.")
-NUM_FEWSHOT = flags.DEFINE_integer("num_fewshot", None, "eval: examples in a prompt; by default the task's.", 0)
+NUM_FEWSHOT = flags.DEFINE_integer(
+    "num_fewshot", None, "eval: examples in a prompt; by default the task's.", lower_bound=0
+)
 LIMIT = flags.DEFINE_integer("limit", None, "eval: use only this many documents of each task.", lower_bound=1)
 CHAT_TEMPLATE = flags.DEFINE_bool("chat_template", False, "eval: put the prompts through the chat template.")
 CAPTION = flags.DEFINE_string("caption", "", "video: what the clip shows.")
 FRAMES = flags.DEFINE_integer("frames", 6, "video: how many frames to generate.", lower_bound=1)
-INPUT_FRAMES = flags.DEFINE_integer("input_frames", None, "video: use only this many first frames of --input.", 1)
+INPUT_FRAMES = flags.DEFINE_integer(
+    "input_frames", None, "video: use only this many first frames of --input.", lower_bound=1
+)
 GUIDANCE = flags.DEFINE_float("guidance", 2.0, "video: how strongly the caption steers; 1 is no guidance.")
-TOP_K = flags.DEFINE_integer("top_k", 0, "video: draw among this many likeliest codes; 0 for all.", lower_bound=0)
+TOP_K = flags.DEFINE_integer(
+    "top_k", 0, "video: draw among this many likeliest codes; 0 for all.", lower_bound=0, upper_bound=2**31 - 1
+)
 
 # Imports are made where they are needed, so that no command waits for another's libraries.
 
@@ -45,6 +51,10 @@ TOP_K = flags.DEFINE_integer("top_k", 0, "video: draw among this many likeliest 
 def start_jax(config: Config) -> None:
     runtime.start(config.platform)
     runtime.devices()
+
+
+def backend_for(config: Config) -> Backend:
+    return load_backend(EngineConfig.of(config), config.platform)
 
 
 def batch(config: Config) -> None:
@@ -55,15 +65,28 @@ def batch(config: Config) -> None:
 
     if not INPUT.value or not OUTPUT.value:
         raise UserError("batch needs --input and --output, each a JSON Lines file.")
-    with BatchJob(Path(INPUT.value).expanduser(), Path(OUTPUT.value).expanduser(), config) as job:
+    engine_config = EngineConfig.of(config)
+    with BatchJob(
+        input=Path(INPUT.value).expanduser(),
+        output=Path(OUTPUT.value).expanduser(),
+        config=engine_config,
+        data=config.data,
+        seed=config.seed,
+    ) as job:
         if job.done < job.total:
             source = None if config.serve.backend == "torch" else open_source(config.model.source)
             if source and source.arch.scores:
                 start_jax(config)
                 tokenizer = open_tokenizer(config.tokenizer, source)
-                job.score(load_reward_model(config, source), tokenizer)
+                model = load_reward_model(
+                    engine_config,
+                    source,
+                    chat_template=config.data.chat_template,
+                    pipeline_rows=config.train.pipeline_rows,
+                )
+                job.score(model, tokenizer)
             else:
-                job.run(load_backend(config))
+                job.run(backend_for(config))
         print(job.summary())
 
 
@@ -74,13 +97,13 @@ def http(config: Config) -> None:
     if api_key == "":  # most likely an unset shell variable, which must not leave the server open
         raise UserError("The API key is empty. Give one, or leave out --api_key and unset MESHLM_API_KEY.")
     name = NAME.value or config.model.source
-    serve_http(load_backend(config), config.serve, host=HOST.value, port=PORT.value, api_key=api_key or "", name=name)
+    serve_http(backend_for(config), config.serve, host=HOST.value, port=PORT.value, api_key=api_key or "", name=name)
 
 
 def chat(config: Config) -> None:
     from meshlm.serving.chat import converse
 
-    converse(load_backend(config), SYSTEM.value, adapters=list(config.serve.adapters))
+    converse(backend_for(config), SYSTEM.value, adapters=list(config.serve.adapters))
 
 
 def evaluate(config: Config) -> None:
@@ -89,7 +112,14 @@ def evaluate(config: Config) -> None:
     output = evaluation.check_output(OUTPUT.value) if OUTPUT.value else None
     tasks = evaluation.load_tasks(TASKS.value, TASK_DIR.value)
     results = evaluation.evaluate(
-        load_backend(config), tasks, config, NUM_FEWSHOT.value, LIMIT.value, CHAT_TEMPLATE.value
+        backend_for(config),
+        tasks,
+        model=config.model,
+        serve=config.serve,
+        seed=config.seed,
+        num_fewshot=NUM_FEWSHOT.value,
+        limit=LIMIT.value,
+        chat_template=CHAT_TEMPLATE.value,
     )
     evaluation.report(results, output)
 
@@ -103,7 +133,8 @@ def video(config: Config) -> None:
         raise UserError("--input_frames needs --input, the clip to continue.")
     if GUIDANCE.present and GUIDANCE.value != 1 and not CAPTION.value.strip():
         raise UserError("--guidance needs --caption, which it steers towards.")
-    output, caption = Path(OUTPUT.value).expanduser(), CAPTION.value.strip()
+    output = Path(OUTPUT.value).expanduser()
+    caption = CAPTION.value.strip()
     if INPUT.value and output.exists() and output.samefile(Path(INPUT.value).expanduser()):
         raise UserError(f"--output: {output} is the input. Give another file.")
     start_jax(config)
@@ -117,7 +148,7 @@ def video(config: Config) -> None:
 
 
 COMMANDS = {"batch": batch, "http": http, "chat": chat, "eval": evaluate, "video": video}
-OWN_FLAGS: dict[str, tuple[flags.FlagHolder, ...]] = {
+FLAGS_BY_COMMAND: dict[str, tuple[flags.FlagHolder, ...]] = {
     "batch": (INPUT, OUTPUT),
     "http": (HOST, PORT, API_KEY, NAME),
     "chat": (SYSTEM,),
@@ -130,11 +161,11 @@ def main(config: Config, command: str = "") -> None:
     if not command:
         raise UserError(f"Give a command: {', '.join(COMMANDS)}. For example: {cli.command('serve')} chat --model=SRC")
     check_choice("The command", command, COMMANDS)
-    own = {flag.name for flag in OWN_FLAGS[command]}
-    for owner, theirs in OWN_FLAGS.items():
-        for flag in theirs:
-            if flag.present and flag.name not in own:
-                raise UserError(f"--{flag.name} is a flag of {owner}, not of {command}.")
+    allowed = {flag.name for flag in FLAGS_BY_COMMAND[command]}
+    for other_command, other_flags in FLAGS_BY_COMMAND.items():
+        for flag in other_flags:
+            if flag.present and flag.name not in allowed:
+                raise UserError(f"--{flag.name} is a flag of {other_command}, not of {command}.")
     if not config.model.source:
         raise UserError("model.source is not set. Give a hub id or a folder with --model.")
     COMMANDS[command](config)

@@ -1,18 +1,18 @@
-"""Loads the back end that `serve.backend` names. Neither waits for the other's libraries."""
+"""Loads the back end that `serve.backend` names, and imports only that one's libraries."""
 
 from .. import runtime
-from ..configs.base import Config
 from .engine.config import EngineConfig
 from .engine.request import Backend
 
 
-def load_backend(config: Config) -> Backend:
+def load_backend(config: EngineConfig, platform: str) -> Backend:
+    """Returns the back end for `model.source`. For the engine, it first starts JAX on `platform`."""
     if config.serve.backend == "torch":
         from .torch_backend import load_torch_backend
 
-        return load_torch_backend(EngineConfig.of(config))
+        return load_torch_backend(config)
     from .engine.engine import load_engine
 
-    runtime.start(config.platform)
+    runtime.start(platform)
     runtime.devices()
-    return load_engine(EngineConfig.of(config))
+    return load_engine(config)

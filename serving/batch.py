@@ -16,38 +16,30 @@ from typing import Any, Self
 from tqdm import tqdm
 
 from .. import storage
-from ..configs.base import Config
+from ..configs.base import DataConfig
 from ..errors import UserError
 from ..inputs.readers.shards import nearest_path
 from ..inputs.tokenizer.tokenizer import Tokenizer
 from ..weights import file_fingerprints
 from ..weights.checkpoints import saved_steps
 from ..weights.sources import split_step
-from .batch_input import (
-    GENERATION_FIELDS,
-    PASSED_ON,
-    SCORE_FIELDS,
-    Row,
-    check_fields,
-    prompt_tokens,
-    read_rows,
-    sampling_of,
-    scored_tokens,
-)
-from .beam import MAX_WIDTH, beam_search
-from .engine.request import Backend, BadRequest, TokenLogprob, Update, check_number, text_format
+from .batch_input import BatchRequest, read_requests
+from .batch_lines import ID_FIELDS, GenerationLine, ScoringLine
+from .beam import beam_search
+from .engine.config import EngineConfig
+from .engine.request import Backend, RequestOutput, TokenLogprob, text_format
 from .scoring import RewardModel
 
-_SCORED_AT_ONCE = 256  # lines
-_MOST_HELD = 4096  # lines that may wait in memory for an earlier one to finish
+_LINES_SCORED_AT_ONCE = 256
+_MAX_UNWRITTEN_LINES = 4096  # that may wait in memory for an earlier one to finish
 
 
 @dataclasses.dataclass
-class _Line:
-    """An output line in the making."""
+class _OutputLine:
+    """The result of one request, while it is computed and until it is written."""
 
-    row: Row
-    choices: list[Update] = dataclasses.field(default_factory=list)
+    request: BatchRequest
+    choices: list[RequestOutput] = dataclasses.field(default_factory=list)
     error: str = ""
     score: float | None = None  # a reward model's, in place of choices
 
@@ -55,53 +47,60 @@ class _Line:
     def finished(self) -> bool:
         return all(choice.finish_reason for choice in self.choices)
 
-    def fields(self) -> dict[str, Any]:
-        fields = {name: self.row.fields[name] for name in PASSED_ON if name in self.row.fields}
+    def to_json(self) -> dict[str, Any]:
+        asked = self.request.fields
+        fields = {name: asked[name] for name in ID_FIELDS if name in asked}
         if self.error:
-            return fields | {"error": f"{self.row.where}: {self.error}"}
+            return fields | {"error": f"{self.request.where}: {self.error}"}
         if self.score is not None:
             return fields | {"score": self.score}
-        fields |= self._choice(self.choices[0])
-        if (scores := self.choices[0].prompt_logprobs) is not None:
-            fields["prompt_logprobs"] = [each and _logprob(each) for each in scores]
-        return fields | ({"choices": [self._choice(each) for each in self.choices]} if "n" in self.row.fields else {})
+        first = self.choices[0]
+        fields |= self._choice_json(first)
+        if first.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = [entry and _logprob_json(entry) for entry in first.prompt_logprobs]
+        if "n" in asked:
+            fields["choices"] = [self._choice_json(choice) for choice in self.choices]
+        return fields
 
-    def _choice(self, update: Update) -> dict[str, Any]:
-        choice = {"text": update.text, "token_ids": update.token_ids, "finish_reason": update.finish_reason}
-        asked = self.row.fields.get("logprobs", False) is not False
-        return choice | ({"logprobs": [_logprob(each) for each in update.logprobs]} if asked else {})
+    def _choice_json(self, choice: RequestOutput) -> dict[str, Any]:
+        fields: dict[str, Any] = {
+            "text": choice.text,
+            "token_ids": choice.token_ids,
+            "finish_reason": choice.finish_reason,
+        }
+        if self.request.fields.get("logprobs", False) is not False:  # 0 asks for them, without alternatives
+            fields["logprobs"] = [_logprob_json(entry) for entry in choice.logprobs]
+        return fields
 
 
-def _logprob(entry: TokenLogprob) -> dict[str, Any]:
+def _logprob_json(entry: TokenLogprob) -> dict[str, Any]:
     def pair(token: int, logprob: float) -> dict[str, Any]:
         return {"token_id": token, "logprob": max(logprob, -9999.0)}  # JSON has no infinity
 
-    return pair(entry.token, entry.logprob) | {"top": [pair(*each) for each in entry.top]}
+    return pair(entry.token, entry.logprob) | {"top": [pair(token, logprob) for token, logprob in entry.top]}
 
 
 class BatchJob:
-    """Checks both files, and holds the output for itself until it is closed.
+    """Checks both files, and keeps other jobs from the output until it is closed. Call `run` or `score` on it.
 
     Each output line opens with a checksum of its request, the model and the settings that decide the answer. That is
-    how a later run knows that the lines it finds are its own.
+    how a later run knows that the lines it finds are its own. `data` says how the input is read, and `seed` decides
+    the draws of requests that have no seed.
     """
 
-    def __init__(self, input: Path, output: Path, config: Config):
-        self._model = config.model.source
-        if not input.exists():
-            nearest = nearest_path(input)
-            raise UserError(f"--input: no such file: {input}." + (f" Did you mean {nearest}?" if nearest else ""))
-        for flag, path in (("--input", input), ("--output", output)):
-            if path.exists() and not path.is_file():
-                raise UserError(f"{flag}: {path} must be a file, not a folder, pipe or device.")
-        if output.exists() and output.samefile(input):
-            raise UserError(f"--output: {output} is the input. Give another file.")
-        if output.suffix == ".gz":
-            raise UserError("--output is written as plain JSON Lines. Give a name without .gz.")
-        self._rows = functools.partial(read_rows, input, config.data.max_row_bytes, config.data.encoding)
-        self._output, self._seed, self._settings = output, config.seed, _settings(config)
-        self._ahead, self._templated = 2 * (config.serve.max_sequences or 256), config.data.chat_template
-        self.total, self.done, self._errors, self._first_error = sum(1 for _ in self._rows()), 0, 0, ""
+    def __init__(self, input: Path, output: Path, config: EngineConfig, *, data: DataConfig, seed: int):
+        _check_files(input, output)
+        self._read_requests = functools.partial(read_requests, input, data.max_row_bytes, data.encoding)
+        self._output = output
+        self._model_source = config.model.source
+        self._seed = seed
+        self._settings = _settings_fingerprint(config, seed)
+        self._chat_template = data.chat_template
+        self._max_in_flight = 2 * (config.serve.max_sequences or 256)
+        self.total = sum(1 for _ in self._read_requests())
+        self.done = 0  # the number of lines in the output
+        self._num_errors = 0
+        self._first_error = ""
         if not self.total:
             raise UserError(f'--input: {input} has no requests. Each is a line such as {{"prompt": "Hello"}}.')
 
@@ -116,7 +115,7 @@ class BatchJob:
                 pass  # some network file systems have no locks
             self._resume()
             on_error.pop_all()
-        self._found = self.done
+        self._num_resumed = self.done
 
     def __enter__(self) -> Self:
         return self
@@ -125,43 +124,47 @@ class BatchJob:
         self._file.close()
 
     def run(self, backend: Backend) -> None:
-        rows = itertools.islice(enumerate(self._rows()), self.done, None)
-        held, running = collections.deque[_Line](), dict[int, Update]()
+        """Generates the answers to the requests that have no output line yet."""
+        requests = itertools.islice(enumerate(self._read_requests()), self.done, None)
+        unwritten: collections.deque[_OutputLine] = collections.deque()
+        in_flight: dict[int, RequestOutput] = {}  # the unfinished choices, by the back end's id
         with tqdm(total=self.total, initial=self.done, unit="request", mininterval=1) as bar:
 
-            def advance() -> None:
-                for update in backend.step() if running else ():
-                    running[update.id].extend(update)
-                    if update.finish_reason:
-                        del running[update.id]
-                while held and held[0].finished:
-                    self._write(held.popleft())
+            def step_and_write() -> None:
+                for output in backend.step() if in_flight else ():
+                    in_flight[output.id].extend(output)
+                    if output.finish_reason:
+                        del in_flight[output.id]
+                while unwritten and unwritten[0].finished:
+                    self._write(unwritten.popleft())
                     bar.update()
 
-            for number, row in rows:
-                # Beam search needs the back end to itself.
-                while len(running) >= (1 if "beam_width" in row.fields else self._ahead) or len(held) >= _MOST_HELD:
-                    advance()
+            for index, request in requests:
+                limit = 1 if "beam_width" in request.fields else self._max_in_flight  # beams need an idle back end
+                while len(in_flight) >= limit or len(unwritten) >= _MAX_UNWRITTEN_LINES:
+                    step_and_write()
+                line = _OutputLine(request)
+                unwritten.append(line)
                 try:
-                    held.append(line := _Line(row, self._start(backend, row, number)))
-                    running |= {choice.id: choice for choice in line.choices if not choice.finish_reason}
+                    line.choices = self._start(backend, request, index)
                 except UserError as error:
-                    held.append(_Line(row, error=str(error)))
-                if not running:
-                    advance()
-            while held:
-                advance()
+                    line.error = str(error)
+                in_flight |= {choice.id: choice for choice in line.choices if not choice.finish_reason}
+                if not in_flight:
+                    step_and_write()
+            while unwritten:
+                step_and_write()
 
     def score(self, model: RewardModel, tokenizer: Tokenizer) -> None:
-        """In place of `run`, for a reward model."""
-        rows = itertools.islice(self._rows(), self.done, None)
+        """Scores the requests that have no output line yet with a reward model."""
+        requests = itertools.islice(self._read_requests(), self.done, None)
         with tqdm(total=self.total, initial=self.done, unit="request", mininterval=1) as bar:
-            while lines := [_Line(row) for row in itertools.islice(rows, _SCORED_AT_ONCE)]:
+            while lines := [_OutputLine(request) for request in itertools.islice(requests, _LINES_SCORED_AT_ONCE)]:
                 sequences = []
                 for line in lines:
                     try:
-                        check_fields(line.row, SCORE_FIELDS, "a request to a reward model")
-                        model.check(tokens := scored_tokens(model, tokenizer, line.row.fields))
+                        tokens = ScoringLine.of(line.request).token_ids(model, tokenizer)
+                        model.check(tokens)
                         sequences.append(tokens)
                     except UserError as error:
                         line.error = str(error)
@@ -174,94 +177,114 @@ class BatchJob:
                 bar.update(len(lines))
 
     def summary(self) -> str:
-        found = f" ({self._found} from an earlier run)" if self._found else ""
-        errors = f" Errors: {self._errors}. The first is at {self._first_error}" if self._errors else ""
-        return f"{self._output} has {self.done} of {self.total} lines{found}.{errors}"
+        """Returns a sentence on the output's lines and errors."""
+        resumed = f" ({self._num_resumed} from an earlier run)" if self._num_resumed else ""
+        errors = f" Errors: {self._num_errors}. The first is at {self._first_error}" if self._num_errors else ""
+        return f"{self._output} has {self.done} of {self.total} lines{resumed}.{errors}"
 
-    def _start(self, backend: Backend, row: Row, number: int) -> list[Update]:
-        check_fields(row, GENERATION_FIELDS, "a request")
-        sampling = sampling_of(backend.defaults, {"seed": self._seed << 32 | number} | row.fields)
-        if row.fields.get("model", self._model) != self._model:
-            sampling = dataclasses.replace(sampling, adapter=str(row.fields["model"]))
-        prompt = prompt_tokens(text_format(backend, sampling.adapter).tokenizer, row.fields)
-        choices = sampling.choices(row.fields.get("n", 1))
-        if "beam_width" not in row.fields:
-            return [Update(backend.add(prompt, choice)) for choice in choices]
-        check_number("beam_width", row.fields["beam_width"], int, 1, MAX_WIDTH)
-        if len(choices) > row.fields["beam_width"]:
-            raise BadRequest("n", "must be at most beam_width.")
-        if row.fields.get("temperature") or row.fields.keys() & {"top_k", "top_p", "min_p"}:
-            raise BadRequest("beam_width", "draws nothing, so it cannot go with temperature, top_k, top_p or min_p.")
-        return beam_search(backend, prompt, sampling, row.fields["beam_width"])[: len(choices)]
+    def _start(self, backend: Backend, request: BatchRequest, index: int) -> list[RequestOutput]:
+        """Adds a request's choices to the back end and returns them, still empty. Beams are returned finished."""
+        line = GenerationLine.of(request)
+        adapter = "" if line.model in (None, self._model_source) else str(line.model)
+        defaults = dataclasses.replace(backend.defaults, seed=self._seed << 32 | index, adapter=adapter)
+        sampling = line.to_sampling(defaults)
+        prompt = line.prompt_ids(text_format(backend, adapter).tokenizer, backend.max_length)
+        if line.beam_width:
+            return beam_search(backend, prompt, sampling, line.beam_width)[: line.n]
+        return [RequestOutput(backend.add(prompt, choice)) for choice in sampling.choices(line.n)]
 
-    def _checksum(self, row: Row) -> str:
-        templated = [self._templated] if "completion" in row.fields else []  # no other request depends on it
-        request = json.dumps([self._settings, row.fields, row.problem, *templated], sort_keys=True)
-        return hashlib.sha256(request.encode()).hexdigest()[:12]
+    def _checksum(self, request: BatchRequest) -> str:
+        parts: list[Any] = [self._settings, request.fields, request.problem]
+        if "completion" in request.fields:  # no other request depends on data.chat_template
+            parts.append(self._chat_template)
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
 
-    def _write(self, line: _Line) -> None:
-        fields = {"checksum": self._checksum(line.row)} | line.fields()
+    def _write(self, line: _OutputLine) -> None:
+        fields = {"checksum": self._checksum(line.request)} | line.to_json()
         text = json.dumps(fields, ensure_ascii=False)
         for separator in "\x85\u2028\u2029":  # str.splitlines, for one, would end the line there
             text = text.replace(separator, f"\\u{ord(separator):04x}")
         self._file.write(f"{text}\n".encode(errors="backslashreplace"))
         self._file.flush()
-        self._count(fields)
+        self._count_line(fields)
 
-    def _count(self, fields: dict[str, Any]) -> None:
+    def _count_line(self, fields: dict[str, Any]) -> None:
         self.done += 1
-        self._errors += "error" in fields
-        self._first_error = self._first_error or fields.get("error", "")
+        if "error" in fields:
+            self._num_errors += 1
+            self._first_error = self._first_error or fields["error"]
 
     def _resume(self) -> None:
-        """Counts the whole lines of the output, and drops the rest from one that was left unfinished."""
+        """Counts the output's whole lines, and cuts the file off at a line that was left unfinished."""
         self._file.seek(0)
-        rows = self._rows()
+        requests = self._read_requests()
         for stored in self._file:
-            row = next(rows, None)
-            # After a power cut, blocks that had not reached the disk read as NUL bytes. So does the start of an MP4.
-            written = stored.partition(b"\0")[0]
-            text = written if self.done or written or not stored.strip(b"\0") else stored
-            opening = json.dumps({"checksum": self._checksum(row)})[:-1].encode() if row else None
-            if opening and text[: len(opening)] == opening[: len(text)]:
+            request = next(requests, None)
+            # After a power cut, blocks that had not reached the disk read as NUL bytes.
+            text = stored.partition(b"\0")[0]
+            if not self.done and not text and stored.strip(b"\0"):
+                text = stored  # another kind of file that begins with NUL bytes, such as an MP4
+            if request and self._opens_with_checksum(text, request):
                 if not text.endswith(b"\n"):
                     self._file.truncate(self._file.tell() - len(stored))
                     self._file.seek(0, os.SEEK_END)
                     return
                 with contextlib.suppress(ValueError):
-                    self._count(json.loads(text))
+                    self._count_line(json.loads(text))
                     continue
             raise UserError(
                 f"--output: line {self.done + 1} of {self._output} was not written for this input, model and"
                 " settings. Give another file, or delete this one to start again."
             )
 
+    def _opens_with_checksum(self, text: bytes, request: BatchRequest) -> bool:
+        """Returns whether a stored line begins as the request's output line does, as far as it was written."""
+        opening = json.dumps({"checksum": self._checksum(request)}).removesuffix("}").encode()
+        return text[: len(opening)] == opening[: len(text)]
 
-def _settings(config: Config) -> str:
-    """Returns what decides the answers, besides the requests.
+
+def _check_files(input: Path, output: Path) -> None:
+    if not input.exists():
+        nearest = nearest_path(input)
+        raise UserError(f"--input: no such file: {input}." + (f" Did you mean {nearest}?" if nearest else ""))
+    for flag, path in (("--input", input), ("--output", output)):
+        if path.exists() and not path.is_file():
+            raise UserError(f"{flag}: {path} must be a file, not a folder, pipe or device.")
+    if output.exists() and output.samefile(input):
+        raise UserError(f"--output: {output} is the input. Give another file.")
+    if output.suffix == ".gz":
+        raise UserError("--output is written as plain JSON Lines. Give a name without .gz.")
+
+
+def _settings_fingerprint(config: EngineConfig, seed: int) -> str:
+    """Returns everything that decides the answers besides the requests, as JSON.
+
+    The stored checksums are made from this text, so any change to it keeps unfinished outputs from resuming.
+    """
+    sources = {"": config.model.source, **config.serve.adapters}
+    models = {name: _source_fingerprint(source) for name, source in sources.items()}
+    sections = {name: getattr(config, name).to_dict() for name in ("sampling", "tokenizer", "quant", "prune")}
+    serve = [config.serve.backend, config.serve.max_length, config.serve.cache_dtype]
+    return json.dumps([models, config.model.dtype, config.model.param_dtype, seed, serve, sections], sort_keys=True)
+
+
+def _source_fingerprint(source: str) -> Any:
+    """Returns what tells a model source's weights from others.
 
     Weights that were replaced in their folder are another model, and so is RUN@best once it stands for another step.
     """
-
-    def files(source: str) -> Any:
-        run, step = split_step(source, "model.source")
-        folder = storage.path(run, "model.source")
-        if step is not None or storage.is_remote(folder):
-            step = max(saved_steps(folder), default=None) if step is None else step
-            mark = file_fingerprints.mark(
-                file_fingerprints.matching_files(folder)
-                if step is None
-                else file_fingerprints.checkpoint_files(folder, step)
-            )
-            return [str(storage.absolute(folder)), step, {name: each["crc32c"] for name, each in mark.items()}]
-        if not folder.is_dir():
-            return source
-        weights = (path for pattern in ("*.safetensors", "*.bin", "checkpoints/*") for path in folder.glob(pattern))
-        return [str(folder.resolve()), sorted((path.name, int(path.stat().st_mtime)) for path in weights)]
-
-    models = {name: files(source) for name, source in {"": config.model.source, **config.serve.adapters}.items()}
-    sections = {name: getattr(config, name).to_dict() for name in ("sampling", "tokenizer", "quant", "prune")}
-    serve = [getattr(config.serve, name) for name in ("backend", "max_length", "cache_dtype")]
-    return json.dumps(
-        [models, config.model.dtype, config.model.param_dtype, config.seed, serve, sections], sort_keys=True
-    )
+    run, step = split_step(source, "model.source")
+    folder = storage.path(run, "model.source")
+    if step is not None or storage.is_remote(folder):
+        if step is None:
+            step = max(saved_steps(folder), default=None)
+        if step is None:
+            files = file_fingerprints.matching_files(folder)
+        else:
+            files = file_fingerprints.checkpoint_files(folder, step)
+        checksums = {name: entry["crc32c"] for name, entry in file_fingerprints.mark(files).items()}
+        return [str(storage.absolute(folder)), step, checksums]
+    if not folder.is_dir():
+        return source
+    weights = (path for pattern in ("*.safetensors", "*.bin", "checkpoints/*") for path in folder.glob(pattern))
+    return [str(folder.resolve()), sorted((path.name, int(path.stat().st_mtime)) for path in weights)]

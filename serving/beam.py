@@ -1,57 +1,68 @@
 """Beam search on any back end. Each round asks for every beam's next tokens; the prefix cache holds their past."""
 
-from .engine.detokenizer import Output
+from .engine.detokenizer import Detokenizer
 from .engine.request import (
     MAX_TOP_LOGPROBS,
     Backend,
     BadRequest,
+    RequestOutput,
     Sampling,
     TokenLogprob,
-    Update,
-    check_number,
     check_request,
     complete,
     text_format,
 )
 
-MAX_WIDTH = MAX_TOP_LOGPROBS // 2  # each beam offers twice as many tokens as there are beams
+MAX_BEAM_WIDTH = MAX_TOP_LOGPROBS // 2  # each beam offers twice as many tokens as there are beams
+_Beam = list[TokenLogprob]  # the output so far
 
 
-def beam_search(backend: Backend, prompt: list[int], sampling: Sampling, width: int) -> list[Update]:
-    """The `width` best outputs by mean log-probability, best first. It ends when that many have finished.
+def beam_search(backend: Backend, prompt: list[int], sampling: Sampling, width: int) -> list[RequestOutput]:
+    """Returns the `width` best outputs by mean log-probability, best first. It ends when that many have finished.
 
-    Of `sampling`, the adapter, lengths and stops apply. The back end must be running nothing else.
+    `width` is at most MAX_BEAM_WIDTH. Of `sampling`, the adapter, the length, the stops and `logprobs` apply. The back
+    end must be running nothing else.
     """
-    check_number("beam_width", width, int, 1, MAX_WIDTH)
-    if sampling.penalizes or sampling.logit_bias or sampling.prompt_logprobs or sampling.max_tokens == 0:
+    if sampling.has_penalties or sampling.logit_bias or sampling.prompt_logprobs or sampling.max_tokens == 0:
         raise BadRequest("beam_width", "cannot go with penalties, logit_bias, prompt_logprobs or a max_tokens of 0.")
     check_request(backend, prompt, sampling)
     tokenizer, eos_ids = text_format(backend, sampling.adapter)
-    logprobs = max(2 * width, sampling.logprobs or 0)
-    ask = Sampling(max_tokens=1, temperature=0, logprobs=logprobs, adapter=sampling.adapter)
+    num_top = max(2 * width, sampling.logprobs or 0)
+    one_token = Sampling(max_tokens=1, temperature=0, logprobs=num_top, adapter=sampling.adapter)
 
-    def replay(path: list[TokenLogprob]) -> Update:
-        output, update = Output(tokenizer, prompt, sampling, eos_ids, backend.max_length), Update(0)
-        for step in path:
-            output.push(step.token, update)
+    def extend_beams(beams: list[_Beam]) -> list[_Beam]:
+        """Returns every beam with each of its likeliest next tokens."""
+        requests = [(prompt + [entry.token for entry in beam], one_token) for beam in beams]
+        results = dict(complete(backend, requests))
+        candidates = []
+        for index, beam in enumerate(beams):
+            top = results[index].logprobs[0].top
+            candidates += [[*beam, TokenLogprob(token, logprob, top)] for token, logprob in top]
+        return candidates
+
+    def detokenize(beam: _Beam) -> RequestOutput:
+        """Returns a beam's text and tokens, and its finish reason if it has ended."""
+        detokenizer = Detokenizer(tokenizer, prompt, sampling, eos_ids, backend.max_length)
+        output = RequestOutput(0)
+        for entry in beam:
+            detokenizer.push(entry.token, output)
         if sampling.logprobs is not None:
-            update.logprobs = [step._replace(top=step.top[: sampling.logprobs]) for step in path]
-        return update
+            output.logprobs = [entry._replace(top=entry.top[: sampling.logprobs]) for entry in beam]
+        return output
 
-    def total(path: list[TokenLogprob]) -> float:
-        return sum(step.logprob for step in path)
-
-    beams: list[list[TokenLogprob]] = [[]]
-    finished: list[tuple[float, Update]] = []
+    beams: list[_Beam] = [[]]
+    finished: list[tuple[float, RequestOutput]] = []  # with their mean log-probabilities
     while beams and len(finished) < width:
-        results = dict(complete(backend, [(prompt + [step.token for step in path], ask) for path in beams]))
-        tops = [results[number].logprobs[0].top for number in range(len(beams))]
-        longer = [[*path, TokenLogprob(*each, top)] for path, top in zip(beams, tops, strict=True) for each in top]
+        candidates = sorted(extend_beams(beams), key=_total_logprob, reverse=True)[: 2 * width]
         beams = []
-        for rank, path in enumerate(sorted(longer, key=total, reverse=True)[: 2 * width]):
-            update = replay(path)
-            if not update.finish_reason and len(beams) < width:
-                beams.append(path)
-            elif update.finish_reason and rank < width:
-                finished.append((total(path) / len(path), update))
-    return [update for _, update in sorted(finished, key=lambda item: -item[0])[:width]]
+        for rank, beam in enumerate(candidates):
+            output = detokenize(beam)
+            if not output.finish_reason and len(beams) < width:
+                beams.append(beam)
+            elif output.finish_reason and rank < width:
+                finished.append((_total_logprob(beam) / len(beam), output))
+    return [output for _, output in sorted(finished, key=lambda item: -item[0])[:width]]
+
+
+def _total_logprob(beam: _Beam) -> float:
+    return sum(entry.logprob for entry in beam)

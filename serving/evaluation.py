@@ -1,4 +1,4 @@
-"""lm-evaluation-harness on any back end. Text becomes tokens just as in the harness's own transformers model, HFLM."""
+"""Runs lm-evaluation-harness on any back end. Text is tokenized as in the harness's own transformers model, HFLM."""
 
 import json
 import logging
@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from ..configs.base import Config
+from ..configs.base import ModelConfig, ServeConfig
 from ..errors import UserError, suggest
 from ..inputs.conversations.codec import Conversation, codec_for
 from ..inputs.conversations.control_tokens import has_placeholders
 from ..inputs.conversations.messages import read_messages
-from .engine.request import FIELDS, Backend, BadRequest, Sampling, Update, complete
+from .engine.request import Backend, BadRequest, RequestOutput, Sampling, complete
+from .options import GenerationOptions
 
 try:
     from lm_eval import evaluator, utils
@@ -26,13 +27,17 @@ except ImportError as error:
     raise UserError(f"eval needs lm-evaluation-harness ({error}): pip install 'lm-eval>=0.4.13'") from error
 
 log = logging.getLogger(__name__)
-_SCORE = Sampling(max_tokens=0, logprobs=1, prompt_logprobs=True)
+_SCORE_PROMPT = Sampling(max_tokens=0, logprobs=1, prompt_logprobs=True)
 
 
 class HarnessModel(TemplateLM):
+    """A back end as one of the harness's models. `seed` decides the draws of tasks that sample."""
+
     def __init__(self, backend: Backend, seed: int = 0):
         super().__init__()
-        self._backend, self._tokenizer, self._seed = backend, backend.tokenizer, seed
+        self._backend = backend
+        self._tokenizer = backend.tokenizer
+        self._seed = seed
         # The harness counts the tokens that are read. A back end also counts the last, which is only predicted.
         self.max_length = backend.max_length - 1
 
@@ -60,92 +65,104 @@ class HarnessModel(TemplateLM):
         return self._tokenizer.encode(string, add_special_tokens)
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        codec, messages = codec_for(self._tokenizer), read_messages(chat_history, "the task's conversation")
+        codec = codec_for(self._tokenizer)
+        messages = read_messages(chat_history, "the task's conversation")
         text = codec.prompt(Conversation(messages), add_generation_prompt, served=True)
         if add_generation_prompt:
             return text
-        # The model is to continue the last message, so what the template writes after it goes.
+        # The model is to continue the last message, so what the template writes after it is cut off.
         last = codec.tokens.escape(messages[-1]["content"], by_assistant=messages[-1]["role"] == "assistant")
-        if (start := text.rfind(last.strip())) < 0:
+        start = text.rfind(last.strip())
+        if start < 0:
             raise UserError("The chat template changes the text of the last message, so it cannot be continued.")
         return text[:start] + (last.lstrip() if text.startswith(last.lstrip(), start) else last.strip())
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
-        """Each request ends with the ids of a context and of its continuation. The context loses its beginning."""
-        prompts, cut = [], 0
+        """Returns each continuation's log-probability, and whether greedy decoding would have written it.
+
+        Each request ends with the ids of a context and of its continuation. A long context loses its beginning.
+        """
+        prompts = []
+        num_truncated = 0
         for *_, context, continuation in requests:
             if len(continuation) > self.max_length:
                 raise UserError(f"A continuation has {len(continuation)} tokens, and at most {self.max_length} fit.")
             tokens = (context or [self.prefix_token_id]) + continuation
-            cut += len(tokens) > self.max_length + 1
+            num_truncated += len(tokens) > self.max_length + 1
             prompts.append(tokens[-self.max_length - 1 :])
         scores = [(0.0, True)] * len(requests)
-        for number, update in self._complete([(prompt, _SCORE) for prompt in prompts], "Scoring", cut):
-            start = len(prompts[number]) - len(requests[number][-1])
-            entries = [entry for entry in (update.prompt_logprobs or [])[start:] if entry]
-            scores[number] = (
-                sum(each.logprob for each in entries),
-                all(each.top[0][0] == each.token for each in entries),
-            )
+        for index, output in self._complete([(prompt, _SCORE_PROMPT) for prompt in prompts], "Scoring", num_truncated):
+            start = len(prompts[index]) - len(requests[index][-1])
+            entries = [entry for entry in (output.prompt_logprobs or [])[start:] if entry]
+            is_greedy = all(entry.top[0][0] == entry.token for entry in entries)
+            scores[index] = sum(entry.logprob for entry in entries), is_greedy
         return scores
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
         windows = [
-            (number, *utils.make_disjoint_window(window))
-            for number, request in enumerate(requests)
+            (index, *utils.make_disjoint_window(window))
+            for index, request in enumerate(requests)
             for window in utils.get_rolling_token_windows(
                 self.tok_encode(request.args[0]), self.prefix_token_id, self.max_length, context_len=1
             )
         ]
         totals = [0.0] * len(requests)
-        for (number, _, _), (score, _) in zip(windows, self._loglikelihood_tokens(windows), strict=True):
-            totals[number] += score
+        for (index, _, _), (score, _) in zip(windows, self._loglikelihood_tokens(windows), strict=True):
+            totals[index] += score
         return totals
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        jobs, cut = [], 0
-        for number, request in enumerate(requests):
+        backend_requests = []
+        num_truncated = 0
+        for index, request in enumerate(requests):
             try:
-                sampling = self._sampling(request.args[1], number)
+                sampling = self._sampling(request.args[1], index)
             except BadRequest as error:
                 raise UserError(f"The generation_kwargs of the task {request.task_name}: {error}") from error
             tokens = self.tok_encode(request.args[0]) or [self.prefix_token_id]
             room = self.max_length - (sampling.max_tokens or 0)
-            cut += len(tokens) > room
-            jobs.append((tokens[-room:], sampling))
-        texts = [""] * len(jobs)
-        for number, update in self._complete(jobs, "Generating", cut):
+            num_truncated += len(tokens) > room
+            backend_requests.append((tokens[-room:], sampling))
+        texts = [""] * len(backend_requests)
+        for index, output in self._complete(backend_requests, "Generating", num_truncated):
             # HFLM decodes the answer apart from its prompt, which loses a leading space with some tokenizers.
-            text = self._tokenizer.decode(update.token_ids, skip_special_tokens=True)
-            texts[number] = postprocess_generated_text(text, list(jobs[number][1].stop), None)
+            text = self._tokenizer.decode(output.token_ids, skip_special_tokens=True)
+            _, sampling = backend_requests[index]
+            texts[index] = postprocess_generated_text(text, list(sampling.stop), None)
         return texts
 
-    def _sampling(self, asked: dict[str, Any], number: int) -> Sampling:
-        fields: dict[str, Any] = {"temperature": float(asked.get("do_sample") or 0), **normalize_gen_kwargs(asked)}
+    def _sampling(self, gen_kwargs: dict[str, Any], index: int) -> Sampling:
+        """Returns a task's generation_kwargs, which have transformers' names, as the parameters of request `index`."""
+        fields: dict[str, Any] = {"temperature": float(gen_kwargs.get("do_sample") or 0)}
+        fields |= normalize_gen_kwargs(gen_kwargs)
         del fields["do_sample"]
         fields["max_tokens"] = fields.pop("max_gen_toks")
         fields["stop"] = [stop for stop in fields.pop("until") if stop]
         if fields.get("num_beams") == 1:
             del fields["num_beams"]
-        for name in fields.keys() - FIELDS:
-            raise BadRequest(name, f"is not supported.{suggest(name, FIELDS)}")
+        options = GenerationOptions.parse(fields)
         if fields["max_tokens"] >= self.max_length:
             raise BadRequest("max_gen_toks", f"is {fields['max_tokens']}, and with the prompt {self.max_length} fit.")
-        return Sampling(seed=self._seed << 32 | number).updated(fields)
+        return options.to_sampling(Sampling(seed=self._seed << 32 | index))
 
-    def _complete(self, jobs: list[tuple[list[int], Sampling]], label: str, cut: int) -> Iterator[tuple[int, Update]]:
-        if cut:
-            log.warning("%d of %d prompts lose their beginning to fit serve.max_length.", cut, len(jobs))
-        yield from tqdm(complete(self._backend, jobs), label, len(jobs), unit="request", mininterval=1)
+    def _complete(
+        self, backend_requests: list[tuple[list[int], Sampling]], label: str, num_truncated: int
+    ) -> Iterator[tuple[int, RequestOutput]]:
+        if num_truncated:
+            log.warning(
+                "%d of %d prompts lose their beginning to fit serve.max_length.", num_truncated, len(backend_requests)
+            )
+        results = complete(self._backend, backend_requests)
+        yield from tqdm(results, desc=label, total=len(backend_requests), unit="request", mininterval=1)
 
 
-class Tasks(NamedTuple):
+class HarnessTasks(NamedTuple):
     manager: TaskManager
     loaded: list[Any]  # the harness's tasks and groups, with their data
 
 
-def load_tasks(names: list[str], folder: str = "") -> Tasks:
-    """A task in `folder` wins over a built-in one of the same name."""
+def load_tasks(names: list[str], folder: str = "") -> HarnessTasks:
+    """Loads tasks, groups or tags with their data. A task in `folder` wins over a built-in one of the same name."""
     names = list(dict.fromkeys(name for name in names if name))
     if not names:
         raise UserError("eval needs --tasks, such as --tasks=piqa,gsm8k.")
@@ -167,22 +184,28 @@ def load_tasks(names: list[str], folder: str = "") -> Tasks:
         if any(getattr(task, "UNSAFE_CODE", False) for task in found["tasks"].values()):
             raise UserError(f"The task {name} runs the code that the model writes, which eval does not do.")
         loaded += [found["groups"][name]] if name in found["groups"] else found["tasks"].values()
-    return Tasks(manager, loaded)
+    return HarnessTasks(manager, loaded)
 
 
 def evaluate(
     backend: Backend,
-    tasks: Tasks,
-    config: Config,
+    tasks: HarnessTasks,
+    *,
+    model: ModelConfig,
+    serve: ServeConfig,
+    seed: int,
     num_fewshot: int | None = None,
     limit: int | None = None,
     chat_template: bool = False,
 ) -> dict[str, Any]:
-    """The harness's results. Few-shot examples are drawn with its default seed, so that scores compare with its own."""
-    model = HarnessModel(backend, config.seed)
+    """Runs the tasks and returns the harness's results, in which `model` and `serve` record what was evaluated.
+
+    Few-shot examples are drawn with the harness's default seed, not with `seed`, so that scores compare with its own.
+    """
+    harness_model = HarnessModel(backend, seed)
     try:
         results: Any = evaluator.simple_evaluate(
-            model,
+            harness_model,
             tasks=tasks.loaded,
             task_manager=tasks.manager,
             num_fewshot=num_fewshot,
@@ -194,18 +217,18 @@ def evaluate(
     except (AssertionError, ValueError) as error:  # how the harness refuses a task's settings
         raise UserError(f"lm-evaluation-harness stopped: {type(error).__name__}: {error}") from error
     results["config"] |= {
-        "model": config.model.source,
-        "backend": config.serve.backend,
-        "dtype": config.model.dtype,
-        "max_length": model.max_length,
+        "model": model.source,
+        "backend": serve.backend,
+        "dtype": model.dtype,
+        "max_length": harness_model.max_length,
         "chat_template": chat_template,
-        "seed": config.seed,
+        "seed": seed,
     }
     return results
 
 
 def check_output(name: str) -> Path:
-    """Finds out before the work, and not after it, whether its result can be saved."""
+    """Returns the path for the results, and refuses one that cannot be written before any task has run."""
     file = Path(name).expanduser()
     file.parent.mkdir(parents=True, exist_ok=True)
     if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
@@ -214,6 +237,7 @@ def check_output(name: str) -> Path:
 
 
 def report(results: dict[str, Any], output: Path | None) -> None:
+    """Prints the harness's table, and saves all results as JSON if there is an `output`."""
     if output:
         output.write_text(json.dumps(results, indent=2, default=utils.handle_non_serializable) + "\n")
     print(utils.make_table(results))

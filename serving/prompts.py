@@ -17,9 +17,12 @@ _COUNTED_CHARACTERS = 2**16
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: str | list[int], max_length: int | None = None) -> list[int]:
-    """Text gets a BOS if the tokenizer adds one. Ids are taken as they are."""
+    """Returns a prompt's ids. Text gets a BOS if the tokenizer adds one, and ids are taken as they are.
+
+    Here and below, a text far beyond `max_length` tokens is refused before all of it is tokenized.
+    """
     if isinstance(prompt, str):
-        return encode_text(tokenizer, prompt, "prompt", add_special_tokens=True, max_length=max_length)
+        return encode_text(tokenizer, prompt, field="prompt", add_special_tokens=True, max_length=max_length)
     if not isinstance(prompt, list) or not all(type(token) is int for token in prompt):
         raise BadRequest("prompt", "must be text or a list of token ids.")
     return list(prompt)
@@ -28,14 +31,12 @@ def encode_prompt(tokenizer: Tokenizer, prompt: str | list[int], max_length: int
 def encode_chat(
     tokenizer: Tokenizer, messages: Any, tools: Any = None, max_length: int | None = None, /, **template_kwargs: Any
 ) -> list[int]:
-    """Returns the conversation up to where the assistant's next turn begins. Messages and tools are in OpenAI's form.
+    """Returns a conversation's ids, up to the assistant's next turn. Messages and tools are in OpenAI's form.
 
-    A conversation far beyond `max_length` is refused before it is tokenized.
+    `template_kwargs` are variables for the chat template, which may have any name.
     """
-    if not isinstance(messages, list) or not messages:
-        raise BadRequest("messages", "must be a list of at least one message.")
-    if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise BadRequest("tools", "must be a list of objects.")
+    if not messages:
+        raise BadRequest("messages", "must have at least one message.")
     if special := template_kwargs.keys() & tokenizer.special_tokens.keys():
         raise BadRequest("chat_template_kwargs", f"cannot set {min(special)}.")
     add_generation_prompt = bool(template_kwargs.pop("add_generation_prompt", True))
@@ -50,33 +51,44 @@ def encode_chat(
         ) from error
     except UserError as error:
         raise BadRequest("messages", f"cannot be used: {error}") from error
-    _check_text(tokenizer, codec.tokens.restore(text), "messages", max_length)
+    _check_text(tokenizer, codec.tokens.restore(text), field="messages", max_length=max_length)
     return codec.encode(text)
 
 
 def encode_text(
     tokenizer: Tokenizer, text: str, field: str, add_special_tokens: bool, max_length: int | None = None
 ) -> list[int]:
-    _check_text(tokenizer, text, field, max_length)
+    """Returns a text's ids. An error names the request's `field`."""
+    _check_text(tokenizer, text, field=field, max_length=max_length)
     return tokenizer.encode(text, add_special_tokens)
 
 
 def encode_for_reward(
-    tokenizer: Tokenizer, prompt: str | list[Message], completion: str, chat_template: bool = True
+    tokenizer: Tokenizer,
+    prompt: str | list[Message],
+    completion: str,
+    chat_template: bool = True,
+    max_length: int | None = None,
 ) -> list[int]:
-    """The ids that reward training gives this answer. `chat_template` is as `data.chat_template`."""
+    """Returns the ids that reward training gives this answer. `chat_template` means what `data.chat_template` does."""
     if isinstance(prompt, str) and not (chat_template and tokenizer.chat_template is not None):
-        if (eos := tokenizer.special_tokens.get("eos_token")) is None:
+        eos = tokenizer.special_tokens.get("eos_token")
+        if eos is None:
             raise UserError("plain text must end in EOS, but the reward model's tokenizer names no eos_token.")
-        return encode_text(tokenizer, prompt + completion.removesuffix(eos) + eos, "prompt", add_special_tokens=True)
+        text = prompt + completion.removesuffix(eos) + eos
+        return encode_text(tokenizer, text, field="prompt", add_special_tokens=True, max_length=max_length)
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     messages = read_messages([*messages, {"role": "assistant", "content": completion}], "the prompt")
     codec = codec_for(tokenizer)
     # A reward model reads what its template keeps, as in transformers, and must score whatever a rollout has written.
-    return codec.encode(codec.prompt(Conversation(messages), add_generation_prompt=False, served=True))
+    text = codec.prompt(Conversation(messages), add_generation_prompt=False, served=True)
+    if max_length is not None:
+        _check_text(tokenizer, codec.tokens.restore(text), field="prompt", max_length=max_length)
+    return codec.encode(text)
 
 
 def _check_text(tokenizer: Tokenizer, text: str, field: str, max_length: int | None) -> None:
+    """Refuses a text that is not valid Unicode, or that has over twice `max_length` tokens and is costly to encode."""
     try:
         check_unicode(text)
     except UserError as error:
@@ -87,4 +99,4 @@ def _check_text(tokenizer: Tokenizer, text: str, field: str, max_length: int | N
     for start in range(0, len(text), _COUNTED_CHARACTERS):
         count += len(tokenizer.encode(text[start : start + _COUNTED_CHARACTERS], add_special_tokens=False))
         if count > 2 * max_length:  # the margin is for the cuts, and for control tokens that a message spells
-            raise BadRequest(field, f"has over {count} tokens, and prompt and output together may have {max_length}.")
+            raise BadRequest(field, f"has over {count} tokens, and a request may have {max_length} in all.")

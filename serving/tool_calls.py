@@ -5,10 +5,10 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-_OPEN = "<tool_call>"
-_BEFORE = re.compile(rf"\s*{_OPEN}\s*")
-_AFTER = re.compile(r"\s*(</tool_call>\s*|\Z)")  # some models end their turn without the closing tag
-_BETWEEN = re.compile(r"[\s;]*")
+_OPEN_TAG = "<tool_call>"
+_CALL_START = re.compile(rf"\s*{_OPEN_TAG}\s*")
+_CALL_END = re.compile(r"\s*(</tool_call>\s*|\Z)")  # some models end their turn without the closing tag
+_SEPARATOR = re.compile(r"[\s;]*")
 
 
 class ToolCall(NamedTuple):
@@ -17,60 +17,68 @@ class ToolCall(NamedTuple):
 
 
 class ToolCallParser:
-    """Passes text on until a call may have begun, and holds the rest until the end: only then is it known to be one.
+    """Passes text on until a call may have begun, and withholds the rest until the answer has ended.
 
-    The result does not depend on how the answer is cut into pieces. What is not a valid call of one of `names`
-    stays text.
+    Only then is it known whether the rest is a call. The result does not depend on how the answer is cut into pieces.
+    What is not a valid call of one of `names` stays text.
     """
 
     def __init__(self, names: Collection[str]):
         self._names = names
-        self._held = ""
-        self._spoke = False
+        self._withheld = ""
+        self._has_sent_text = False
 
     def push(self, text: str) -> str:
-        """The text that is now certain to be no part of a call."""
-        held = self._held = self._held + text
-        if not self._spoke and held.lstrip().startswith("{"):
+        """Takes the next piece of the answer, and returns the text that is now certain to be no part of a call."""
+        self._withheld += text
+        withheld = self._withheld
+        if not self._has_sent_text and withheld.lstrip().startswith("{"):
             return ""
-        end = held.find(_OPEN)
-        if end < 0:
-            end = len(held) - max(size for size in range(len(_OPEN)) if held.endswith(_OPEN[:size]))
-        free = held[:end].rstrip()  # white space before a call is dropped
-        self._held, self._spoke = held[len(free) :], self._spoke or bool(free)
-        return free
+        end = withheld.find(_OPEN_TAG)
+        if end < 0:  # the text may still end with the beginning of the tag
+            end = len(withheld) - max(size for size in range(len(_OPEN_TAG)) if withheld.endswith(_OPEN_TAG[:size]))
+        plain_text = withheld[:end].rstrip()  # white space before a call is dropped
+        self._withheld = withheld[len(plain_text) :]
+        self._has_sent_text = self._has_sent_text or bool(plain_text)
+        return plain_text
 
     def finish(self) -> tuple[str, list[ToolCall]]:
-        """The rest of the text, and the calls."""
-        held = self._held
-        if not self._spoke and (calls := self._bare(held.strip())):
+        """Returns the rest of the text, and the calls."""
+        withheld = self._withheld
+        if not self._has_sent_text and (calls := self._read_bare_calls(withheld.strip())):
             return "", calls
-        text, calls, at = "", [], 0
-        for opening in _BEFORE.finditer(held):
-            if opening.end() <= at:  # the tag is within a call's arguments
+        text = ""
+        calls = []
+        position = 0
+        for opening in _CALL_START.finditer(withheld):
+            if opening.end() <= position:  # the tag is within a call's arguments
                 continue
-            call, end = self._read(held, opening.end())
-            if call and (closing := _AFTER.match(held, end)):
-                text += held[at : opening.start()]
+            call, end = self._read_call(withheld, opening.end())
+            if call and (closing := _CALL_END.match(withheld, end)):
+                text += withheld[position : opening.start()]
                 calls.append(call)
-                at = closing.end()
-        return text + held[at:], calls
+                position = closing.end()
+        return text + withheld[position:], calls
 
-    def _bare(self, text: str) -> list[ToolCall]:
-        calls, at = [], 0
-        while at < len(text):
-            call, at = self._read(text, at)
-            if not call or not (gap := _BETWEEN.match(text, at)):
+    def _read_bare_calls(self, text: str) -> list[ToolCall]:
+        """Returns the calls of a text that is nothing but calls without tags, and otherwise an empty list."""
+        calls = []
+        position = 0
+        while position < len(text):
+            call, position = self._read_call(text, position)
+            separator = _SEPARATOR.match(text, position)
+            if not call or not separator:
                 return []
             calls.append(call)
-            at = gap.end()
+            position = separator.end()
         return calls
 
-    def _read(self, text: str, at: int) -> tuple[ToolCall | None, int]:
-        """The call whose JSON begins at `at`, and where it ends."""
+    def _read_call(self, text: str, start: int) -> tuple[ToolCall | None, int]:
+        """Returns the call whose JSON begins at `start`, or None if there is none, and where it ends."""
         try:
-            value, end = json.JSONDecoder().raw_decode(text, at)
-            name, arguments = value["name"], value.get("arguments", value.get("parameters", {}))
+            value, end = json.JSONDecoder().raw_decode(text, start)
+            name = value["name"]
+            arguments = value.get("arguments", value.get("parameters", {}))
             if isinstance(arguments, str):
                 arguments = json.loads(arguments)
             is_call = value.keys() <= {"name", "arguments", "parameters", "type", "id"}
@@ -78,4 +86,4 @@ class ToolCallParser:
                 return ToolCall(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False)), end
         except (ValueError, TypeError, KeyError, RecursionError):
             pass
-        return None, at
+        return None, start

@@ -17,6 +17,8 @@ from ...configs.base import (
 
 @dataclasses.dataclass(frozen=True)
 class EngineConfig:
+    """What a back end is built from. It hands each of its parts only the sections that the part reads."""
+
     model: ModelConfig
     tokenizer: TokenizerConfig
     quant: QuantConfig
@@ -27,4 +29,5 @@ class EngineConfig:
 
     @classmethod
     def of(cls, config: Config) -> Self:
+        """Returns these sections of the whole config."""
         return cls(**{field.name: getattr(config, field.name) for field in dataclasses.fields(cls)})

@@ -1,36 +1,37 @@
-"""The engine: requests in, updates out. The host prepares each step while the device runs the one before."""
+"""The engine takes requests and returns their outputs. The host prepares each step while the device runs the last."""
 
 import dataclasses
 import itertools
 import logging
 import secrets
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from ...configs.base import TokenizerConfig
 from ...errors import UserError
 from ...inputs.tokenizer.tokenizer import Tokenizer
 from ...sharding import Layout
 from ...weights.sources import ModelSource, open_source
 from ...weights.tokenizer_files import adapter_tokenizer, open_tokenizer
 from .config import EngineConfig
-from .detokenizer import Output
-from .pages import Pages
+from .detokenizer import Detokenizer
+from .pages import PagePool
 from .request import (
+    EngineStats,
+    RequestOutput,
     Sampling,
-    Stats,
     TextFormat,
     TokenLogprob,
-    Update,
     check_request,
     default_sampling,
     eos_ids,
     text_format,
 )
-from .runner import Runner
-from .sampler import Drawn
-from .scheduler import Chunk, Scheduler, Sequence
+from .runner import ModelRunner, SampledBatch
+from .scheduler import ScheduledChunk, Scheduler, SequenceState
 from .sizing import size_engine
 from .weights import EngineWeights, ServedWeights
 
@@ -38,14 +39,24 @@ log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
-class _Request:
-    sequence: Sequence
-    output: Output
-    prompt_logprobs: list[TokenLogprob | None] | None  # until they are sent
+class _RequestState:
+    sequence: SequenceState
+    detokenizer: Detokenizer
+    prompt_logprobs: list[TokenLogprob | None] | None  # collected here until the first output takes them
+
+
+class _LaunchedStep(NamedTuple):
+    """A step that the device may still be running."""
+
+    chunks: list[ScheduledChunk]
+    batches: list[SampledBatch]
 
 
 class Engine:
-    """A `request.Backend`."""
+    """The JAX `Backend`, with continuous batching, a paged KV cache and a prefix cache.
+
+    It loads the source's weights, unless it is given `weights`, such as a trainer's.
+    """
 
     def __init__(
         self,
@@ -53,119 +64,156 @@ class Engine:
         source: ModelSource,
         tokenizer: Tokenizer,
         devices: list[jax.Device] | Layout,
-        weights: EngineWeights | None = None,  # in place of the source's
+        weights: EngineWeights | None = None,
     ):
         if source.arch.scores:
             raise UserError(f"{source.name} is a reward model, and writes no text. Score with it in `serve.py batch`.")
-        self.tokenizer, self.defaults = tokenizer, default_sampling(config.sampling)
+        self.tokenizer = tokenizer
+        self.defaults = default_sampling(config.sampling)
         self.vocab_size = min(tokenizer.vocab_size, source.arch.vocab_size)
-        weights = weights or ServedWeights(config, source)
-        self._adapter_numbers = weights.numbers
-        self.adapters: Mapping[str, TextFormat] = {
-            name: _adapter_format(config, name, adapter, self.vocab_size) for name, adapter in weights.adapters.items()
-        }
-        programs, like, self.max_length = size_engine(
-            config, source.arch, self.vocab_size, devices, None, weights.formats
-        )
-        self._runner = Runner(programs, weights, like, self.max_length)
-        self._scheduler = Scheduler(programs.limits, source.arch.rope_length)
         self.eos_ids = eos_ids(source.generation_config, tokenizer)
-        self._ids = itertools.count()
-        self._requests: dict[int, _Request] = {}
-        self._instant: dict[int, Update] = {}  # results that needed no computing
-        self._in_flight: tuple[list[Chunk], list[tuple[int, Drawn]]] = ([], [])
+        if weights is None:
+            weights = ServedWeights(source, quant=config.quant, prune=config.prune, adapters=config.serve.adapters)
+        self._adapter_tags = weights.adapter_tags
+        self.adapters: Mapping[str, TextFormat] = {
+            name: _adapter_format(config.tokenizer, name, adapter, self.vocab_size)
+            for name, adapter in weights.adapters.items()
+        }
+        programs, abstract_params, self.max_length = size_engine(
+            source.arch,
+            devices,
+            model=config.model,
+            serve=config.serve,
+            mesh=config.mesh,
+            quant=config.quant,
+            vocab_size=self.vocab_size,
+            formats=weights.formats,
+        )
+        self._runner = ModelRunner(programs, weights, abstract_params, self.max_length)
+        self._scheduler = Scheduler(programs.limits, source.arch.rope_length)
+        self._request_ids = itertools.count()
+        self._requests: dict[int, _RequestState] = {}
+        self._immediate_outputs: dict[int, RequestOutput] = {}  # of requests that need no computing
+        self._in_flight = _LaunchedStep([], [])
 
     def set_weights(self, weights: EngineWeights | None) -> None:
-        """Between requests. None only frees the memory. Cached prefixes belong to the old weights, and are dropped."""
+        """Replaces the weights while no request is open, and drops the cached prefixes. None only frees the memory."""
         assert not self.busy
-        self._in_flight, self._scheduler.pages = ([], []), Pages(self._scheduler.limits.pages)
+        self._in_flight = _LaunchedStep([], [])
+        self._scheduler.page_pool = PagePool(self._scheduler.limits.num_pages)
         self._runner.load(weights)
 
     def add(self, prompt: list[int], sampling: Sampling) -> int:
         check_request(self, prompt, sampling)
         tokenizer, stop_ids = text_format(self, sampling.adapter)
-        adapter = self._adapter_numbers[sampling.adapter]
         if sampling.seed is None:
             sampling = dataclasses.replace(sampling, seed=secrets.randbits(64))
-        output = Output(tokenizer, prompt, sampling, stop_ids, self.max_length)
-        sequence = Sequence(next(self._ids), list(prompt), len(prompt), len(prompt) + output.left, sampling, adapter)
-        request = _Request(sequence, output, [None] if sampling.prompt_logprobs else None)
-        if output.left or sequence.unscored:
+        detokenizer = Detokenizer(tokenizer, prompt, sampling, stop_ids, self.max_length)
+        sequence = SequenceState(
+            id=next(self._request_ids),
+            tokens=list(prompt),
+            prompt_length=len(prompt),
+            max_length=len(prompt) + detokenizer.remaining_tokens,
+            sampling=sampling,
+            adapter=self._adapter_tags[sampling.adapter],
+        )
+        request = _RequestState(sequence, detokenizer, prompt_logprobs=[None] if sampling.prompt_logprobs else None)
+        if detokenizer.remaining_tokens or sequence.unscored_positions:
             self._requests[sequence.id] = request
             self._scheduler.waiting.append(sequence)
         else:
-            update = Update(sequence.id, prompt_logprobs=request.prompt_logprobs, finish_reason="length")
-            self._instant[sequence.id] = update
+            output = RequestOutput(sequence.id, prompt_logprobs=request.prompt_logprobs, finish_reason="length")
+            self._immediate_outputs[sequence.id] = output
         return sequence.id
 
-    def abort(self, id: int) -> None:
-        self._instant.pop(id, None)
-        if request := self._requests.pop(id, None):
+    def abort(self, request_id: int) -> None:
+        self._immediate_outputs.pop(request_id, None)
+        if request := self._requests.pop(request_id, None):
             self._scheduler.remove(request.sequence)
 
     @property
     def busy(self) -> bool:
-        return bool(self._requests or self._instant)
+        return bool(self._requests or self._immediate_outputs)
 
-    def step(self) -> list[Update]:
+    def step(self) -> list[RequestOutput]:
+        """Launches a step, and returns the outputs of the step before it."""
         chunks = self._scheduler.schedule()
-        ready = (chunks, self._runner.launch(chunks) if chunks else [])
-        if not self._scheduler.limits.draft_tokens:  # a draft is looked up in the latest tokens, so it has to wait
-            ready, self._in_flight = self._in_flight, ready
-        updates, self._instant = list(self._instant.values()), {}
-        results = _unpack(ready[1], any(_wants_logprobs(chunk.sequence) for chunk in ready[0]))
-        for chunk in ready[0]:
-            scored, drawn = (list(itertools.islice(results, len(part))) for part in (chunk.scores, chunk.samples))
-            if (request := self._requests.get(chunk.sequence.id)) and (
-                update := self._take(request, chunk, scored, drawn)
-            ):
-                updates.append(update)
-        return updates
+        launched = _LaunchedStep(chunks, self._runner.launch(chunks) if chunks else [])
+        if self._scheduler.limits.draft_tokens:
+            finished = launched  # the next draft is looked up in this step's tokens, so steps cannot overlap
+        else:
+            finished = self._in_flight
+            self._in_flight = launched
 
-    def stats(self) -> Stats:
-        scheduler, pages = self._scheduler, self._scheduler.pages
-        queues = len(scheduler.running), len(scheduler.waiting)
-        return Stats(*queues, pages.count - pages.free, pages.count, scheduler.cached_tokens, scheduler.preemptions)
+        outputs = list(self._immediate_outputs.values())
+        self._immediate_outputs = {}
+        results = _fetch_results(finished)
+        for chunk in finished.chunks:
+            scored = list(itertools.islice(results, len(chunk.score_positions)))
+            sampled = list(itertools.islice(results, len(chunk.sample_positions)))
+            request = self._requests.get(chunk.sequence.id)
+            if request is None:  # it has finished or was aborted since the step was launched
+                continue
+            if output := self._process_results(request, draft=chunk.draft, scored=scored, sampled=sampled):
+                outputs.append(output)
+        return outputs
+
+    def stats(self) -> EngineStats:
+        scheduler = self._scheduler
+        return EngineStats(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            pages_used=scheduler.page_pool.num_usable - scheduler.page_pool.num_free,
+            pages=scheduler.page_pool.num_usable,
+            cached_tokens=scheduler.num_cached_tokens,
+            preemptions=scheduler.num_preemptions,
+        )
 
     def warm_up(self) -> None:
         log.info("Compiling for every size of step. Later starts take the programs from a cache.")
         self._runner.warm_up()
 
-    def _take(
-        self, request: _Request, chunk: Chunk, scored: list[TokenLogprob], drawn: list[TokenLogprob]
-    ) -> Update | None:
-        sequence, top = request.sequence, request.sequence.sampling.logprobs
-        update = Update(sequence.id)
+    def _process_results(
+        self, request: _RequestState, *, draft: list[int], scored: list[TokenLogprob], sampled: list[TokenLogprob]
+    ) -> RequestOutput | None:
+        """Adds a chunk's results to its request. Returns the output, or None while the prompt is still being read."""
+        sequence = request.sequence
+        num_top = sequence.sampling.logprobs
+        output = RequestOutput(sequence.id)
         if request.prompt_logprobs is not None:
-            request.prompt_logprobs += [each._replace(top=each.top[: top or 0]) for each in scored]
-            if len(request.prompt_logprobs) == sequence.prompt_length and not request.output.left:
-                update.finish_reason = "length"
-        if not drawn and not update.finish_reason:
+            request.prompt_logprobs += [entry._replace(top=entry.top[: num_top or 0]) for entry in scored]
+            if len(request.prompt_logprobs) == sequence.prompt_length and not request.detokenizer.remaining_tokens:
+                output.finish_reason = "length"
+        if not sampled and not output.finish_reason:
             return None
-        update.prompt_logprobs, request.prompt_logprobs = request.prompt_logprobs, None
+        output.prompt_logprobs = request.prompt_logprobs
+        request.prompt_logprobs = None
 
-        sequence.pending -= bool(drawn)
-        # Each token was drawn as if the draft before it were right, so it counts as long as that is so.
-        for each, guess in zip(drawn, [*chunk.draft, None], strict=False):
-            sequence.tokens.append(each.token)
-            request.output.push(each.token, update)
-            if top is not None:
-                update.logprobs.append(each._replace(top=each.top[:top]))
-            if update.finish_reason or each.token != guess:
+        if sampled:
+            sequence.num_pending_tokens -= 1
+        # Each token was sampled as if the draft before it were right, so tokens count up to the first wrong guess.
+        for entry, guess in zip(sampled, [*draft, None], strict=False):
+            sequence.tokens.append(entry.token)
+            request.detokenizer.push(entry.token, output)
+            if num_top is not None:
+                output.logprobs.append(entry._replace(top=entry.top[:num_top]))
+            if output.finish_reason or entry.token != guess:
                 break
-            sequence.computed += 1
-        if update.finish_reason:
+            sequence.num_computed_tokens += 1
+        if output.finish_reason:
             self.abort(sequence.id)
-        return update
+        return output
 
 
 def load_engine(config: EngineConfig, devices: list[jax.Device] | None = None) -> Engine:
+    """Returns an engine for `model.source`, by default on this host's devices."""
     source = open_source(config.model.source)
     return Engine(config, source, open_tokenizer(config.tokenizer, source), devices or jax.local_devices())
 
 
-def _adapter_format(config: EngineConfig, name: str, adapter: ModelSource, vocab_size: int) -> TextFormat:
-    tokenizer = adapter_tokenizer(config.tokenizer, adapter)
+def _adapter_format(config: TokenizerConfig, name: str, adapter: ModelSource, vocab_size: int) -> TextFormat:
+    """Returns an adapter's tokenizer and stop tokens. The tokenizer must fit the served model's vocabulary."""
+    tokenizer = adapter_tokenizer(config, adapter)
     if min(tokenizer.vocab_size, adapter.arch.vocab_size) > vocab_size:
         raise UserError(
             f"serve.adapters.{name} has {tokenizer.vocab_size} tokens, and the served model has {vocab_size}. Serve it"
@@ -174,17 +222,14 @@ def _adapter_format(config: EngineConfig, name: str, adapter: ModelSource, vocab
     return TextFormat(tokenizer, eos_ids(adapter.generation_config, tokenizer))
 
 
-def _wants_logprobs(sequence: Sequence) -> bool:
-    return sequence.sampling.logprobs is not None or sequence.sampling.prompt_logprobs
-
-
-def _unpack(batches: list[tuple[int, Drawn]], with_logprobs: bool) -> Iterator[TokenLogprob]:
-    """Waits for the device."""
-    for count, drawn in batches:
+def _fetch_results(step: _LaunchedStep) -> Iterator[TokenLogprob]:
+    """Waits for the device and yields each row's result. Log-probabilities are copied only if a request wants them."""
+    with_logprobs = any(chunk.sequence.sampling.wants_logprobs for chunk in step.chunks)
+    for num_rows, output in step.batches:
         if with_logprobs:
-            for token, logprob, tokens, logprobs in zip(
-                *(np.asarray(part)[:count].tolist() for part in drawn), strict=True
-            ):
-                yield TokenLogprob(token, logprob, tuple(zip(tokens, logprobs, strict=True)))
+            columns = [np.asarray(array)[:num_rows].tolist() for array in output]
+            for token, logprob, top_tokens, top_logprobs in zip(*columns, strict=True):
+                yield TokenLogprob(token, logprob, tuple(zip(top_tokens, top_logprobs, strict=True)))
         else:
-            yield from (TokenLogprob(token, 0.0, ()) for token in np.asarray(drawn.token)[:count].tolist())
+            for token in np.asarray(output.token)[:num_rows].tolist():
+                yield TokenLogprob(token, 0.0, ())

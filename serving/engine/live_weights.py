@@ -1,4 +1,4 @@
-"""A trainer's weights as an engine's. They go from device to device, and never through the host."""
+"""Hands a trainer's weights to an engine. They go from device to device, and never through the host."""
 
 import dataclasses
 import functools
@@ -24,83 +24,97 @@ from .weights import for_decoding
 
 
 class LiveWeights:
-    """`EngineWeights`. Each host has an engine on `tensor` of its own devices, and all hosts must load together.
+    """The `EngineWeights` of a running trainer. Each host has an engine on `tensor` of its own devices.
 
-    An adapter is merged as it loads, unless its base is quantized.
+    All hosts must load together. An adapter is merged as it loads, unless its base is quantized.
     """
 
     def __init__(self, arch: Architecture, weight_plan: WeightPlan, trainer: Layout, tensor: int):
-        self.formats, self.numbers, self._weight_plan, self._specs = (
-            weight_plan.quantized,
-            {"": 0},
-            weight_plan,
-            specs(Decoder(arch)),
-        )
+        self.formats = weight_plan.quantized
+        self.adapter_tags = {"": 0}
         self.adapters: dict[str, ModelSource] = {}
+        self._weight_plan = weight_plan
+        self._specs = specs(Decoder(arch))
         self._params: Params = {}
-        self._programs: dict[Any, Any] = {}
+        self._programs: dict[Any, Any] = {}  # a jitted `_convert` and its output's specs, by names and layer count
 
-        def mesh(devices: Any) -> Mesh:
-            grid = np.reshape(devices, (-1, *[1] * (len(MESH_AXES) - 2), tensor))
-            return Mesh(grid, MESH_AXES, axis_types=trainer.mesh.axis_types)
+        def make_mesh(devices: Any) -> Mesh:
+            shape = (-1,) + (1,) * (len(MESH_AXES) - 2) + (tensor,)
+            return Mesh(np.reshape(devices, shape), MESH_AXES, axis_types=trainer.mesh.axis_types)
 
         # A program keeps the trainer's order of devices, in which neighbours may be on different hosts.
         devices = list(trainer.mesh.devices.flat)
-        self._meshes = mesh(devices), mesh(sorted(devices, key=lambda device: device.process_index))
-        own = [device for device in devices if device.process_index == jax.process_index()]
+        self._mesh_in_trainer_order = make_mesh(devices)
+        self._mesh_in_host_order = make_mesh(sorted(devices, key=lambda device: device.process_index))
+        local_devices = [device for device in devices if device.process_index == jax.process_index()]
         self.layout = Layout(
-            mesh(own[:tensor]), trainer.platform, architecture=trainer.architecture, emulated=trainer.emulated
+            make_mesh(local_devices[:tensor]),
+            trainer.platform,
+            architecture=trainer.architecture,
+            emulated=trainer.emulated,
         )
 
-    def follow(self, params: Params) -> None:
-        """These are what `load` reads from now on; {} lets go of them."""
+    def set_params(self, params: Params) -> None:
+        """Sets the trainer's weights that `load` reads. An empty dict drops the reference to them."""
         self._params = self._weight_plan.assemble(params) if params else {}
 
-    def load(self, like: Params, layout: Layout, dtype: jnp.dtype, layers: range | None = None) -> Params:
-        held, first = {name: self._params[name] for name in like}, layers.start if layers else 0
-        if (key := (tuple(like), len(layers or ()))) not in self._programs:
-            arrange = functools.partial(self._arrange, like, key[1])
-            split = {name: _split(each, like[name]) for name, each in jax.eval_shape(arrange, held, first).items()}
-            self._programs[key] = jax.jit(arrange, out_shardings=_on(self._meshes[0], split)), split
-        program, split = self._programs[key]
-        copies = program(held, first)
-        if self._meshes[0] != self._meshes[1]:
-            copies = jax.device_put(copies, _on(self._meshes[1], split))
-        return jax.tree.map(_own_copy, copies, _on(layout.mesh, split))
+    def load(self, abstract_params: Params, layout: Layout, dtype: jnp.dtype, layers: range | None = None) -> Params:
+        params = {name: self._params[name] for name in abstract_params}
+        first_layer = layers.start if layers else 0
+        num_layers = len(layers or ())
+        key = tuple(abstract_params), num_layers
+        if key not in self._programs:
+            convert = functools.partial(self._convert, abstract_params, num_layers)
+            shapes = jax.eval_shape(convert, params, first_layer)
+            partitions = {name: _partition_specs(weight, abstract_params[name]) for name, weight in shapes.items()}
+            program = jax.jit(convert, out_shardings=_shardings(self._mesh_in_trainer_order, partitions))
+            self._programs[key] = program, partitions
+        program, partitions = self._programs[key]
+        copies = program(params, first_layer)
+        if self._mesh_in_trainer_order != self._mesh_in_host_order:
+            copies = jax.device_put(copies, _shardings(self._mesh_in_host_order, partitions))
+        return jax.tree.map(_local_copy, copies, _shardings(layout.mesh, partitions))
 
-    def _arrange(self, like: Params, count: int, held: Params, first: jax.Array) -> Params:
-        def one(name: str, weight: Any) -> Any:
-            if isinstance(like[name], Quantized) and isinstance(weight, Adapted):
-                return dataclasses.replace(weight, base=one(name, weight.base), dropout=0.0)
-            if isinstance(like[name], Quantized) and isinstance(weight, TokenRows):
-                return dataclasses.replace(weight, base=one(name, weight.base))
-            if isinstance(like[name], Quantized):
-                weight = dataclasses.replace(like[name], parts=weight.parts)
+    def _convert(self, abstract_params: Params, num_layers: int, params: Params, first_layer: jax.Array) -> Params:
+        """Returns the trainer's `params` in the engine's form: `num_layers` of each stack, or all if that is 0."""
+
+        def convert(name: str, weight: Any) -> Any:
+            target = abstract_params[name]
+            if not isinstance(target, Quantized):
+                weight = materialize(weight).astype(target.dtype)
+            elif isinstance(weight, Adapted):
+                return dataclasses.replace(weight, base=convert(name, weight.base), dropout=0.0)
+            elif isinstance(weight, TokenRows):
+                return dataclasses.replace(weight, base=convert(name, weight.base))
             else:
-                weight = materialize(weight).astype(like[name].dtype)
+                weight = dataclasses.replace(target, parts=weight.parts)
             return for_decoding(weight, name, self._specs[name], self.layout)
 
-        held = jax.tree.map(lambda each: jax.lax.dynamic_slice_in_dim(each, first, count), held) if count else held
-        return {name: one(name, weight) for name, weight in held.items()}
+        if num_layers:
+            params = jax.tree.map(lambda stack: jax.lax.dynamic_slice_in_dim(stack, first_layer, num_layers), params)
+        return {name: convert(name, weight) for name, weight in params.items()}
 
 
-def _split(weight: Any, like: Any) -> Any:
-    """A partition spec for each of the weight's arrays."""
+def _partition_specs(weight: Any, abstract_weight: Any) -> Any:
+    """Returns a partition spec for each of the weight's arrays. An adapter's arrays are replicated."""
+    replicated: Any = jax.P()
     if isinstance(weight, Adapted):
-        return dataclasses.replace(weight, base=_split(weight.base, like), a=jax.P(), b=jax.P())  # type: ignore[arg-type]
+        base = _partition_specs(weight.base, abstract_weight)
+        return dataclasses.replace(weight, base=base, a=replicated, b=replicated)
     if isinstance(weight, TokenRows):
-        return dataclasses.replace(weight, base=_split(weight.base, like), values=jax.P())  # type: ignore[arg-type]
+        return dataclasses.replace(weight, base=_partition_specs(weight.base, abstract_weight), values=replicated)
     if isinstance(weight, LeftOperand):
-        return LeftOperand(like.sharding.spec)
+        return LeftOperand(abstract_weight.sharding.spec)
     if isinstance(weight, QuantizedLeftOperand):
-        return jax.tree.map(lambda _: jax.P(), weight)
-    return jax.tree.map(lambda each: each.sharding.spec, like)
+        return jax.tree.map(lambda _: replicated, weight)
+    return jax.tree.map(lambda array: array.sharding.spec, abstract_weight)
 
 
-def _on(mesh: Mesh, split: Any) -> Any:
-    return jax.tree.map(functools.partial(NamedSharding, mesh), split)
+def _shardings(mesh: Mesh, partitions: Any) -> Any:
+    return jax.tree.map(functools.partial(NamedSharding, mesh), partitions)
 
 
-def _own_copy(array: jax.Array, sharding: NamedSharding) -> jax.Array:
+def _local_copy(array: jax.Array, sharding: NamedSharding) -> jax.Array:
+    """Returns the copy of a replicated array that lies on this host's engine, without moving it."""
     shards = [shard.data for shard in array.addressable_shards if shard.device in sharding.device_set]
     return jax.make_array_from_single_device_arrays(array.shape, sharding, shards)

@@ -1,44 +1,54 @@
-"""The pages of the KV cache: who uses them, and which hold a prefix that can be used again."""
+"""Allocates the pages of the KV cache, and remembers which of them hold a prefix that can be used again."""
 
 from collections import OrderedDict
 
 
-class Pages:
-    """Page 0 is never given out: padding writes there. A freed page keeps its content until it is needed again."""
+class PagePool:
+    """Counts the references to each page, as vLLM's block pool does.
 
-    def __init__(self, count: int):
-        self.count = count - 1
-        self._users = [0] * count
-        self._free = OrderedDict.fromkeys(range(1, count))  # the next to be overwritten comes first
-        self._by_prefix: dict[bytes, int] = {}
-        self._prefix_of: dict[int, bytes] = {}
+    Page 0 is never given out, because padding writes there. A freed page keeps its content until it is needed again.
+    """
+
+    def __init__(self, num_pages: int):
+        self.num_usable = num_pages - 1
+        self._ref_counts = [0] * num_pages
+        self._free_queue = OrderedDict.fromkeys(range(1, num_pages))  # the next to be overwritten comes first
+        self._page_by_hash: dict[bytes, int] = {}
+        self._hash_by_page: dict[int, bytes] = {}
 
     @property
-    def free(self) -> int:
-        return len(self._free)
+    def num_free(self) -> int:
+        return len(self._free_queue)
 
-    def take(self) -> int:
-        page, _ = self._free.popitem(last=False)
-        if page in self._prefix_of:
-            del self._by_prefix[self._prefix_of.pop(page)]
-        self._users[page] = 1
+    def allocate(self) -> int:
+        """Returns a free page, and drops any prefix that it held from the prefix cache."""
+        page, _ = self._free_queue.popitem(last=False)
+        if page in self._hash_by_page:
+            del self._page_by_hash[self._hash_by_page.pop(page)]
+        self._ref_counts[page] = 1
         return page
 
-    def share(self, prefix: bytes) -> int | None:
-        """The page that ends the prefix with this digest, if there is one."""
-        if (page := self._by_prefix.get(prefix)) is not None:
-            self._free.pop(page, None)
-            self._users[page] += 1
+    def acquire_cached(self, prefix_hash: bytes) -> int | None:
+        """Returns the page that ends the prefix with this hash, and counts a reference to it. Returns None if none."""
+        page = self._page_by_hash.get(prefix_hash)
+        if page is not None:
+            self._free_queue.pop(page, None)
+            self._ref_counts[page] += 1
         return page
 
-    def publish(self, page: int, prefix: bytes) -> None:
-        if prefix not in self._by_prefix:
-            self._by_prefix[prefix], self._prefix_of[page] = page, prefix
+    def cache_prefix(self, page: int, prefix_hash: bytes) -> None:
+        """Records that this full page ends the prefix with this hash, unless another page does already."""
+        if prefix_hash not in self._page_by_hash:
+            self._page_by_hash[prefix_hash] = page
+            self._hash_by_page[page] = prefix_hash
 
     def release(self, pages: list[int]) -> None:
-        """A prefix loses its end first, and pages that hold no prefix go before any that do."""
+        """Drops a sequence's references to its pages.
+
+        Pages that hold no prefix will be overwritten before any that do, and a prefix loses its last page first.
+        """
         for page in reversed(pages):
-            self._users[page] -= 1
-            if not self._users[page]:
-                self._free[page] = None
-                self._free.move_to_end(page, last=page in self._prefix_of)
+            self._ref_counts[page] -= 1
+            if not self._ref_counts[page]:
+                self._free_queue[page] = None
+                self._free_queue.move_to_end(page, last=page in self._hash_by_page)

@@ -1,6 +1,7 @@
-"""The compiled side of the engine. It needs no weights, so it can be compiled for a slice that is not there.
+"""The engine's compiled programs. They need no weights to compile, so they can be compiled for an absent slice.
 
-A step is `begin`, `layers` for each group of layers, and then `pick` and `draw` for the positions that predict.
+A step runs `begin`, then `layers` for each group of layers, and then `select_rows` and `sample` for the positions
+that predict a token.
 """
 
 import functools
@@ -19,154 +20,226 @@ from ...layers.head import Head
 from ...layers.parameters import Params, bind
 from ...layers.token_rows import with_tag
 from ...runtime import compiler_options
-from .sampler import Drawn, Slots, sample
-from .scheduler import Limits
+from .sampler import SamplerOutput, SamplerState, sample
+from .scheduler import SchedulerLimits
 
 # Off a TPU a scan copies each layer's weights out of their stack, which costs more than decoding with them. There the
 # layers are held apart, and one program of a few layers runs again and again, so that it compiles quickly.
-_GROUP = {"cpu": 6, "gpu": 16}
+_MAX_LAYERS_PER_PROGRAM = {"cpu": 6, "gpu": 16}
 # XLA shares out even a small loop among a CPU's cores. Moving the result between their caches can double its time.
-_WHOLE_LOOPS = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-_MOST_ROWS = 64  # of one `draw`: the sampler holds about eight arrays as large as their logits
+_SERIAL_LOOPS = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+_MAX_SAMPLED_ROWS = 64  # in one call of `sample`, which holds about eight arrays as large as their logits
 
 
-class Step(NamedTuple):
-    """What `layers` needs beside the hidden states."""
+class StepMetadata(NamedTuple):
+    """What every layer of a step needs besides the hidden states."""
 
-    plan: Any
-    beside: PerToken
+    attention_plan: Any  # from `paged.plan`
+    per_token: PerToken
 
 
-class Programs:
-    def __init__(self, model: Decoder, context: Context, limits: Limits, cache_dtype: Any, real_tokens: int):
-        self.model, self.context, self.limits = model, context, limits
-        self._real_tokens = real_tokens
+class StepInputs(NamedTuple):
+    """A step's inputs, as views of the one int32 array in which they travel to the device."""
+
+    per_token: Any  # [5, tokens]: the token (-1 for one in the history), its position, RoPE length, slot and adapter
+    query_starts: Any  # [sequences + 1]: the index of each sequence's first token, and one past the last token
+    lengths: Any  # [sequences], with this step's tokens
+    page_table: Any  # [sequences, pages of the longest sequence]
+
+
+class EnginePrograms:
+    """The jitted functions of a step, and the sizes to which their inputs are padded."""
+
+    def __init__(self, model: Decoder, context: Context, limits: SchedulerLimits, cache_dtype: Any, vocab_size: int):
+        self.model = model
+        self.context = context
+        self.limits = limits
+        self._vocab_size = vocab_size
         attend = functools.partial(paged.attend, options=context.attention, cache_dtype=cache_dtype)
-        self._attend = jax.jit(attend)  # traced once for all layers
-        layout, arch = context.layout, model.arch
-        on_cpu, whole = layout.platform == "cpu", layout.sharding()
+        self._attend = jax.jit(attend)  # so that it is traced once for all layers
+        layout = context.layout
+        on_cpu = layout.platform == "cpu"
+        replicated = layout.sharding()
 
-        # Each group is one call of `layers`, and each range in it is one stack of weights.
-        self.groups: list[list[range]] = [[run] for run in arch.runs]
-        self.apart = layout.platform in _GROUP  # without even a leading axis of one, to drop which XLA copies codes
-        if most := _GROUP.get(layout.platform):
-            sizes = [max(size for size in range(1, most + 1) if len(run) % size == 0) for run in arch.runs]
-            self.groups = [
-                [range(layer, layer + 1) for layer in range(first, first + size)]
-                for run, size in zip(arch.runs, sizes, strict=True)
-                for first in run[::size]
-            ]
-        self.token_buckets = _buckets(1 if on_cpu else 16, limits.step_tokens)
-        self.row_buckets = _buckets(1 if on_cpu else 16, min(max(limits.sequences, 32), _MOST_ROWS, limits.step_tokens))
-        self.cache_like = cache_like(model, context, limits.pages, limits.page_size, cache_dtype)
+        # Unstacked layers lack even a leading axis of one, because XLA would copy quantized weights to drop it.
+        self.unstacks_layers = layout.platform in _MAX_LAYERS_PER_PROGRAM
+        self.layer_groups = _layer_groups(model.arch.runs, _MAX_LAYERS_PER_PROGRAM.get(layout.platform))
+        smallest = 1 if on_cpu else 16
+        max_rows = min(max(limits.max_sequences, 32), _MAX_SAMPLED_ROWS, limits.step_tokens)
+        self.token_buckets = _buckets(smallest, limits.step_tokens)
+        self.row_buckets = _buckets(smallest, max_rows)
+        self.abstract_cache = abstract_cache(
+            model, context, num_pages=limits.num_pages, page_size=limits.page_size, dtype=cache_dtype
+        )
 
         jit = functools.partial(jax.jit, compiler_options=compiler_options(layout))
-        self.begin = jit(self._begin, static_argnums=3, out_shardings=whole)
-        layers = functools.partial(
-            jit, self._layers, static_argnums=5, donate_argnums=0, out_shardings=(self.cache_like.sharding, whole)
+        jit_layers = functools.partial(
+            jit,
+            self._layers,
+            static_argnums=5,
+            donate_argnums=0,
+            out_shardings=(self.abstract_cache.sharding, replicated),
         )
-        self.layers, self._whole_loops = layers(), None
+        self.begin = jit(self._begin, static_argnums=3, out_shardings=replicated)
+        self.layers = jit_layers()
+        self._layers_with_serial_loops = None
         if on_cpu and context.dtype == jnp.float32:
-            self._whole_loops = layers(compiler_options=compiler_options(layout) | _WHOLE_LOOPS)
-        self.pick = jit(lambda x, rows: (x[0, rows[0]], rows), out_shardings=whole)
-        self.draw = jit(self._draw, donate_argnums=0, out_shardings=whole)
-        self.code_logits = jit(self._code_logits, out_shardings=whole)
-        self.admit = jit(_admit, donate_argnums=0, out_shardings=whole)
+            self._layers_with_serial_loops = jit_layers(compiler_options=compiler_options(layout) | _SERIAL_LOOPS)
+        self.select_rows = jit(lambda x, rows: (x[0, rows[0]], rows), out_shardings=replicated)
+        self.sample = jit(self._sample, donate_argnums=0, out_shardings=replicated)
+        self.code_logits = jit(self._code_logits, out_shardings=replicated)
+        self.write_slot = jit(_write_slot, donate_argnums=0, out_shardings=replicated)
 
-    def layers_for(self, tokens: int, quantized: bool) -> Any:
-        """In a step of the default size, all loops are small, unless they expand weights. Matmuls keep threads."""
-        return self._whole_loops if self._whole_loops and 1 < tokens <= 256 and not quantized else self.layers
+    def layers_for(self, num_tokens: int, quantized: bool) -> Any:
+        """Returns the faster build of `layers` for a step of this size.
 
-    def sequences(self, tokens: int) -> int:
-        return min(tokens, self.limits.sequences)
-
-    def split(self, packed: Any, tokens: int) -> list[Any]:
-        """A step's inputs travel as one array. These are views of its parts.
-
-        Per token: the token (-1 for one in the history), its position, RoPE length, slot and adapter. Per sequence: its
-        first token's index (and one past the last), its length, and its pages.
+        In a step of a CPU's default size all loops are small, unless they dequantize weights, and run faster on one
+        thread. Matmuls keep their threads in both builds.
         """
-        sequences = self.sequences(tokens)
-        edges = np.cumsum([0, 5 * tokens, sequences + 1, sequences])
-        per_token, starts, lengths = (packed[start:end] for start, end in itertools.pairwise(edges))
-        return [per_token.reshape(5, tokens), starts, lengths, packed[edges[-1] :].reshape(sequences, -1)]
+        if self._layers_with_serial_loops and 1 < num_tokens <= 256 and not quantized:
+            return self._layers_with_serial_loops
+        return self.layers
 
-    def packed_size(self, tokens: int, max_length: int) -> int:
-        return 5 * tokens + 1 + self.sequences(tokens) * (2 + -(-max_length // self.limits.page_size))
+    def packed_size(self, num_tokens: int, max_length: int) -> int:
+        """Returns the size of the array that holds the `StepInputs` of a step."""
+        pages_per_sequence = -(-max_length // self.limits.page_size)
+        return 5 * num_tokens + 1 + self._num_sequences(num_tokens) * (2 + pages_per_sequence)
 
-    def _ends(self, params: Params) -> Decoder:
-        """The model with all but its blocks' weights."""
-        return bind(self.model, _OrNone(params))
+    def unpack(self, packed: Any, num_tokens: int) -> StepInputs:
+        """Returns views of the parts of a step's array, on the host or on the device."""
+        num_sequences = self._num_sequences(num_tokens)
+        edges = np.cumsum([0, 5 * num_tokens, num_sequences + 1, num_sequences])
+        per_token, query_starts, lengths = (packed[start:end] for start, end in itertools.pairwise(edges))
+        return StepInputs(
+            per_token=per_token.reshape(5, num_tokens),
+            query_starts=query_starts,
+            lengths=lengths,
+            page_table=packed[edges[-1] :].reshape(num_sequences, -1),
+        )
 
-    def _begin(self, params: Params, history: jax.Array, packed: jax.Array, count: int) -> tuple[jax.Array, Step]:
-        (tokens, position, rope_length, slot, adapter), starts, lengths, table = self.split(packed, count)
+    def _num_sequences(self, num_tokens: int) -> int:
+        return min(num_tokens, self.limits.max_sequences)
+
+    def _bind_outer(self, params: Params) -> Decoder:
+        """Returns the model with the weights outside its blocks: the embeddings, the last norm and the heads."""
+        return bind(self.model, _NoneIfMissing(params))
+
+    def _begin(
+        self, params: Params, history: jax.Array, packed: jax.Array, num_tokens: int
+    ) -> tuple[jax.Array, StepMetadata]:
+        """Embeds a step's tokens, as [1, tokens, hidden], and plans its attention."""
+        inputs = self.unpack(packed, num_tokens)
+        tokens, position, rope_length, slot, adapter = inputs.per_token
         tokens = jnp.where(tokens < 0, history[slot, position], tokens)
         tag = adapter[None].astype(jnp.uint32)
-        x, beside = self._ends(with_tag(params, tag)).begin(
-            tokens[None], position[None], rope_length[None], self.context, tag
-        )
-        arch, options = self.model.arch, self.context.attention
+        model = self._bind_outer(with_tag(params, tag))
+        x, per_token = model.begin(tokens[None], position[None], rope_length[None], self.context, tag)
+
+        arch = self.model.arch
+        options = self.context.attention
         heads = arch.num_heads // self.context.kv_heads(arch), arch.head_dim, options
-        plan = paged.plan(starts, lengths, table, count, self.limits.page_size, options.kernel, heads)
-        return x, Step(plan, beside)
+        _, starts, lengths, table = inputs
+        plan = paged.plan(starts, lengths, table, num_tokens, self.limits.page_size, options.kernel, heads)
+        return x, StepMetadata(plan, per_token)
 
     def _layers(
-        self, cache: jax.Array, stacks: list[Params], first: jax.Array, x: jax.Array, step: Step, dense: bool
+        self,
+        cache: jax.Array,
+        stacks: list[Params],
+        first_layer: jax.Array,
+        x: jax.Array,
+        metadata: StepMetadata,
+        is_dense: bool,
     ) -> tuple[jax.Array, jax.Array]:
-        arch, context, layout = self.model.arch, self.context, self.context.layout
+        """Runs one group of layers on `x`, [1, tokens, hidden]. Returns the cache with their keys, and the new `x`."""
+        arch = self.model.arch
+        layout = self.context.layout
         slopes = jnp.array(arch.alibi_slopes) if arch.alibi_slopes else None
 
-        def local(q: Any, k: Any, v: Any, cache: Any, number: Any, plan: Any, window: Any, slopes: Any) -> Any:
+        def on_device(q: Any, k: Any, v: Any, cache: Any, number: Any, plan: Any, window: Any, slopes: Any) -> Any:
             return self._attend(q, k, v, cache, number, plan, window=window, slopes=slopes)
 
         def attend(q: jax.Array, k: jax.Array, v: jax.Array, layer: LayerData, cache: Any) -> tuple[jax.Array, Any]:
-            heads, pages = layout.spec(q.shape[1:], (None, "heads")), self.cache_like.sharding.spec
+            heads = layout.spec(q.shape[1:], (None, "heads"))
+            pages = self.abstract_cache.sharding.spec
             specs = (heads, heads, heads, pages, jax.P(), jax.P(), jax.P(), jax.P(heads[1]))
-            kernel = layout.per_device(local, specs, (heads, pages))
-            out, cache = kernel(q[0], k[0], v[0], cache, layer.number, step.plan, layer.window, slopes)
+            kernel = layout.per_device(on_device, specs, (heads, pages))
+            out, cache = kernel(q[0], k[0], v[0], cache, layer.number, metadata.attention_plan, layer.window, slopes)
             return out[None], cache
 
         for params in stacks:
-            count = 1 if self.apart else len(jax.tree.leaves(params)[0])
-            blocks = bind(Block(arch, None if dense else arch.experts), params)
-            numbers = first if self.apart else first + jnp.arange(count)
-            x, cache, _ = run_layers(blocks, numbers, x, step.beside, attend, cache, context)
-            first += count
+            num_layers = 1 if self.unstacks_layers else len(jax.tree.leaves(params)[0])
+            blocks = bind(Block(arch, None if is_dense else arch.experts), params)
+            numbers = first_layer if self.unstacks_layers else first_layer + jnp.arange(num_layers)
+            x, cache, _ = run_layers(blocks, numbers, x, metadata.per_token, attend, cache, self.context)
+            first_layer += num_layers
         return cache, x
 
-    def _draw(self, slots: Slots, params: Params, x: jax.Array, rows: jax.Array) -> tuple[Slots, Drawn]:
-        _, slot, position, given, adapter = rows
-        model = self._ends(with_tag(params, adapter))
-        logits = self._logits(model.output_head(), model.norm(x))
-        return sample(logits, slots, slot, position, given, self._real_tokens)
+    def _sample(
+        self, state: SamplerState, params: Params, x: jax.Array, rows: jax.Array
+    ) -> tuple[SamplerState, SamplerOutput]:
+        """Runs the head and the sampler on `x`, [rows, hidden]. `rows` is [5, rows], as `ModelRunner` builds it."""
+        _, slot, position, forced_token, adapter = rows
+        logits = self._token_logits(params, x, adapter)
+        return sample(
+            logits, state, slot=slot, position=position, forced_token=forced_token, vocab_size=self._vocab_size
+        )
 
-    def _code_logits(self, params: Params, x: jax.Array, rows: jax.Array) -> jax.Array:
-        model = self._ends(params)
-        return self._logits(model.vision_head(), model.norm(x[0, rows]))
+    def _token_logits(self, params: Params, x: jax.Array, adapter: jax.Array) -> jax.Array:
+        """Returns the logits of `x`, [rows, hidden], as [rows, vocabulary]. `adapter` has each row's tag."""
+        model = self._bind_outer(with_tag(params, adapter))
+        return self._logits(model.output_head(), model.norm(x))
+
+    def _code_logits(self, params: Params, x: jax.Array, indices: jax.Array) -> jax.Array:
+        """Returns the vision head's logits for the tokens at these indices, as [indices, codes]."""
+        model = self._bind_outer(params)
+        return self._logits(model.vision_head(), model.norm(x[0, indices]))
 
     def _logits(self, head: Head, hidden: jax.Array) -> jax.Array:
-        # Split first and whole after: asked only for whole logits, the partitioner gathers the head's weight.
+        # Sharded first and replicated after: asked only for replicated logits, the partitioner gathers the head.
         logits = self.context.layout.constrain(head.logits(hidden, self.context), None, "vocab")
         return self.context.layout.constrain(logits, None, None)
 
 
-class _OrNone(dict):
+class _NoneIfMissing(dict):
     def __missing__(self, name: str) -> None:
         return None
 
 
-def cache_like(model: Decoder, context: Context, pages: int, page_size: int, dtype: Any) -> Any:
-    arch, layout = model.arch, context.layout
+def abstract_cache(model: Decoder, context: Context, num_pages: int, page_size: int, dtype: Any) -> Any:
+    """Returns the shape, dtype and sharding of a KV cache, which is split over its heads."""
+    arch = model.arch
+    layout = context.layout
     heads = context.kv_heads(arch)
-    like = paged.cache_like(arch.num_layers, pages, page_size, heads, arch.head_dim, dtype, layout.platform)
-    axes = (*[None] * (paged.HEAD_AXIS % like.ndim), "heads")
-    return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=layout.sharding(like.shape, axes))
+    cache = paged.cache_like(arch.num_layers, num_pages, page_size, heads, arch.head_dim, dtype, layout.platform)
+    axes = (None,) * (paged.HEAD_AXIS % cache.ndim) + ("heads",)
+    return jax.ShapeDtypeStruct(cache.shape, cache.dtype, sharding=layout.sharding(cache.shape, axes))
 
 
-def _admit(slots: Slots, slot: jax.Array, values: Slots) -> Slots:
-    return jax.tree.map(lambda all_slots, one: all_slots.at[slot].set(one), slots, values)
+def _layer_groups(stacks: Any, max_layers: int | None) -> list[list[range]]:
+    """Returns the layers of each call of `layers`. Each range in a group is loaded as one stack of weights.
+
+    Without `max_layers`, a group is one of the model's stacks. With it, each of those is cut into groups of equally
+    many single layers, which therefore share one program.
+    """
+    if max_layers is None:
+        return [[stack] for stack in stacks]
+    groups = []
+    for stack in stacks:
+        group_size = max(size for size in range(1, max_layers + 1) if len(stack) % size == 0)
+        for first in stack[::group_size]:
+            groups.append([range(layer, layer + 1) for layer in range(first, first + group_size)])
+    return groups
 
 
-def _buckets(least: int, most: int) -> list[int]:
-    """Powers of two, then `most`. Two tokens cost as much as four, since reading the weights is all the work."""
-    return [*(2**power for power in range(most.bit_length()) if least <= 2**power < most and power != 1), most]
+def _write_slot(state: SamplerState, slot: jax.Array, values: SamplerState) -> SamplerState:
+    return jax.tree.map(lambda all_slots, one_slot: all_slots.at[slot].set(one_slot), state, values)
+
+
+def _buckets(smallest: int, largest: int) -> list[int]:
+    """Returns the powers of two from `smallest` on, and then `largest`.
+
+    2 is left out: two tokens cost as much as four, since reading the weights is all the work.
+    """
+    powers = [2**exponent for exponent in range(largest.bit_length())]
+    return [size for size in powers if smallest <= size < largest and size != 2] + [largest]

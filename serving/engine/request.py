@@ -1,7 +1,6 @@
-"""What goes into a back end and what comes out. Batch jobs, chat, HTTP and evaluation all speak this."""
+"""What goes into a back end and what comes out. Batch jobs, chat, HTTP, evaluation and rollouts all use these."""
 
 import dataclasses
-import math
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
@@ -12,99 +11,60 @@ from ...inputs.conversations.codec import stop_ids
 from ...inputs.tokenizer.tokenizer import Tokenizer
 from ...weights.hub import ids_in
 
+# These two are sizes of the sampler's arrays.
 MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIASES = 300
-MAX_STOPS, MAX_STOP_LENGTH = 16, 256
-MAX_CHOICES = 128  # the largest `n`
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # keeps the choices of one seed apart from those of the next
 
 
 class BadRequest(UserError):
-    def __init__(self, field: str, problem: str):
-        super().__init__(f"{field} {problem}")
+    """A mistake in one field of a request. The message is the field's name, or its `label`, and then the problem."""
+
+    def __init__(self, field: str, problem: str, label: str = ""):
+        super().__init__(f"{label or field} {problem}")
         self.field = field
 
 
 @dataclasses.dataclass(frozen=True)
 class Sampling:
-    """The logits get their bias, then the penalties, the temperature, top-k, top-p and min-p, in that order."""
+    """One sequence's sampling parameters, with the defaults filled in. `serving/options.py` checks those of a user.
+
+    The logits get their bias, then the penalties, the temperature, top-k, top-p and min-p, in that order.
+    """
 
     max_tokens: int | None = None  # None goes on to the longest sequence; 0 only scores the prompt
     temperature: float = 1.0  # 0 is greedy
-    top_k: int = 0  # 0 and -1 keep all
+    top_k: int = 0  # 0 and -1 keep all tokens
     top_p: float = 1.0
     min_p: float = 0.0
-    repetition_penalty: float = 1.0  # on the tokens of prompt and output (arXiv 1909.05858)
-    presence_penalty: float = 0.0  # on the tokens of the output, once
-    frequency_penalty: float = 0.0  # on the tokens of the output, for each time
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = dataclasses.field(default_factory=dict)
     seed: int | None = None
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     logprobs: int | None = None  # report the output's log-probabilities, with this many alternatives
-    prompt_logprobs: bool = False  # and the prompt's
+    prompt_logprobs: bool = False  # report the prompt's log-probabilities
     adapter: str = ""  # a name in serve.adapters; requests give it as their `model`
 
-    def __post_init__(self) -> None:
-        for name, (kind, low, high) in _RANGES.items():
-            if (value := getattr(self, name)) is not None:
-                check_number(name, value, kind, low, high)
-        for name in ("ignore_eos", "prompt_logprobs"):
-            if not isinstance(getattr(self, name), bool):
-                raise BadRequest(name, "must be true or false.")
-        if len(self.stop) > MAX_STOPS or not all(
-            isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in self.stop
-        ):
-            raise BadRequest("stop", f"takes at most {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters.")
-        for name in ("logit_bias", "stop_token_ids"):
-            if len(getattr(self, name)) > MAX_LOGIT_BIASES:
-                raise BadRequest(name, f"takes at most {MAX_LOGIT_BIASES} tokens.")
-        for bias in self.logit_bias.values():
-            check_number("logit_bias", bias, float, -100, 100)
-
     @property
-    def penalizes(self) -> bool:
+    def has_penalties(self) -> bool:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
-    def updated(self, fields: Mapping[str, Any]) -> "Sampling":
-        """With the values of a JSON object, where they are not null. The caller checks names not in `FIELDS`."""
-        given = {name: fields[name] for name in FIELDS if fields.get(name) is not None}
-        if isinstance(given.get("stop"), str):
-            given["stop"] = [given["stop"]] if given["stop"] else []
-        for name in given.keys() & {"stop", "stop_token_ids"}:
-            if not isinstance(given[name], list | tuple):
-                raise BadRequest(name, "must be a list.")
-            given[name] = tuple(given[name])
-        if "logit_bias" in given:
-            try:
-                given["logit_bias"] = {int(token): bias for token, bias in given["logit_bias"].items()}
-            except (AttributeError, ValueError):
-                raise BadRequest("logit_bias", "must map token ids to numbers.") from None
-        return dataclasses.replace(self, **given)
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.logprobs is not None or self.prompt_logprobs
 
-    def choices(self, n: Any) -> list["Sampling"]:
-        """One for each of `n` answers to a prompt, with seeds of their own. The prefix cache shares their prompt."""
-        check_number("n", n, int, 1, MAX_CHOICES)
+    def choices(self, n: int) -> list["Sampling"]:
+        """Returns the parameters of `n` answers to one prompt, each with its own seed."""
         seed = secrets.randbits(63) if self.seed is None else self.seed
-        return [dataclasses.replace(self, seed=(seed + number * 0x9E3779B97F4A7C15) % 2**64) for number in range(n)]
-
-
-FIELDS = tuple(field.name for field in dataclasses.fields(Sampling) if field.name != "adapter")
-_RANGES: dict[str, tuple[type, float, float]] = {
-    "max_tokens": (int, 0, 2**31),
-    "temperature": (float, 0, 100),
-    "top_k": (int, -1, 2**31 - 1),
-    "top_p": (float, 0, 1),
-    "min_p": (float, 0, 1),
-    "repetition_penalty": (float, 0.01, 100),
-    "presence_penalty": (float, -2, 2),
-    "frequency_penalty": (float, -2, 2),
-    "seed": (int, -(2**63), 2**64 - 1),
-    "logprobs": (int, 0, MAX_TOP_LOGPROBS),
-}
+        return [dataclasses.replace(self, seed=(seed + index * _SEED_STRIDE) % 2**64) for index in range(n)]
 
 
 def default_sampling(config: SamplingConfig) -> Sampling:
+    """Returns the parameters of a request that gives none."""
     return Sampling(max_tokens=config.max_tokens or None, temperature=config.temperature)
 
 
@@ -113,18 +73,8 @@ def eos_ids(generation_config: Mapping[str, Any], tokenizer: Tokenizer) -> set[i
     return {*ids_in(generation_config, "eos_token_id"), *stop_ids(tokenizer)}
 
 
-def check_number(name: str, value: Any, kind: type, low: float, high: float = math.inf) -> None:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, int if kind is int else int | float)
-        or not low <= value <= high
-    ):
-        noun = "whole number" if kind is int else "number"
-        raise BadRequest(name, f"must be a {noun} from {low} to {high}, not {str(value)[:40]!r}.")
-
-
 class TokenLogprob(NamedTuple):
-    """Under the model itself: before bias, penalties and temperature."""
+    """A token's log-probability under the model itself: before bias, penalties and temperature."""
 
     token: int
     logprob: float
@@ -132,17 +82,17 @@ class TokenLogprob(NamedTuple):
 
 
 @dataclasses.dataclass
-class Update:
-    """What a request has gained since its last update."""
+class RequestOutput:
+    """What a request has generated since its last output. `extend` adds these up to the whole result."""
 
     id: int
-    token_ids: list[int] = dataclasses.field(default_factory=list)  # with the token that stopped it, if one did
+    token_ids: list[int] = dataclasses.field(default_factory=list)  # with the stop token, if there was one
     text: str = ""  # without special tokens and the stop string; it may lag behind the ids
     logprobs: list[TokenLogprob] = dataclasses.field(default_factory=list)  # one for each id, if asked for
-    prompt_logprobs: list[TokenLogprob | None] | None = None  # whole, in the first update; the first entry is None
-    finish_reason: str | None = None  # "stop" or "length", in the last update
+    prompt_logprobs: list[TokenLogprob | None] | None = None  # all in the first output; the first entry is None
+    finish_reason: str | None = None  # "stop" or "length", in the last output
 
-    def extend(self, later: "Update") -> None:
+    def extend(self, later: "RequestOutput") -> None:
         self.token_ids += later.token_ids
         self.text += later.text
         self.logprobs += later.logprobs
@@ -150,12 +100,12 @@ class Update:
         self.finish_reason = later.finish_reason
 
 
-class Stats(NamedTuple):
-    running: int
-    waiting: int
+class EngineStats(NamedTuple):
+    running: int  # sequences in the batch
+    waiting: int  # sequences that wait for a place in the batch
     pages_used: int = 0
     pages: int = 0
-    cached_tokens: int = 0  # prompt tokens taken from the prefix cache, so far
+    cached_tokens: int = 0  # prompt tokens taken from the prefix cache so far
     preemptions: int = 0
 
 
@@ -167,7 +117,7 @@ class TextFormat(NamedTuple):
 
 
 class Backend(Protocol):
-    """Not thread-safe: one thread makes all the calls."""
+    """What generates tokens: the engine, or a transformers model. One thread must make all the calls."""
 
     tokenizer: Tokenizer
     vocab_size: int  # ids from here on are refused
@@ -179,16 +129,17 @@ class Backend(Protocol):
     def add(self, prompt: list[int], sampling: Sampling) -> int:
         """Queues a request and returns its id, or raises BadRequest."""
 
-    def abort(self, id: int) -> None:
-        """The request gets no further update. An id that has finished is passed over."""
+    def abort(self, request_id: int) -> None:
+        """Ends a request, which then gets no further output. The id of a finished request is ignored."""
 
-    def step(self) -> list[Update]:
-        """Does some work. Call it while `busy`."""
+    def step(self) -> list[RequestOutput]:
+        """Runs one step and returns the outputs that are ready, which may be none. Call it while `busy`."""
 
     @property
-    def busy(self) -> bool: ...
+    def busy(self) -> bool:
+        """Whether any request is unfinished."""
 
-    def stats(self) -> Stats: ...
+    def stats(self) -> EngineStats: ...
 
     def warm_up(self) -> None:
         """Compiles everything that any request could need."""
@@ -203,42 +154,50 @@ def text_format(backend: Backend, adapter: str) -> TextFormat:
     return backend.adapters[adapter]
 
 
-def check_request(backend: Backend, prompt: Any, sampling: Sampling) -> None:
-    """What `add` checks. Any thread may call it. Output that would pass `max_length` is cut there, as "length"."""
-    if not isinstance(prompt, list) or not prompt:
+def check_request(backend: Backend, prompt: list[int], sampling: Sampling) -> None:
+    """Refuses a request that does not fit this back end's length or vocabulary. Any thread may call it.
+
+    Output that would pass `max_length` is no error: it ends there, with the finish reason "length".
+    """
+    if not prompt:
         raise BadRequest("prompt", "is empty: it needs at least one token.")
     if len(prompt) + (sampling.max_tokens != 0) > backend.max_length:
         raise BadRequest(
             "prompt", f"has {len(prompt)} tokens, and prompt and output together may have {backend.max_length}."
         )
-    for name, ids in {
-        "prompt": prompt,
-        "stop_token_ids": sampling.stop_token_ids,
-        "logit_bias": sampling.logit_bias,
-    }.items():
-        for token in ids:
-            if type(token) is not int or not 0 <= token < backend.vocab_size:
-                raise BadRequest(
-                    name, f"has {str(token)[:40]!r}, which is no token id from 0 to {backend.vocab_size - 1}."
-                )
+    check_token_ids("prompt", prompt, backend.vocab_size)
+    check_token_ids("stop_token_ids", sampling.stop_token_ids, backend.vocab_size)
+    check_token_ids("logit_bias", sampling.logit_bias, backend.vocab_size)
+
+
+def check_token_ids(field: str, ids: Iterable[int], vocab_size: int) -> None:
+    for token in ids:
+        if type(token) is not int or not 0 <= token < vocab_size:
+            raise BadRequest(field, f"has {str(token)[:40]!r}, which is no token id from 0 to {vocab_size - 1}.")
 
 
 def complete(
-    backend: Backend, requests: Iterable[tuple[list[int], Sampling]], ahead: int = 256
-) -> Iterator[tuple[int, Update]]:
-    """Each request's number and whole result, as they finish. At most `ahead` are in the back end at a time."""
-    queue, open_ = enumerate(requests), dict[int, tuple[int, Update]]()
+    backend: Backend, requests: Iterable[tuple[list[int], Sampling]], max_in_flight: int = 256
+) -> Iterator[tuple[int, RequestOutput]]:
+    """Yields each request's index and whole result, in the order in which they finish.
+
+    At most `max_in_flight` requests are in the back end at a time. Closing the iterator aborts them.
+    """
+    queue = enumerate(requests)
+    in_flight: dict[int, tuple[int, RequestOutput]] = {}  # by the back end's id
     try:
         while True:
-            while len(open_) < ahead and (item := next(queue, None)):
-                id = backend.add(*item[1])
-                open_[id] = (item[0], Update(id))
-            if not open_:
+            while len(in_flight) < max_in_flight and (item := next(queue, None)):
+                index, (prompt, sampling) = item
+                request_id = backend.add(prompt, sampling)
+                in_flight[request_id] = index, RequestOutput(request_id)
+            if not in_flight:
                 return
-            for update in backend.step():
-                open_[update.id][1].extend(update)
-                if update.finish_reason:
-                    yield open_.pop(update.id)
+            for output in backend.step():
+                _, result = in_flight[output.id]
+                result.extend(output)
+                if output.finish_reason:
+                    yield in_flight.pop(output.id)
     finally:
-        for id in open_:
-            backend.abort(id)
+        for request_id in in_flight:
+            backend.abort(request_id)

@@ -1,118 +1,169 @@
-"""Holds the weights, the cache and the sampler's state, and sends the scheduler's chunks to the device."""
+"""Holds the weights, the KV cache and the sampler's state, and sends the scheduler's chunks to the device."""
 
 import bisect
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ...layers.parameters import Params
-from .programs import Programs
+from .programs import EnginePrograms
 from .request import Sampling
-from .sampler import Drawn, slot_of
-from .scheduler import Chunk
+from .sampler import SamplerOutput, make_slot
+from .scheduler import ScheduledChunk
 from .weights import EngineWeights
 
+# A token that predicts the next: its index in the step, its slot, its position, the token to score or -1, its adapter.
+_SampleRow = tuple[int, int, int, int, int]
 
-class Runner:
-    def __init__(self, programs: Programs, weights: EngineWeights, like: Params, max_length: int):
-        self._programs, self._like, self._max_length = programs, like, max_length
-        self._put = functools.partial(jax.device_put, device=programs.context.layout.sharding())
-        self._quantized = bool(weights.formats)
+
+class SampledBatch(NamedTuple):
+    """One call of the sampler, which the device may not have finished."""
+
+    num_rows: int  # the rows after these are padding
+    output: SamplerOutput
+
+
+class _LayerGroup(NamedTuple):
+    """The arguments of one call of `EnginePrograms.layers`."""
+
+    stacks: list[Params]
+    first_layer: jax.Array
+    is_dense: bool
+
+
+class ModelRunner:
+    """Runs steps on the device. `abstract_params` has the shapes, dtypes and shardings in which it loads weights."""
+
+    def __init__(self, programs: EnginePrograms, weights: EngineWeights, abstract_params: Params, max_length: int):
+        self._programs = programs
+        self._abstract_params = abstract_params
+        self._max_length = max_length
+        self._replicate = functools.partial(jax.device_put, device=programs.context.layout.sharding())
+        self._is_quantized = bool(weights.formats)
         self.load(weights)
-        cache = programs.cache_like
+
+        cache = programs.abstract_cache
         self._cache = jnp.zeros(cache.shape, cache.dtype, device=cache.sharding)
-        self._spare = programs.limits.sequences  # the slot that padding uses
-        self._idle = slot_of(Sampling(temperature=0), [], 0, max_length)
-        self._slots = self._put(jax.tree.map(lambda one: np.stack([one] * (self._spare + 1)), self._idle))
+        self._padding_slot = programs.limits.max_sequences  # one more than the scheduler gives out
+        self._empty_slot = make_slot(Sampling(temperature=0), tokens=[], prompt_length=0, max_length=max_length)
+        all_slots = jax.tree.map(lambda array: np.stack([array] * (self._padding_slot + 1)), self._empty_slot)
+        self._sampler_state = self._replicate(all_slots)
 
     def load(self, weights: EngineWeights | None) -> None:
-        """Lets go of the weights that it holds, and takes these."""
-        self._ends: Params = {}
-        self._groups: list[tuple[list[Params], jax.Array, bool]] = []
+        """Frees the weights that it holds, and then loads these, if any."""
+        self._outer_params: Params = {}  # all weights outside the blocks
+        self._layer_groups: list[_LayerGroup] = []
         if weights is None:
             return
-        like, arch, context = self._like, self._programs.model.arch, self._programs.context
-        load_weights = functools.partial(weights.load, layout=context.layout, dtype=context.dtype)
-        self._ends = load_weights({name: each for name, each in like.items() if not name.startswith("blocks.")})
-
-        def load(layers: range) -> Params:
-            number, run = next((number, run) for number, run in enumerate(arch.runs) if layers.start in run)
-            prefix = f"blocks.{number}."
-            wanted = {name: each for name, each in like.items() if name.startswith(prefix)}
-            params = load_weights(wanted, layers=range(layers.start - run.start, layers.stop - run.start))
-            params = _without_first_axis(params) if self._programs.apart else params
-            return {name.removeprefix(prefix): value for name, value in params.items()}
-
-        for group in self._programs.groups:
-            first = group[0].start
-            self._groups.append(
-                ([load(each) for each in group], self._put(np.int32(first)), not arch.experts_in(first))
+        context = self._programs.context
+        outer = {name: weight for name, weight in self._abstract_params.items() if not name.startswith("blocks.")}
+        self._outer_params = weights.load(outer, context.layout, context.dtype)
+        for group in self._programs.layer_groups:
+            first_layer = group[0].start
+            self._layer_groups.append(
+                _LayerGroup(
+                    stacks=[self._load_layers(weights, layers) for layers in group],
+                    first_layer=self._replicate(np.int32(first_layer)),
+                    is_dense=not self._programs.model.arch.experts_in(first_layer),
+                )
             )
 
-    def launch(self, chunks: list[Chunk]) -> list[tuple[int, Drawn]]:
-        """Starts a step and does not wait. Its results, for each chunk's scores and then samples, come in batches."""
-        (x, rows), buckets = self._run(chunks), self._programs.row_buckets
+    def launch(self, chunks: list[ScheduledChunk]) -> list[SampledBatch]:
+        """Starts a step and does not wait for it.
+
+        The batches have a row for each of a chunk's score positions and then its sample positions, chunk after chunk.
+        """
+        x, rows = self._run_chunks(chunks)
+        buckets = self._programs.row_buckets
         batches = [rows[start : start + buckets[-1]] for start in range(0, len(rows), buckets[-1])]
-        return [(len(batch), self._draw(x, batch, _bucket(buckets, len(batch)))) for batch in batches]
+        return [SampledBatch(len(batch), self._sample(x, batch, _bucket(buckets, len(batch)))) for batch in batches]
 
-    def code_logits(self, chunks: list[Chunk]) -> list[np.ndarray]:
-        """Runs a step, and in place of its samples gives the vision head's logits for them."""
-        x, rows = self._run(chunks)
+    def code_logits(self, chunks: list[ScheduledChunk]) -> list[np.ndarray]:
+        """Runs a step without sampling, and returns the vision head's logits for each of its sample positions."""
+        x, rows = self._run_chunks(chunks)
+        if not rows:
+            return []
         indices = np.array([row[0] for row in rows], np.int32)
-        return list(np.asarray(self._programs.code_logits(self._ends, x, indices))) if rows else []
-
-    def _run(self, chunks: list[Chunk]) -> tuple[jax.Array, list[tuple[int, ...]]]:
-        """The last layer's output, and for each token that predicts: index, slot, position, given token and adapter."""
-        programs = self._programs
-        count = _bucket(programs.token_buckets, sum(len(chunk.tokens) for chunk in chunks))
-        packed = self._empty_step(count)
-        per_token, starts, lengths, table = programs.split(packed, count)
-        rows: list[tuple[int, ...]] = []
-        at = 0
-        for number, chunk in enumerate(chunks):
-            sequence, end = chunk.sequence, at + len(chunk.tokens)
-            if chunk.admitted:
-                values = slot_of(sequence.sampling, sequence.tokens, sequence.prompt_length, self._max_length)
-                self._slots = programs.admit(self._slots, np.int32(sequence.slot), values)
-            lengths[number], starts[number + 1 :] = chunk.start + len(chunk.tokens), end
-            table[number, : len(sequence.pages)] = sequence.pages
-            per_token[:2, at:end] = chunk.tokens, range(chunk.start, lengths[number])
-            per_token[2:, at:end] = [sequence.rope_length], [sequence.slot], [sequence.adapter]
-            given = [(p, sequence.tokens[p + 1]) for p in chunk.scores] + [(p, -1) for p in chunk.samples]
-            rows += [(at + p - chunk.start, sequence.slot, p, token, sequence.adapter) for p, token in given]
-            at = end
-        return self._forward(packed, count), rows
+        return list(np.asarray(self._programs.code_logits(self._outer_params, x, indices)))
 
     def warm_up(self) -> None:
+        """Compiles each program for each size, by running steps that hold only padding."""
         programs = self._programs
-        self._slots = programs.admit(self._slots, np.int32(self._spare), self._idle)
-        for count in programs.token_buckets:
-            x = self._forward(self._empty_step(count), count)
-            for size in programs.row_buckets:
-                jax.block_until_ready(self._draw(x, [], size))
+        self._sampler_state = programs.write_slot(self._sampler_state, np.int32(self._padding_slot), self._empty_slot)
+        for num_tokens in programs.token_buckets:
+            x = self._forward(self._empty_inputs(num_tokens), num_tokens)
+            for num_rows in programs.row_buckets:
+                jax.block_until_ready(self._sample(x, [], num_rows))
 
-    def _empty_step(self, count: int) -> np.ndarray:
-        return np.zeros(self._programs.packed_size(count, self._max_length), np.int32)
+    def _load_layers(self, weights: EngineWeights, layers: range) -> Params:
+        """Returns the weights of some layers of one stack, by their names within a block."""
+        context = self._programs.context
+        stacks = self._programs.model.arch.runs
+        index = next(index for index, stack in enumerate(stacks) if layers.start in stack)
+        prefix = f"blocks.{index}."
+        wanted = {name: weight for name, weight in self._abstract_params.items() if name.startswith(prefix)}
+        offset = stacks[index].start
+        params = weights.load(wanted, context.layout, context.dtype, range(layers.start - offset, layers.stop - offset))
+        if self._programs.unstacks_layers:
+            params = _without_first_axis(params)
+        return {name.removeprefix(prefix): weight for name, weight in params.items()}
 
-    def _forward(self, packed: np.ndarray, count: int) -> jax.Array:
-        x, step = self._programs.begin(self._ends, self._slots.history, packed, count)
-        layers = self._programs.layers_for(count, self._quantized)
-        for stacks, first, dense in self._groups:
-            self._cache, x = layers(self._cache, stacks, first, x, step, dense)
+    def _run_chunks(self, chunks: list[ScheduledChunk]) -> tuple[jax.Array, list[_SampleRow]]:
+        """Starts the layers. Returns their output, [1, tokens, hidden], and a row for each token that predicts."""
+        programs = self._programs
+        num_tokens = _bucket(programs.token_buckets, sum(len(chunk.tokens) for chunk in chunks))
+        packed = self._empty_inputs(num_tokens)
+        per_token, query_starts, lengths, page_table = programs.unpack(packed, num_tokens)
+        rows: list[_SampleRow] = []
+        start = 0
+        for index, chunk in enumerate(chunks):
+            sequence = chunk.sequence
+            end = start + len(chunk.tokens)
+            if chunk.newly_admitted:
+                values = make_slot(sequence.sampling, sequence.tokens, sequence.prompt_length, self._max_length)
+                self._sampler_state = programs.write_slot(self._sampler_state, np.int32(sequence.slot), values)
+            lengths[index] = chunk.start + len(chunk.tokens)
+            query_starts[index + 1 :] = end
+            page_table[index, : len(sequence.pages)] = sequence.pages
+            per_token[:2, start:end] = chunk.tokens, range(chunk.start, lengths[index])
+            per_token[2:, start:end] = [sequence.rope_length], [sequence.slot], [sequence.adapter]
+
+            offset = start - chunk.start  # from a position in the sequence to an index in the step
+            for position in chunk.score_positions:
+                prompt_token = sequence.tokens[position + 1]
+                rows.append((offset + position, sequence.slot, position, prompt_token, sequence.adapter))
+            for position in chunk.sample_positions:
+                rows.append((offset + position, sequence.slot, position, -1, sequence.adapter))
+            start = end
+        return self._forward(packed, num_tokens), rows
+
+    def _empty_inputs(self, num_tokens: int) -> np.ndarray:
+        return np.zeros(self._programs.packed_size(num_tokens, self._max_length), np.int32)
+
+    def _forward(self, packed: np.ndarray, num_tokens: int) -> jax.Array:
+        x, metadata = self._programs.begin(self._outer_params, self._sampler_state.history, packed, num_tokens)
+        layers = self._programs.layers_for(num_tokens, self._is_quantized)
+        for stacks, first_layer, is_dense in self._layer_groups:
+            self._cache, x = layers(self._cache, stacks, first_layer, x, metadata, is_dense)
         return x
 
-    def _draw(self, x: jax.Array, rows: list[tuple[int, ...]], size: int) -> Drawn:
-        padded = np.array(rows + [(0, self._spare, 0, 0, 0)] * (size - len(rows)), np.int32).T
-        self._slots, drawn = self._programs.draw(self._slots, self._ends, *self._programs.pick(x, padded))
-        return drawn
+    def _sample(self, x: jax.Array, rows: list[_SampleRow], padded_size: int) -> SamplerOutput:
+        padding = [(0, self._padding_slot, 0, 0, 0)] * (padded_size - len(rows))
+        hidden, device_rows = self._programs.select_rows(x, np.array(rows + padding, np.int32).T)
+        self._sampler_state, output = self._programs.sample(
+            self._sampler_state, self._outer_params, hidden, device_rows
+        )
+        return output
 
 
 @jax.jit
 def _without_first_axis(params: Params) -> Params:
-    return jax.tree.map(lambda each: each[0], params)
+    return jax.tree.map(lambda array: array[0], params)
 
 
 def _bucket(buckets: list[int], size: int) -> int:
+    """Returns the smallest bucket that holds `size`."""
     return buckets[bisect.bisect_left(buckets, size)]

@@ -1,7 +1,7 @@
-"""Sampling on the device. Each running request keeps its settings and its tokens in a slot there.
+"""Samples tokens on the device. Each running request keeps its parameters and its tokens in a slot there.
 
-Options are data, so none of them compiles anything, and each costly stage is skipped when no row of the step needs it.
-A draw depends on the request's seed and the token's position, and on nothing else.
+The parameters are data, so no value of them compiles anything, and each costly stage is skipped when no row of the step
+needs it. A draw depends on the request's seed and the token's position, and on nothing else.
 """
 
 from collections.abc import Callable
@@ -13,68 +13,69 @@ import numpy as np
 
 from .request import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, Sampling
 
-_GREEDY_BELOW = 1e-5
-_BLOCK = 256  # of the vocabulary, in a draw
+_GREEDY_BELOW = 1e-5  # a lower temperature counts as 0
+_BLOCK_SIZE = 256  # of the vocabulary, in `_categorical`
 _FLOATS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
-class Slots(NamedTuple):
-    """One request's values, or with a leading axis those of all slots."""
+class SamplerState(NamedTuple):
+    """One request's slot, or all slots if each array has a leading axis of slots."""
 
-    history: Any  # int32 [longest sequence]
+    history: Any  # int32 [max_length]: the prompt and the output so far
     floats: Any  # float32, in the order of _FLOATS
-    integers: Any  # int32: top_k, the prompt's length, whether log-probabilities are wanted
+    integers: Any  # int32 [3]: top_k, the prompt's length, and whether log-probabilities are wanted
     key: Any  # uint32 [2]
-    bias_tokens: Any
-    biases: Any
+    bias_tokens: Any  # int32 [MAX_LOGIT_BIASES]
+    biases: Any  # float32 [MAX_LOGIT_BIASES]
 
 
-class Drawn(NamedTuple):
+class SamplerOutput(NamedTuple):
+    """A token for each row. The other arrays are zeros if no row wants log-probabilities."""
+
     token: Any  # [rows]
-    logprob: Any  # [rows]; this and the rest are zeros when no row wants them
+    logprob: Any  # [rows]
     top_tokens: Any  # [rows, MAX_TOP_LOGPROBS]
-    top_logprobs: Any
+    top_logprobs: Any  # [rows, MAX_TOP_LOGPROBS]
 
 
-def slot_of(sampling: Sampling, tokens: list[int], prompt_length: int, max_length: int) -> Slots:
+def make_slot(sampling: Sampling, tokens: list[int], prompt_length: int, max_length: int) -> SamplerState:
+    """Returns one request's slot, as arrays on the host."""
+
     def padded(values: Any, size: int, dtype: Any) -> np.ndarray:
         return np.pad(np.fromiter(values, dtype), (0, size - len(values)))
 
-    wants_logprobs = sampling.logprobs is not None or sampling.prompt_logprobs
-    return Slots(
-        padded(tokens, max_length, np.int32),
-        np.array([getattr(sampling, name) for name in _FLOATS], np.float32),
-        np.array([sampling.top_k, prompt_length, wants_logprobs], np.int32),
-        np.array(divmod((sampling.seed or 0) % 2**64, 2**32), np.uint32),
-        padded(sampling.logit_bias.keys(), MAX_LOGIT_BIASES, np.int32),
-        padded(sampling.logit_bias.values(), MAX_LOGIT_BIASES, np.float32),
+    return SamplerState(
+        history=padded(tokens, max_length, np.int32),
+        floats=np.array([getattr(sampling, name) for name in _FLOATS], np.float32),
+        integers=np.array([sampling.top_k, prompt_length, sampling.wants_logprobs], np.int32),
+        key=np.array(divmod((sampling.seed or 0) % 2**64, 2**32), np.uint32),
+        bias_tokens=padded(sampling.logit_bias.keys(), MAX_LOGIT_BIASES, np.int32),
+        biases=padded(sampling.logit_bias.values(), MAX_LOGIT_BIASES, np.float32),
     )
 
 
 def sample(
-    logits: jax.Array,  # float32 [rows, vocabulary]
-    slots: Slots,
+    logits: jax.Array,  # float32 [rows, the model's vocabulary]
+    state: SamplerState,
     slot: jax.Array,  # [rows]
     position: jax.Array,  # [rows], of the token that made the logits
-    given: jax.Array,  # [rows]: a token to score in place of drawing one, or -1
-    real_tokens: int,  # ids from here on only pad the model's vocabulary
-) -> tuple[Slots, Drawn]:
-    """Also appends each token to its history, from where the next step reads it without waiting for the host."""
-    rows, draws = jnp.arange(len(slot))[:, None], given < 0
-    temperature, top_p, min_p, repetition, presence, frequency = slots.floats[slot].T[..., None]
-    top_k, prompt_length, wants_logprobs = slots.integers[slot].T[..., None]
+    forced_token: jax.Array,  # [rows]: a prompt token to score in place of sampling one, or -1
+    vocab_size: int,  # the tokenizer's; ids from here on only pad the model's vocabulary
+) -> tuple[SamplerState, SamplerOutput]:
+    """Returns the new state and a token for each row of logits.
+
+    Each token is appended to its slot's history, from where the next step reads it without waiting for the host.
+    """
+    rows = jnp.arange(len(slot))[:, None]
+    is_sampled = forced_token < 0
+    temperature, top_p, min_p, repetition, presence, frequency = state.floats[slot].T[..., None]  # each [rows, 1]
+    top_k, prompt_length, wants_logprobs = state.integers[slot].T[..., None]
 
     def only_if(needed: jax.Array, stage: Callable[[Any], Any], value: Any) -> Any:
-        return jax.lax.cond(jnp.any(needed & draws[:, None]), stage, lambda value: value, value)
-
-    def adjusted() -> jax.Array:
-        return only_if((repetition != 1) | (presence != 0) | (frequency != 0), penalize, biased())
-
-    def biased() -> jax.Array:
-        return logits[:, :real_tokens].at[rows, slots.bias_tokens[slot]].add(slots.biases[slot])
+        return jax.lax.cond(jnp.any(needed & is_sampled[:, None]), stage, lambda value: value, value)
 
     def penalize(scores: jax.Array) -> jax.Array:
-        history = slots.history[slot]
+        history = state.history[slot]
         index = jnp.arange(history.shape[1])
         known = index <= position[:, None]
         seen = jnp.zeros(scores.shape, bool).at[rows, history].max(known)
@@ -82,55 +83,74 @@ def sample(
         scores = jnp.where(seen, jnp.where(scores > 0, scores / repetition, scores * repetition), scores)
         return scores - presence * (count > 0) - frequency * count
 
-    def in_full() -> jax.Array:
-        scores = adjusted()
+    def keep_top_k(weights: jax.Array) -> jax.Array:
+        return _keep_largest(weights, mass=jnp.ones_like(weights), goal=top_k, applies=top_k > 0)
+
+    def keep_top_p(weights: jax.Array) -> jax.Array:
+        return _keep_largest(weights, mass=weights, goal=top_p * weights.sum(-1, keepdims=True), applies=top_p < 1)
+
+    def sample_with_all_stages() -> jax.Array:
+        has_penalties = (repetition != 1) | (presence != 0) | (frequency != 0)
+        scores = logits[:, :vocab_size].at[rows, state.bias_tokens[slot]].add(state.biases[slot])
+        scores = only_if(has_penalties, penalize, scores)
+        # These are probabilities relative to the likeliest token's, which is what min-p compares with.
         weights = jnp.exp((scores - scores.max(-1, keepdims=True)) / jnp.maximum(temperature, _GREEDY_BELOW))
-        weights = only_if(top_k > 0, lambda w: _keep_largest(w, jnp.ones_like(w), top_k, top_k > 0), weights)
-        weights = only_if(
-            top_p < 1, lambda w: _keep_largest(w, w, top_p * w.sum(-1, keepdims=True), top_p < 1), weights
-        )
-        drawn = jax.vmap(_draw)(jnp.where(weights >= min_p, weights, 0), slots.key[slot], position)
+        weights = only_if(top_k > 0, keep_top_k, weights)
+        weights = only_if(top_p < 1, keep_top_p, weights)
+        drawn = jax.vmap(_categorical)(jnp.where(weights >= min_p, weights, 0), state.key[slot], position)
         return jnp.where(temperature[:, 0] < _GREEDY_BELOW, _argmax(scores), drawn)
 
-    neutral = (temperature < _GREEDY_BELOW) & (repetition == 1) & (presence == 0) & (frequency == 0)
-    plainly_greedy = jnp.all((neutral[:, 0] & (slots.biases[slot] == 0).all(-1)) | ~draws)
-    token = jnp.where(draws, jax.lax.cond(plainly_greedy, lambda: _argmax(logits[:, :real_tokens]), in_full), given)
+    is_greedy = (temperature < _GREEDY_BELOW) & (repetition == 1) & (presence == 0) & (frequency == 0)
+    all_plain_argmax = jnp.all((is_greedy[:, 0] & (state.biases[slot] == 0).all(-1)) | ~is_sampled)
+    sampled = jax.lax.cond(all_plain_argmax, lambda: _argmax(logits[:, :vocab_size]), sample_with_all_stages)
+    token = jnp.where(is_sampled, sampled, forced_token)
 
-    def report() -> Drawn:
-        total = jax.nn.logsumexp(logits, -1, keepdims=True)
-        top, top_tokens = jax.lax.top_k(logits[:, :real_tokens], min(MAX_TOP_LOGPROBS, real_tokens))
-        return Drawn(token, (logits[rows, token[:, None]] - total)[:, 0], top_tokens, top - total)
+    def with_logprobs() -> SamplerOutput:
+        log_total = jax.nn.logsumexp(logits, -1, keepdims=True)
+        top_logits, top_tokens = jax.lax.top_k(logits[:, :vocab_size], min(MAX_TOP_LOGPROBS, vocab_size))
+        return SamplerOutput(
+            token=token,
+            logprob=(logits[rows, token[:, None]] - log_total)[:, 0],
+            top_tokens=top_tokens,
+            top_logprobs=top_logits - log_total,
+        )
 
-    silent = jax.tree.map(jnp.zeros_like, jax.eval_shape(report))._replace(token=token)
-    drawn = jax.lax.cond(wants_logprobs.any(), report, lambda: silent)
-    return slots._replace(history=slots.history.at[slot, position + 1].set(token, mode="drop")), drawn
+    without_logprobs = jax.tree.map(jnp.zeros_like, jax.eval_shape(with_logprobs))._replace(token=token)
+    output = jax.lax.cond(wants_logprobs.any(), with_logprobs, lambda: without_logprobs)
+    return state._replace(history=state.history.at[slot, position + 1].set(token, mode="drop")), output
 
 
 def _argmax(scores: jax.Array) -> jax.Array:
-    """Two plain reductions, which a CPU vectorises; it does not vectorise `argmax`."""
+    """Returns each row's argmax by two plain reductions. A CPU vectorises those, and does not vectorise `argmax`."""
     last = scores.shape[-1] - 1
     index = jnp.where(scores == scores.max(-1, keepdims=True), jnp.arange(last + 1, dtype=jnp.float32), last)
     return index.min(-1).astype(jnp.int32)
 
 
-def _keep_largest(weights: jax.Array, worth: jax.Array, goal: jax.Array, applies: jax.Array) -> jax.Array:
-    """Zeroes all but the fewest largest weights whose `worth` adds up to `goal`, and those that tie with them.
+def _keep_largest(weights: jax.Array, *, mass: jax.Array, goal: jax.Array, applies: jax.Array) -> jax.Array:
+    """Zeroes all but the fewest largest weights whose `mass` adds up to `goal`, and those that tie with them.
 
-    Weights lie in [0, 1], where floats are ordered as their bits are. So the threshold is found bit by bit, unsorted.
+    `weights` and `mass` are [rows, vocabulary]; `goal` and `applies` are [rows, 1]. Weights lie in [0, 1], where floats
+    are ordered as their bits are, so the threshold is found bit by bit and nothing is sorted.
     """
-    bits, one = jax.lax.bitcast_convert_type(weights, jnp.int32), np.float32(1).view(np.int32)
+    bits = jax.lax.bitcast_convert_type(weights, jnp.int32)
+    bits_of_one = np.float32(1).view(np.int32)
 
     def refine(step: jax.Array, threshold: jax.Array) -> jax.Array:
         trial = threshold | (1 << (29 - step))
-        enough = jnp.sum(jnp.where(bits >= trial, worth, 0), -1, keepdims=True) >= goal
-        return jnp.where(enough & applies & (trial <= one), trial, threshold)
+        enough = jnp.sum(jnp.where(bits >= trial, mass, 0), -1, keepdims=True) >= goal
+        return jnp.where(enough & applies & (trial <= bits_of_one), trial, threshold)
 
     return jnp.where(bits >= jax.lax.fori_loop(0, 30, refine, jnp.zeros(goal.shape, jnp.int32)), weights, 0)
 
 
-def _draw(weights: jax.Array, key: jax.Array, position: jax.Array) -> jax.Array:
-    """A block of the vocabulary, then a token in it: exact, and with far fewer random numbers than tokens."""
-    outer, inner = jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position))
-    blocks = jnp.pad(weights, (0, -len(weights) % _BLOCK)).reshape(-1, _BLOCK)
-    block = jax.random.categorical(outer, jnp.log(blocks.sum(-1)))
-    return block * _BLOCK + jax.random.categorical(inner, jnp.log(blocks[block]))
+def _categorical(weights: jax.Array, key: jax.Array, position: jax.Array) -> jax.Array:
+    """Draws a token in proportion to `weights`, [vocabulary].
+
+    It draws a block of the vocabulary and then a token in it, which is exact and needs far fewer random numbers.
+    """
+    key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position)
+    block_key, token_key = jax.random.split(key)
+    blocks = jnp.pad(weights, (0, -len(weights) % _BLOCK_SIZE)).reshape(-1, _BLOCK_SIZE)
+    block = jax.random.categorical(block_key, jnp.log(blocks.sum(-1)))
+    return block * _BLOCK_SIZE + jax.random.categorical(token_key, jnp.log(blocks[block]))

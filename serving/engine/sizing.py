@@ -1,4 +1,4 @@
-"""Settles the config's `serve` section for a model and a machine."""
+"""Settles the config's `serve` section for a model and a machine: the mesh, the dtypes and the cache's size."""
 
 import dataclasses
 import logging
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ...configs.base import MeshConfig
+from ...configs.base import MeshConfig, ModelConfig, QuantConfig, ServeConfig
 from ...errors import UserError
 from ...kernels.quant_formats import Format
 from ...layers.architecture import Architecture
@@ -19,102 +19,143 @@ from ...layers.parameters import Params
 from ...layers.weight_plan import WeightPlan, describe_formats
 from ...runtime import device_memory
 from ...sharding import MESH_AXES, Layout, bytes_per_device, make_layout
-from .config import EngineConfig
-from .programs import Programs, cache_like
-from .scheduler import Limits
+from .programs import EnginePrograms, abstract_cache
+from .scheduler import SchedulerLimits
 
 log = logging.getLogger(__name__)
-CPU_CACHE_BYTES = 2**30
+CPU_CACHE_BYTES = 2**30  # the most that a CPU's cache takes, unless serve.cache_bytes asks for more
 
 
-class Sizing(NamedTuple):
-    programs: Programs
-    weights: Params  # their shapes, dtypes and shardings
-    max_length: int
+class EngineSizing(NamedTuple):
+    programs: EnginePrograms
+    abstract_params: Params  # the weights' shapes, dtypes and shardings
+    max_length: int  # of a sequence
+
+
+class AbstractEngine(NamedTuple):
+    """How an engine would compute and what it would hold. Nothing is allocated."""
+
+    context: Context
+    params: Params  # the weights' shapes, dtypes and shardings
+    cache_dtype: jnp.dtype
 
 
 def size_engine(
-    config: EngineConfig,
     arch: Architecture,
-    real_tokens: int,
     devices: Sequence[jax.Device] | Layout,
+    *,
+    model: ModelConfig,
+    serve: ServeConfig,
+    mesh: MeshConfig,
+    quant: QuantConfig,
+    vocab_size: int,
     memory: int | None = None,
     formats: Mapping[str, Format] | None = None,
-) -> Sizing:
-    """`memory` is a device's bytes, for devices that cannot be asked."""
-    layout = devices if isinstance(devices, Layout) else _layout(config.mesh, arch, devices)
-    serve, model = config.serve, Decoder(arch)
-    context, weights, cache_dtype = held_as(config, arch, layout, formats)
-    on_cpu, size = layout.platform == "cpu", serve.page_size
+) -> EngineSizing:
+    """Returns an engine's programs and limits, or raises UserError if the model and its cache do not fit.
+
+    `vocab_size` is the number of ids that may be sampled, `memory` is a device's bytes for devices that cannot be
+    asked, and `formats` has the format of each quantized weight.
+    """
+    layout = devices if isinstance(devices, Layout) else _tensor_parallel_layout(mesh, arch, devices)
+    context, params, cache_dtype = abstract_engine(arch, layout, model=model, serve=serve, quant=quant, formats=formats)
+    on_cpu = layout.platform == "cpu"
 
     step_tokens = serve.step_tokens or max(256 if on_cpu else 2048, serve.max_sequences)
-    sequences = serve.max_sequences or min(32 if on_cpu else 256, step_tokens)
-    if sequences > step_tokens:
+    max_sequences = serve.max_sequences or min(32 if on_cpu else 256, step_tokens)
+    if max_sequences > step_tokens:
         raise UserError(
-            f"serve.max_sequences={sequences} is more than serve.step_tokens={step_tokens}; each needs one."
+            f"serve.max_sequences={max_sequences} is more than serve.step_tokens={step_tokens}, but each running"
+            " sequence needs a token of every step. Lower the first, or raise the second."
         )
-    if arch.learned_positions and serve.max_length > arch.max_positions:
-        raise UserError(f"serve.max_length must be at most {arch.max_positions}, the model's last position.")
-
     if serve.max_length > arch.max_positions:
+        if arch.learned_positions:
+            raise UserError(f"serve.max_length must be at most {arch.max_positions}, the model's last position.")
         log.warning("serve.max_length is past the %d positions that the model was made for.", arch.max_positions)
 
-    memory, held = memory or device_memory(layout), bytes_per_device(weights)
-    if memory is None and not serve.cache_bytes:
-        raise UserError("This device does not tell its memory. Set serve.cache_bytes.")
-    if memory is not None and held + serve.cache_bytes >= memory:
+    decoder = Decoder(arch)
+    budget = _cache_budget(serve, memory=memory or device_memory(layout), params=params, on_cpu=on_cpu)
+    one_page = abstract_cache(decoder, context, num_pages=1, page_size=serve.page_size, dtype=cache_dtype)
+    page_bytes = bytes_per_device(one_page)
+    wanted_length = serve.max_length or arch.max_positions
+    pages_per_sequence = math.ceil(wanted_length / serve.page_size)
+    num_pages = min(budget // page_bytes, 1 + max_sequences * pages_per_sequence)  # page 0 is for padding
+    cache_tokens = max(num_pages - 1, 0) * serve.page_size
+    if cache_tokens < max(serve.max_length, 2):
         raise UserError(
-            f"The weights ({held / 1e9:.1f} GB a device) and the cache do not fit in {memory / 1e9:.1f} GB. Try"
-            " --config.quant.weights=int8, more devices, or a lower serve.cache_bytes."
+            f"A cache of {budget:,} bytes holds {cache_tokens} tokens, and one sequence may have {wanted_length}. Set"
+            f" serve.cache_bytes to {page_bytes * (1 + pages_per_sequence)} or more, or lower serve.max_length."
         )
-    free = int(serve.cache_fraction * ((memory or 0) - held))
-    budget = serve.cache_bytes or (min(free, CPU_CACHE_BYTES) if on_cpu else free)
-    page_bytes = bytes_per_device(cache_like(model, context, 1, size, cache_dtype))
-    longest = serve.max_length or arch.max_positions
-    pages = min(budget // page_bytes, 1 + sequences * math.ceil(longest / size))
-    tokens = max(pages - 1, 0) * size
-    if tokens < max(serve.max_length, 2):
-        raise UserError(
-            f"A cache of {budget:,} bytes holds {tokens} tokens, and one sequence may have {longest}. Set"
-            f" serve.cache_bytes to {page_bytes * (1 + math.ceil(longest / size))} or more, or lower serve.max_length."
-        )
+    max_length = min(wanted_length, cache_tokens)
+
     log.info(
-        "On %d %s device(s), in %s, with %s attention. The cache holds %d tokens (%.2f GB), and a sequence %d.",
-        *(layout.mesh.size, layout.platform, context.dtype, context.attention.kernel),
-        *(tokens, pages * page_bytes / 1e9, min(longest, tokens)),
+        f"On {layout.mesh.size} {layout.platform} device(s), in {context.dtype}, with {context.attention.kernel}"
+        f" attention. The cache holds {cache_tokens} tokens ({num_pages * page_bytes / 1e9:.2f} GB), and a sequence"
+        f" {max_length}."
     )
     if formats:
         log.info("%s", describe_formats(formats, context))
-    limits = Limits(sequences, step_tokens, size, pages, serve.prefix_cache, serve.draft_tokens)
-    return Sizing(Programs(model, context, limits, cache_dtype, real_tokens), weights, min(longest, tokens))
+    limits = SchedulerLimits(
+        max_sequences=max_sequences,
+        step_tokens=step_tokens,
+        page_size=serve.page_size,
+        num_pages=num_pages,
+        prefix_cache=serve.prefix_cache,
+        draft_tokens=serve.draft_tokens,
+    )
+    return EngineSizing(EnginePrograms(decoder, context, limits, cache_dtype, vocab_size), params, max_length)
 
 
-def held_as(
-    config: EngineConfig, arch: Architecture, layout: Layout, formats: Mapping[str, Format] | None
-) -> tuple[Context, Params, jnp.dtype]:
-    """An engine's context; its weights' shapes, dtypes and shardings; and its cache's dtype."""
-    if config.model.attention == "cudnn":
+def abstract_engine(
+    arch: Architecture,
+    layout: Layout,
+    *,
+    model: ModelConfig,
+    serve: ServeConfig,
+    quant: QuantConfig,
+    formats: Mapping[str, Format] | None,
+) -> AbstractEngine:
+    """Settles an engine's kernels and dtypes. A plan can call it for devices that are not there."""
+    if model.attention == "cudnn":
         raise UserError("model.attention=cudnn cannot read a paged cache, and so cannot generate. Use auto.")
-    settings = dataclasses.replace(config.model, remat="none", offload=False, mlp_chunk=0)
-    context = make_context(settings, arch, layout)
-    stored = context.dtype if config.model.param_dtype == "auto" else jnp.dtype(config.model.param_dtype)
-    weights = WeightPlan(quantized=formats or {}).like(Decoder(arch), layout, stored, jnp.float32)
-    cache_dtype = context.dtype if config.serve.cache_dtype == "auto" else jnp.dtype(config.serve.cache_dtype)
-    if config.quant.kv_cache != "none":
-        if config.serve.cache_dtype != "auto":
+    for_inference = dataclasses.replace(model, remat="none", offload=False, mlp_chunk=0)
+    context = make_context(for_inference, arch, layout)
+    param_dtype = context.dtype if model.param_dtype == "auto" else jnp.dtype(model.param_dtype)
+    params = WeightPlan(quantized=formats or {}).like(Decoder(arch), layout, param_dtype, jnp.float32)
+    cache_dtype = context.dtype if serve.cache_dtype == "auto" else jnp.dtype(serve.cache_dtype)
+    if quant.kv_cache != "none":
+        if serve.cache_dtype != "auto":
             raise UserError("quant.kv_cache and serve.cache_dtype both say how the cache is stored. Set one of them.")
-        cache_dtype = jnp.dtype({"int8": jnp.int8, "fp8": jnp.float8_e4m3fn}[config.quant.kv_cache])
-    return context, weights, cache_dtype
+        cache_dtype = jnp.dtype({"int8": jnp.int8, "fp8": jnp.float8_e4m3fn}[quant.kv_cache])
+    return AbstractEngine(context, params, cache_dtype)
 
 
-def _layout(mesh: MeshConfig, arch: Architecture, devices: Sequence[jax.Device]) -> Layout:
-    """An engine is tensor-parallel only. By default it takes as many devices as the key-value heads divide among."""
-    if others := [
-        name for name in MESH_AXES if name != "tensor" and getattr(mesh, name) not in (1, -1 if name == "fsdp" else 1)
-    ]:
+def _cache_budget(serve: ServeConfig, *, memory: int | None, params: Params, on_cpu: bool) -> int:
+    """Returns the bytes that the KV cache may take on a device with `memory` bytes, which also holds `params`."""
+    if memory is None:
+        if not serve.cache_bytes:
+            raise UserError("This device does not report its memory. Set serve.cache_bytes to the KV cache's size.")
+        return serve.cache_bytes
+    weight_bytes = bytes_per_device(params)
+    if weight_bytes + serve.cache_bytes >= memory:
         raise UserError(
-            f"mesh.{others[0]} is for training. Serving splits over mesh.tensor; for more, run more servers."
+            f"The weights ({weight_bytes / 1e9:.1f} GB a device) and the cache do not fit in {memory / 1e9:.1f} GB. Try"
+            " --config.quant.weights=int8, more devices, or a lower serve.cache_bytes."
         )
+    if serve.cache_bytes:
+        return serve.cache_bytes
+    share = int(serve.cache_fraction * (memory - weight_bytes))
+    return min(share, CPU_CACHE_BYTES) if on_cpu else share
+
+
+def _tensor_parallel_layout(mesh: MeshConfig, arch: Architecture, devices: Sequence[jax.Device]) -> Layout:
+    """Returns an engine's layout. By default it takes as many devices as the key-value heads divide among."""
+    for axis in MESH_AXES:
+        allowed_sizes = (1, -1) if axis == "fsdp" else (1,)
+        if axis != "tensor" and getattr(mesh, axis) not in allowed_sizes:
+            raise UserError(
+                f"mesh.{axis} is for training. Serving splits over mesh.tensor; for more, run more servers."
+            )
     count = mesh.tensor
     if count == -1 or (count == 1 and mesh.fsdp == -1):
         count = max(size for size in range(1, len(devices) + 1) if arch.num_kv_heads % size == 0)

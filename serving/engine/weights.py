@@ -1,4 +1,4 @@
-"""The weights as the engine holds them: plain, quantized or sparse, with any adapters beside them."""
+"""Loads the weights as the engine holds them: plain, quantized or sparse, and with any adapters unmerged."""
 
 import logging
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ...configs.base import PruneConfig, QuantConfig
 from ...errors import UserError, check_choice
 from ...kernels.quant_formats import Format
 from ...layers import sparse
@@ -20,28 +21,31 @@ from ...layers.weight import is_weight
 from ...sharding import Layout
 from ...weights.selection import choose_formats, prunable, pruned_source
 from ...weights.sources import ModelSource, open_source
-from .config import EngineConfig
 
 log = logging.getLogger(__name__)
 
 
 class EngineWeights(Protocol):
-    @property
-    def formats(self) -> Mapping[str, Format]: ...
+    """Where an engine gets its weights: from files (`ServedWeights`) or from a trainer (`LiveWeights`)."""
 
     @property
-    def numbers(self) -> Mapping[str, int]:
-        """The adapters' tags, by name."""
+    def formats(self) -> Mapping[str, Format]:
+        """The format of each quantized weight, by name."""
+
+    @property
+    def adapter_tags(self) -> Mapping[str, int]:
+        """The number that tags each adapter's tokens in a step, by name. The served model is "", and has 0."""
 
     @property
     def adapters(self) -> Mapping[str, ModelSource]:
         """The adapters that requests may name."""
 
-    def load(self, like: Params, layout: Layout, dtype: jnp.dtype, layers: range | None = None) -> Params: ...
+    def load(self, abstract_params: Params, layout: Layout, dtype: jnp.dtype, layers: range | None = None) -> Params:
+        """Returns these weights on the devices. `layers` takes that part of each leading axis; adapters get `dtype`."""
 
 
 def for_decoding(weight: Any, name: str, spec: Spec, layout: Layout) -> Any:
-    """A CPU multiplies a few tokens fastest with the weights as the left operand."""
+    """Returns a weight in the form that multiplies a few tokens fastest, which on a CPU is as the left operand."""
     if layout.platform != "cpu" or not spec.is_matrix or ".experts." in name:
         return weight
     if isinstance(weight, Quantized) and layout.mesh.size == 1 and not weight.format.int8_activations:
@@ -50,78 +54,90 @@ def for_decoding(weight: Any, name: str, spec: Spec, layout: Layout) -> Any:
 
 
 class ServedWeights:
-    """An adapter that is served alone is merged as it loads, unless its base is quantized or sparse."""
+    """The `EngineWeights` of a model source, and of the `adapters` that share its base, given as paths by name.
 
-    def __init__(self, config: EngineConfig, source: ModelSource):
-        self._source = pruned_source(config.prune, source)
+    An adapter that is served alone is merged as it loads, unless its base is quantized or sparse.
+    """
+
+    def __init__(self, source: ModelSource, *, quant: QuantConfig, prune: PruneConfig, adapters: Mapping[str, str]):
+        self._source = pruned_source(prune, source)
         self._specs = source.specs
-        self.formats = choose_formats(config.quant, source)
-        self.numbers = {"": 0} | {name: number for number, name in enumerate(config.serve.adapters, 1)}
+        self.formats = choose_formats(quant, source)
         base = source.adapter.base if source.adapter else source
-        self.adapters = {name: _open(name, path, base) for name, path in config.serve.adapters.items()}
-        self._adapters = {self.numbers[name]: adapter for name, adapter in self.adapters.items()}
-        for other in self._adapters.values():
-            if other.formats and other.formats != self.formats:
-                kind = next(iter(other.formats.values())).kind
+        self.adapters = {name: _open_adapter(name, path, base) for name, path in adapters.items()}
+        self.adapter_tags = {"": 0} | {name: tag for tag, name in enumerate(adapters, 1)}
+
+        self._unmerged = {self.adapter_tags[name]: adapter for name, adapter in self.adapters.items()}
+        for adapter in self._unmerged.values():
+            if adapter.formats and adapter.formats != self.formats:
+                kind = next(iter(adapter.formats.values())).kind
                 log.warning(
-                    "%s was trained on a base in %s, which this one is not. See quant.weights.", other.name, kind
+                    "%s was trained on a base in %s, which this one is not. See quant.weights.", adapter.name, kind
                 )
-        if source.adapter and (self.formats or self._adapters or config.prune.format != "none"):
-            if source.adapter.lora.whole and self._adapters:
+        if source.adapter and (self.formats or self.adapters or prune.format != "none"):
+            if source.adapter.lora.whole and self.adapters:
                 raise UserError(f"{source.name} replaces whole weights, so serve.adapters cannot share its base.")
-            self._adapters[0] = source
+            self._unmerged[0] = source
         if self.adapters and source.adapter and base.resized_from:
             raise UserError(f"{source.name} adds tokens, so serve.adapters cannot share its base. Serve it alone.")
-        if self._adapters and self._source is not source:
-            raise UserError("Prune the base with convert.py before serving adapters beside it.")
+        if self._unmerged and self._source is not source:
+            raise UserError("A model with adapters cannot be pruned as it loads. Prune the base with convert.py first.")
 
-        check_choice("prune.format", config.prune.format, ("none", *sparse.FORMATS))
-        targets = [] if config.prune.format == "none" else prunable(config.prune, source)
-        self._sparse = dict.fromkeys(targets, config.prune.format)
-        if both := self._sparse.keys() & self.formats.keys():
+        check_choice("prune.format", prune.format, ("none", *sparse.FORMATS))
+        sparse_names = [] if prune.format == "none" else prunable(prune, source)
+        self._sparse_formats = dict.fromkeys(sparse_names, prune.format)
+        if both := self._sparse_formats.keys() & self.formats.keys():
             raise UserError(f"{min(both)} cannot be both sparse and quantized. Change prune.targets or quant.skip.")
 
-    def load(self, like: Params, layout: Layout, dtype: jnp.dtype, layers: range | None = None) -> Params:
-        """`layers` takes that part of each weight's leading axis. Adapters are held in `dtype`."""
+    def load(self, abstract_params: Params, layout: Layout, dtype: jnp.dtype, layers: range | None = None) -> Params:
+        load_base = self._source.load_apart if 0 in self._unmerged else self._source.load
         params = {}
-        for name, each in like.items():  # one at a time, since rearranging a weight copies it
-            load = self._source.load_apart if 0 in self._adapters else self._source.load
-            weight = load({name: each}, layers=layers)[name]
-            if name in self._sparse:
-                weight = jax.device_put(sparse.Sparse.of(np.asarray(weight), self._sparse[name]), layout.sharding())
+        for name, abstract_weight in abstract_params.items():  # one at a time, since rearranging a weight copies it
+            weight = load_base({name: abstract_weight}, layers=layers)[name]
+            if name in self._sparse_formats:
+                weight = sparse.Sparse.of(np.asarray(weight), self._sparse_formats[name])
+                weight = jax.device_put(weight, layout.sharding())
             weight = for_decoding(weight, name, self._specs[name], layout)
-            params[name] = self._with_rows(name, self._adapted(name, weight, layout, dtype, layers), layout, dtype)
+            weight = self._with_lora(name, weight, layout, dtype, layers)
+            params[name] = self._with_token_rows(name, weight, layout, dtype)
         return params
 
-    def _with_rows(self, name: str, weight: object, layout: Layout, dtype: jnp.dtype) -> object:
-        values: list[jax.Array] = []
-        ids: tuple[int, ...] = ()
-        owners: tuple[int, ...] = ()
-        for number, source in self._adapters.items():
-            assert source.adapter is not None
-            if own := source.token_rows.get(name):
-                spec = source.adapter.lora.specs(self._specs)[rows_name(name)]
-                values += source.load_apart(abstract({rows_name(name): spec}, layout, dtype)).values()
-                ids, owners = ids + own, owners + (number,) * len(own)
-        return TokenRows(weight, jnp.concatenate(values), ids, owners) if ids else weight
-
-    def _adapted(self, name: str, weight: object, layout: Layout, dtype: jnp.dtype, layers: range | None) -> object:
-        a, b = [], []
-        owners: tuple[int, ...] = ()
-        for number, source in self._adapters.items():
+    def _with_lora(self, name: str, weight: Any, layout: Layout, dtype: jnp.dtype, layers: range | None) -> Any:
+        """Returns the weight with all adapters' LoRA factors, concatenated along the rank."""
+        a_factors = []
+        b_factors = []
+        tags: tuple[int, ...] = ()  # of the adapter that each column of the rank belongs to
+        for tag, source in self._unmerged.items():
             assert source.adapter is not None
             lora = source.adapter.lora
-            if names := lora.factors.get(name):
-                every = lora.specs(self._specs)
-                like = abstract({each: every[each] for each in names}, layout, dtype)
-                factors = source.load_apart(like, layers=layers)
-                a.append(factors[names[0]])
-                b.append(lora.scale * factors[names[1]])
-                owners += (number,) * lora.rank
-        return Adapted(weight, jnp.concatenate(a, -2), jnp.concatenate(b, -1), owners=owners) if owners else weight
+            if factor_names := lora.factors.get(name):
+                lora_specs = lora.specs(self._specs)
+                abstract_factors = abstract({factor: lora_specs[factor] for factor in factor_names}, layout, dtype)
+                factors = source.load_apart(abstract_factors, layers=layers)
+                a_factors.append(factors[factor_names[0]])
+                b_factors.append(lora.scale * factors[factor_names[1]])
+                tags += (tag,) * lora.rank
+        if not tags:
+            return weight
+        return Adapted(weight, jnp.concatenate(a_factors, -2), jnp.concatenate(b_factors, -1), owners=tags)
+
+    def _with_token_rows(self, name: str, weight: Any, layout: Layout, dtype: jnp.dtype) -> Any:
+        """Returns an embedding or a head with the rows that adapters have trained for single tokens."""
+        rows: list[jax.Array] = []
+        token_ids: tuple[int, ...] = ()
+        tags: tuple[int, ...] = ()  # of the adapter that each row belongs to
+        for tag, source in self._unmerged.items():
+            assert source.adapter is not None
+            if trained_ids := source.token_rows.get(name):
+                spec = source.adapter.lora.specs(self._specs)[rows_name(name)]
+                rows += source.load_apart(abstract({rows_name(name): spec}, layout, dtype)).values()
+                token_ids += trained_ids
+                tags += (tag,) * len(trained_ids)
+        return TokenRows(weight, jnp.concatenate(rows), token_ids, tags) if token_ids else weight
 
 
-def _open(name: str, path: str, base: ModelSource) -> ModelSource:
+def _open_adapter(name: str, path: str, base: ModelSource) -> ModelSource:
+    """Opens an entry of serve.adapters, and refuses one that cannot share `base` with others."""
     key = f"serve.adapters.{name}"
     source = open_source(path, key, base)
     if not name or source.adapter is None:
