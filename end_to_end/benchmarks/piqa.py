@@ -1,4 +1,4 @@
-"""PIQA's validation set as a local task: `serve.py eval` against lm-eval's transformers back end, float32 on the CPU.
+"""Compares `serve.py eval` with lm-eval's transformers back end on PIQA's validation set, in float32 on the CPU.
 
 python -m end_to_end.benchmarks.piqa piqa_valid.jsonl piqa_valid_labels.lst
 """
@@ -13,7 +13,7 @@ from .measure import measure
 
 
 def write_task(questions: Path, labels: Path, folder: Path) -> None:
-    """The harness's own `piqa`, but for where the data comes from."""
+    """Writes a task that is the harness's own `piqa`, except that it reads these local files."""
     pairs = zip(questions.read_text("utf-8").strip().split("\n"), labels.read_text().split(), strict=True)
     rows = [json.dumps(json.loads(question) | {"label": int(label)}) for question, label in pairs]
     (folder / "rows.jsonl").write_text("\n".join(rows))
@@ -58,7 +58,8 @@ def main() -> None:
         for name in [options.only] if options.only else commands:
             usage = measure([sys.executable, *commands[name]], JAX_PLATFORMS="cpu", HF_DATASETS_CACHE=f"{scratch}/data")
             results = json.loads(output.read_text())
-            scores, count = results["results"]["piqa_local"], results["n-samples"]["piqa_local"]["effective"]
+            scores = results["results"]["piqa_local"]
+            count = results["n-samples"]["piqa_local"]["effective"]
             cells = f"{100 * scores['acc,none']:.2f} | {100 * scores['acc_norm,none']:.2f} | {usage.seconds:.0f}"
             print(f"| {name} | {count} | {cells} |", flush=True)
 

@@ -1,11 +1,11 @@
-"""What each weight format costs and gains, one process after another, on the CPU. Use an idle machine.
+"""What matrix weight format costs and gains, one process after another, on the CPU. Use an idle machine.
 
 python -m end_to_end.benchmarks.quantization --text=shakespeare.txt [--parts formats sparse training]
 
-formats   The engine with each `quant.weights`: bytes, the process's memory once loaded, perplexity on windows of 512
+formats   The engine with matrix `quant.weights`: bytes, the process's memory once loaded, perplexity on windows of 512
           tokens spread over the text, and decoding speed with 16 tokens in and 32 out (the best of three runs).
 sparse    The speed of BCOO and BCSR products over that of dense ones, on matrices that do not fit the cache together.
-training  `tiny_pretrain` on the text with each `quant.train_bits`: the mean loss of the last tenth of the steps.
+training  `tiny_pretrain` on the text with matrix `quant.train_bits`: the mean loss of the last tenth of the steps.
 """
 
 import argparse
@@ -40,26 +40,34 @@ from .serving_peers import RESULT, engine_timer, random_prompt
 WINDOW = 512
 
 
+def _nbytes(weights: Any) -> int:
+    return sum(array.nbytes for array in jax.tree.leaves(weights))
+
+
 def one_format(options: argparse.Namespace) -> dict[str, Any]:
+    """Returns the sizes, perplexity and decoding speeds of an engine with the format `--one`."""
     engine: Any = load_engine(
         EngineConfig.of(load_config(overrides={"model.source": options.model, "quant.weights": options.one}))
     )
-    held = jax.tree.leaves((engine._runner._ends, [each[0] for each in engine._runner._groups]), is_leaf=is_weight)
-    quantized = [each for each in held if isinstance(each, QuantizedLeftOperand)]
+    runner = engine._runner
+    params = runner._outer_params, [group.stacks for group in runner._layer_groups]
+    weights = jax.tree.leaves(params, is_leaf=is_weight)
+    quantized = [weight for weight in weights if isinstance(weight, QuantizedLeftOperand)]
+    float32_bytes = sum(4 * math.prod(weight.shape) for weight in quantized)
     memory = psutil.Process().memory_info()
     result = {
-        "bytes": sum(each.nbytes for each in jax.tree.leaves(held)),
-        "share": sum(each.nbytes for each in jax.tree.leaves(quantized))
-        / max(sum(4 * math.prod(each.shape) for each in quantized), 1),
-        "process": memory.rss - memory.shared - engine._runner._cache.nbytes,  # without mapped files and the KV cache
+        "bytes": _nbytes(weights),
+        "share": _nbytes(quantized) / max(float32_bytes, 1),
+        "process": memory.rss - memory.shared - runner._cache.nbytes,  # without mapped files and the KV cache
     }
-    tokens, window = engine.tokenizer.encode(options.text.read_text()), min(WINDOW, engine.max_length)
+    tokens = engine.tokenizer.encode(options.text.read_text())
+    window = min(WINDOW, engine.max_length)
     starts = np.linspace(0, len(tokens) - window, options.windows).astype(int)
-    requests = [(tokens[start : start + window], Sampling(0, logprobs=0, prompt_logprobs=True)) for start in starts]
-    scores = [
-        each.logprob for _, update in complete(engine, requests) for each in (update.prompt_logprobs or []) if each
-    ]
-    rng, timer = random.Random(0), engine_timer(engine)
+    score_only = Sampling(max_tokens=0, logprobs=0, prompt_logprobs=True)
+    outputs = complete(engine, [(tokens[start : start + window], score_only) for start in starts])
+    scores = [entry.logprob for _, output in outputs for entry in (output.prompt_logprobs or []) if entry]
+    rng = random.Random(0)
+    timer = engine_timer(engine)
 
     def speed(batch: int) -> float:
         return max(timer([random_prompt(rng, 16, engine.vocab_size) for _ in range(batch)], 32)[1] for _ in range(3))
@@ -73,9 +81,11 @@ def formats(options: argparse.Namespace) -> None:
     results = []
     for kind in options.formats:
         command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], f"--one={kind}"]
-        results.append(row := json.loads(measure(command, JAX_PLATFORMS="cpu").output.rpartition(RESULT)[2]))
+        row = json.loads(measure(command, JAX_PLATFORMS="cpu").output.rpartition(RESULT)[2])
+        results.append(row)
         speeds = (
-            f"{ours:.1f} ({ours / plain:.2f}×)" for ours, plain in zip(row["speeds"], results[0]["speeds"], strict=True)
+            f"{speed:.1f} ({speed / first:.2f}×)"
+            for speed, first in zip(row["speeds"], results[0]["speeds"], strict=True)
         )
         perplexity = f"{row['perplexity']:.2f} ({row['perplexity'] / results[0]['perplexity'] - 1:+.1%})"
         sizes = f"{row['bytes'] / 1e9:.2f} | {row['share'] or 1:.3f} | {row['process'] / 1e9:.2f}"
@@ -86,19 +96,19 @@ def sparse(options: argparse.Namespace) -> None:
     print("| Sparsity | BCOO, 1 row | BCSR, 1 row | BCOO, 16 rows | BCSR, 16 rows | Bytes |\n" + "|---" * 6 + "|")
     rng = np.random.default_rng(0)
     dense = rng.standard_normal((options.matrices, 2560, 960), np.float32)
-    products = jax.jit(lambda x, weights: [matmul(x, each, MatmulOptions(jnp.float32)) for each in weights])
+    products = jax.jit(lambda x, weights: [matmul(x, matrix, MatmulOptions(jnp.float32)) for matrix in weights])
     for sparsity in (0.5, 0.8, 0.9, 0.95, 0.98, 0.99):
         pruned = np.where(rng.random(dense.shape, np.float32) < sparsity, 0, dense)
-        weight_plan: Any = {kind: [Sparse.of(each, kind) for each in pruned] for kind in ("bcoo", "bcsr")}
-        weight_plan = jax.device_put(weight_plan | {"dense": [LeftOperand(each) for each in pruned]})
+        by_format: Any = {kind: [Sparse.of(matrix, kind) for matrix in pruned] for kind in ("bcoo", "bcsr")}
+        by_format = jax.device_put(by_format | {"dense": [LeftOperand(matrix) for matrix in pruned]})
         cells = []
         for rows in (1, 16):
             runs = {
-                name: functools.partial(products, jnp.ones((rows, 960)), each) for name, each in weight_plan.items()
+                name: functools.partial(products, jnp.ones((rows, 960)), weights) for name, weights in by_format.items()
             }
             seconds = median_seconds(runs, 3)
             cells += [f"{seconds['dense'] / seconds[kind]:.2f}×" for kind in ("bcoo", "bcsr")]
-        share = sum(each.nbytes for each in jax.tree.leaves(weight_plan["bcsr"])) / dense.nbytes
+        share = _nbytes(by_format["bcsr"]) / dense.nbytes
         print(f"| {sparsity:.0%} | {' | '.join(cells)} | {share:.2f} |", flush=True)
 
 
@@ -130,7 +140,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.one:
         print(RESULT + json.dumps(one_format(options)))
-    for part in () if options.one else options.parts:
+        return
+    for part in options.parts:
         parts[part](options)
 
 

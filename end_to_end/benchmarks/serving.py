@@ -33,8 +33,11 @@ LLAMA_CPP_SETTINGS = (["--flash-attn", "on"], ["--flash-attn", "off"])
 
 
 class Benchmark:
+    """Each public method measures one of the `--parts`, and prints its rows of the table."""
+
     def __init__(self, options: argparse.Namespace, scratch: Path):
-        self.options, self.scratch = options, scratch
+        self.options = options
+        self.scratch = scratch
         repository = locate(options.model, "--model")
         repository.fetch(["generation_config.json"])
         find_tokenizer(repository)
@@ -45,42 +48,58 @@ class Benchmark:
     def decode(self) -> None:
         options = self.options
         sizes = {"batches": options.batches, "prompt": options.prompt, "output": options.output}
-        ours = self._call("our_decode", **sizes, vocabulary=self.vocabulary)
-        theirs = self._call("their_decode", **sizes, vocabulary=self.vocabulary)
+        meshlm = self._call("meshlm_decode", **sizes, vocabulary=self.vocabulary)
+        transformers = self._call("transformers_decode", **sizes, vocabulary=self.vocabulary)
         llama_cpp = self._llama_cpp() if options.llama_cpp else {}
-        for batch, speed, peer in zip(options.batches, ours["speeds"], theirs["speeds"], strict=True):
-            row(f"Decode at batch {batch}, tokens/s", speed, peer, llama_cpp.get(batch))
-        first = (1000 * each["first_token"] for each in (ours, theirs))
-        row(f"First token after {options.prompt}, ms", *first, is_time=True)
+        for batch, speed, peer in zip(options.batches, meshlm["speeds"], transformers["speeds"], strict=True):
+            print_row(
+                f"Decode at batch {batch}, tokens/s", meshlm=speed, transformers=peer, llama_cpp=llama_cpp.get(batch)
+            )
+        print_row(
+            f"First token after {options.prompt}, ms",
+            meshlm=1000 * meshlm["first_token"],
+            transformers=1000 * transformers["first_token"],
+            is_time=True,
+        )
 
     def job(self) -> None:
-        rng, lengths = random.Random(0), self.options.lengths
-        sizes = [(rng.randint(*lengths), rng.randint(*lengths)) for _ in range(self.options.requests)]
-        file, cache = self._write_requests(sizes), self.scratch / "cache"
+        rng = random.Random(0)
+        shortest, longest = self.options.lengths
+        sizes = [(rng.randint(shortest, longest), rng.randint(shortest, longest)) for _ in range(self.options.requests)]
+        file = self._write_requests(sizes)
+        cache = self.scratch / "cache"
         if not cache.exists():
             self._call("compile_all")
         cached = set(cache.glob("*"))
-        ours = self._serve(file, cache)
-        if set(cache.glob("*")) != cached:  # it compiled something
-            ours = self._serve(file, cache)
+        seconds = self._time_batch_job(file, cache)
+        if set(cache.glob("*")) != cached:  # the job compiled something, so it is timed again
+            seconds = self._time_batch_job(file, cache)
         tokens = sum(length for _, length in sizes)
-        theirs = self._call("their_job", file=str(file), batch_size=32)
-        row(f"{len(sizes)} mixed requests, output tokens/s", tokens / ours, tokens / theirs)
+        peer_seconds = self._call("transformers_job", file=str(file), batch_size=32)
+        print_row(
+            f"{len(sizes)} mixed requests, output tokens/s", meshlm=tokens / seconds, transformers=tokens / peer_seconds
+        )
 
     def start(self) -> None:
         file = self._write_requests([(self.options.prompt, 1)])
         for state in ("cold", "cached"):
-            row(f"Start to first token and exit, {state}, s", self._serve(file, self.scratch / "start-cache"))
+            print_row(
+                f"Start to first token and exit, {state}, s",
+                meshlm=self._time_batch_job(file, self.scratch / "start-cache"),
+            )
 
     def _write_requests(self, sizes: list[tuple[int, int]]) -> Path:
-        rng, file = random.Random(1), self.scratch / "requests.jsonl"
+        """Writes a request for each pair of a prompt's length and an output's length."""
+        rng = random.Random(1)
+        file = self.scratch / "requests.jsonl"
         with file.open("w") as output:
             for prompt, length in sizes:
                 request = {"prompt": random_prompt(rng, prompt, self.vocabulary), "max_tokens": length}
                 print(json.dumps(request | {"temperature": 0, "ignore_eos": True}), file=output)
         return file
 
-    def _serve(self, requests: Path, cache: Path) -> float:
+    def _time_batch_job(self, requests: Path, cache: Path) -> float:
+        """Returns the seconds of a whole `serve.py batch` process with this compilation cache."""
         output = self.scratch / "answers.jsonl"
         output.unlink(missing_ok=True)
         flags = [f"--model={self.model}", f"--input={requests}", f"--output={output}", "--config.model.dtype=float32"]
@@ -92,18 +111,21 @@ class Benchmark:
         return seconds
 
     def _call(self, function: str, **arguments: Any) -> Any:
+        """Runs a function of serving_peers.py in a process of its own, and returns its result."""
         peers = [sys.executable, "-m", "end_to_end.benchmarks.serving_peers"]
         command = [*peers, function, self.model, json.dumps(arguments)]
         output = measure(command, JAX_PLATFORMS="cpu", JAX_COMPILATION_CACHE_DIR=str(self.scratch / "cache")).output
         return json.loads(output.rpartition(RESULT)[2].partition("\n")[0])
 
     def _llama_cpp(self) -> dict[int, float]:
-        options, file = self.options, str(self.scratch / "model.gguf")
+        """Returns llama.cpp's best decoding speed at each batch size."""
+        options = self.options
+        file = str(self.scratch / "model.gguf")
         self._call("write_gguf", file=file)
         context = max(options.batches) * (options.prompt + options.output)
         sizes = {"-npp": options.prompt, "-ntg": options.output, "-npl": ",".join(map(str, options.batches))}
         flags = {"-m": file, "-c": context, "-t": options.threads, "-tb": options.threads, "-ngl": 0, **sizes}
-        command = [options.llama_cpp, *(str(each) for pair in flags.items() for each in pair)]
+        command = [options.llama_cpp, *(str(word) for pair in flags.items() for word in pair)]
         best = dict.fromkeys(options.batches, 0.0)
         for settings in LLAMA_CPP_SETTINGS:
             for line in measure([*command, *settings, "--output-format", "jsonl"]).output.splitlines():
@@ -115,9 +137,23 @@ class Benchmark:
         return best
 
 
-def row(name: str, ours: float, *peers: float | None, is_time: bool = False) -> None:
-    cells = [f"{peer:.1f} | {peer / ours if is_time else ours / peer:.2f}×" if peer else " | " for peer in peers]
-    print(f"| {name} | {ours:.1f} | {' | '.join([*cells, ' | ', ' | '][:2])} |", flush=True)
+def print_row(
+    name: str,
+    *,
+    meshlm: float,
+    transformers: float | None = None,
+    llama_cpp: float | None = None,
+    is_time: bool = False,
+) -> None:
+    """Prints a row of the table, with each peer's figure and how many times faster meshlm is."""
+    cells = [name, f"{meshlm:.1f}"]
+    for peer in (transformers, llama_cpp):
+        if peer:
+            speedup = peer / meshlm if is_time else meshlm / peer
+            cells += [f"{peer:.1f}", f"{speedup:.2f}×"]
+        else:
+            cells += ["", ""]
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:

@@ -24,7 +24,10 @@ def random_prompt(rng: random.Random, length: int, vocabulary: int) -> list[int]
 
 
 def _decode(timer: Timer, batches: list[int], prompt: int, output: int, vocabulary: int) -> dict[str, Any]:
-    """Every prompt is new, so that no prefix cache helps."""
+    """Returns the seconds to the first token, and the speed at each batch size.
+
+    Every prompt is new, so that no prefix cache helps.
+    """
     rng = random.Random(0)
 
     def run(batch: int, length: int) -> tuple[float, float]:
@@ -49,7 +52,7 @@ def compile_all(model: str) -> None:
     warm_engine(model)
 
 
-def our_decode(model: str, **sizes: Any) -> dict[str, Any]:
+def meshlm_decode(model: str, **sizes: Any) -> dict[str, Any]:
     return _decode(engine_timer(warm_engine(model)), **sizes)
 
 
@@ -57,23 +60,26 @@ def engine_timer(engine: Any) -> Timer:
     from meshlm.serving.engine.request import Sampling
 
     def timer(prompts: list[list[int]], length: int) -> tuple[float, float]:
-        """Decoding is timed while the whole batch is at it: from the last prefill until the first request ends."""
-        start, sampling = time.perf_counter(), Sampling(max_tokens=length, temperature=0, ignore_eos=True)
+        """Times decoding while the whole batch decodes: from the last prefill until the first request ends."""
+        start = time.perf_counter()
+        sampling = Sampling(max_tokens=length, temperature=0, ignore_eos=True)
         ids = {engine.add(prompt, sampling) for prompt in prompts}
-        prefilling, finished, tokens = set(ids), False, 0
+        prefilling = set(ids)
+        finished = False
+        tokens = 0
         while prefilling:
-            updates = engine.step()
-            prefilling -= {update.id for update in updates if update.token_ids}
-            if any(update.finish_reason for update in updates):
+            outputs = engine.step()
+            prefilling -= {output.id for output in outputs if output.token_ids}
+            if any(output.finish_reason for output in outputs):
                 raise SystemExit("A request ended before the last had begun: lower the batch or lengthen the output.")
         prefilled = time.perf_counter()
         while not finished:
-            updates = engine.step()
-            tokens += sum(len(update.token_ids) for update in updates)
-            finished = any(update.finish_reason for update in updates)
+            outputs = engine.step()
+            tokens += sum(len(output.token_ids) for output in outputs)
+            finished = any(output.finish_reason for output in outputs)
         speed = tokens / (time.perf_counter() - prefilled)
-        for id in ids:
-            engine.abort(id)
+        for request_id in ids:
+            engine.abort(request_id)
         while engine.busy:
             engine.step()
         return prefilled - start, speed
@@ -81,7 +87,7 @@ def engine_timer(engine: Any) -> Timer:
     return timer
 
 
-def _their_model(model: str) -> Any:
+def _transformers_model(model: str) -> Any:
     import torch
     import transformers
 
@@ -91,7 +97,7 @@ def _their_model(model: str) -> Any:
 
 
 def _generate(model: Any, prompts: list[list[int]], length: int) -> list[float]:
-    """The times of the start and of each token."""
+    """Generates with transformers, and returns the times of the start and of each token."""
     import torch
 
     times = []
@@ -111,8 +117,8 @@ def _generate(model: Any, prompts: list[list[int]], length: int) -> list[float]:
     return times
 
 
-def their_decode(model: str, **sizes: Any) -> dict[str, Any]:
-    loaded = _their_model(model)
+def transformers_decode(model: str, **sizes: Any) -> dict[str, Any]:
+    loaded = _transformers_model(model)
 
     def timer(prompts: list[list[int]], length: int) -> tuple[float, float]:
         times = _generate(loaded, prompts, length)
@@ -121,9 +127,10 @@ def their_decode(model: str, **sizes: Any) -> dict[str, Any]:
     return _decode(timer, **sizes)
 
 
-def their_job(model: str, file: str, batch_size: int) -> float:
-    """The seconds in `generate` alone. Each batch runs until its longest answer is done."""
-    loaded, rows = _their_model(model), [json.loads(line) for line in Path(file).read_text().splitlines()]
+def transformers_job(model: str, file: str, batch_size: int) -> float:
+    """Returns the seconds in `generate` alone. Each batch runs until its longest answer is done."""
+    loaded = _transformers_model(model)
+    rows = [json.loads(line) for line in Path(file).read_text().splitlines()]
     start = time.perf_counter()
     for first in range(0, len(rows), batch_size):
         batch = rows[first : first + batch_size]
@@ -132,10 +139,10 @@ def their_job(model: str, file: str, batch_size: int) -> float:
 
 
 def write_gguf(model: str, file: str) -> None:
-    """A Llama in float32 for llama.cpp. It has no tokenizer, which llama-batched-bench does not use."""
+    """Writes a Llama in float32 for llama.cpp. It has no tokenizer, which llama-batched-bench does not use."""
     import gguf
 
-    loaded = _their_model(model)
+    loaded = _transformers_model(model)
     config = loaded.config
     if config.model_type != "llama":
         raise SystemExit(f"Only a Llama can be written as GGUF, not {config.model_type}. Pass --llama_cpp=''.")
@@ -166,6 +173,7 @@ def write_gguf(model: str, file: str) -> None:
 
 
 def harness(model: str, tasks: str, task_dir: str, output: str, batch_size: int, limit: int | None = None) -> None:
+    """Runs a local task on lm-evaluation-harness's own transformers model, and saves its results."""
     from lm_eval import evaluator
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
@@ -181,4 +189,6 @@ def harness(model: str, tasks: str, task_dir: str, output: str, batch_size: int,
 
 
 if __name__ == "__main__":
-    print(f"\n{RESULT}{json.dumps(globals()[sys.argv[1]](sys.argv[2], **json.loads(sys.argv[3])))}")
+    function_name, model_source, arguments = sys.argv[1:]
+    result = globals()[function_name](model_source, **json.loads(arguments))
+    print(f"\n{RESULT}{json.dumps(result)}")

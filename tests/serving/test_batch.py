@@ -16,8 +16,9 @@ from meshlm.errors import UserError
 from meshlm.inputs.tokenizer.tokenizer import Tokenizer
 from meshlm.serving import batch
 from meshlm.serving.chat import converse
-from meshlm.serving.engine.detokenizer import Output
-from meshlm.serving.engine.request import Sampling, Stats, TokenLogprob, Update, check_request
+from meshlm.serving.engine.config import EngineConfig
+from meshlm.serving.engine.detokenizer import Detokenizer
+from meshlm.serving.engine.request import EngineStats, RequestOutput, Sampling, TokenLogprob, check_request
 
 ROWS = [
     {"prompt": "The sky is", "max_tokens": 9, "id": 7},
@@ -43,7 +44,8 @@ class Scripted:
         drawn = (rng.randrange(300, self.vocab_size) for _ in itertools.count())
         tokens = iter([*self.tokenizer.encode(self.reply), 2]) if self.reply else drawn
         self.prompts.append(self.tokenizer.decode(prompt))
-        self.open[len(self.prompts)] = tokens, sampling, Output(self.tokenizer, prompt, sampling, {2}, self.max_length)
+        detokenizer = Detokenizer(self.tokenizer, prompt, sampling, {2}, self.max_length)
+        self.open[len(self.prompts)] = tokens, sampling, detokenizer
         return len(self.prompts)
 
     def abort(self, id):
@@ -52,22 +54,22 @@ class Scripted:
     def step(self):
         self.steps += 1
         self.on_step(self.steps)
-        updates = [Update(id) for id in self.open]
-        for update in updates:
-            tokens, sampling, output = self.open[update.id]
-            output.push(token := next(tokens), update)
+        outputs = [RequestOutput(id) for id in self.open]
+        for output in outputs:
+            tokens, sampling, detokenizer = self.open[output.id]
+            detokenizer.push(token := next(tokens), output)
             if sampling.logprobs is not None:
-                update.logprobs.append(TokenLogprob(token, -1.0, ((token, -1.0),) * sampling.logprobs))
-            if update.finish_reason:
-                self.abort(update.id)
-        return updates
+                output.logprobs.append(TokenLogprob(token, -1.0, ((token, -1.0),) * sampling.logprobs))
+            if output.finish_reason:
+                self.abort(output.id)
+        return outputs
 
     @property
     def busy(self):
         return bool(self.open)
 
     def stats(self):
-        return Stats(len(self.open), 0)
+        return EngineStats(len(self.open), 0)
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +83,9 @@ def answer(tokenizer, tmp_path):
         data = "\n".join(map(json.dumps, data)) if isinstance(data, list) else data
         (tmp_path / "in.jsonl").write_bytes(data if isinstance(data, bytes) else data.encode())
         config = load_config(overrides={"model.source": "org/model", **overrides})
-        with batch.BatchJob(tmp_path / "in.jsonl", tmp_path / output, config) as job:
+        with batch.BatchJob(
+            tmp_path / "in.jsonl", tmp_path / output, EngineConfig.of(config), data=config.data, seed=config.seed
+        ) as job:
             job.run(backend or Scripted(tokenizer))
         return [json.loads(line) for line in (tmp_path / output).read_text().splitlines()]
 
@@ -133,6 +137,11 @@ def test_n_gives_choices_and_logprobs_take_both_forms(answer):
         (b'{"prompt": "a", "tools": []}', "goes with messages"),
         (b'{"prompt": "a", "max_tokens": 1, "max_completion_tokens": 2}', "differs"),
         (b'{"messages": "a"}', "messages"),
+        (b'{"prompt": "a", "beam_width": 11}', "beam_width must be less than or equal to 10, not 11."),
+        (b'{"prompt": "a", "logprobs": 21}', "logprobs must be true, false or a whole number"),
+        (b'{"prompt": "a", "top_logprobs": 1}', "needs logprobs to be true"),
+        (b'{"prompt": "a", "a\\nb": 1}', r"'a\nb' is not a field"),
+        (b'{"prompt": "' + b"a1" * 50_000 + b'"}', "prompt has over"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -172,7 +181,7 @@ def test_a_job_cut_anywhere_continues_to_the_same_file(answer, tokenizer, tmp_pa
 
 
 def test_lines_are_on_disk_while_the_job_runs_and_few_are_held(answer, tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr(batch, "_MOST_HELD", 8)
+    monkeypatch.setattr(batch, "_MAX_UNWRITTEN_LINES", 8)
     behind = []
 
     def look(_):
@@ -200,6 +209,10 @@ def test_an_output_of_another_job_is_refused_and_kept(answer, tmp_path):
     assert before == {name: (tmp_path / name).read_bytes() for name in before}
 
 
+def test_checksums_stay_those_that_earlier_versions_stored(answer):
+    assert [line["checksum"] for line in answer(CLEAN, seed=3)[:3]] == ["821f83a93842", "830ab676c058", "e0b46d543c8f"]
+
+
 def test_two_jobs_cannot_write_one_file(answer, tokenizer):
     with pytest.raises(UserError, match="another job"):
         answer(CLEAN, backend=Scripted(tokenizer, on_step=lambda _: answer(CLEAN)))
@@ -208,7 +221,7 @@ def test_two_jobs_cannot_write_one_file(answer, tokenizer):
 def test_beam_search_has_the_back_end_to_itself(answer, monkeypatch):
     def search(backend, prompt, sampling, width):
         assert not backend.busy
-        return [Update(0, [rank], finish_reason="length") for rank in range(width)]
+        return [RequestOutput(0, [rank], finish_reason="length") for rank in range(width)]
 
     monkeypatch.setattr(batch, "beam_search", search)
     lines = answer([ROWS[0], {"prompt": "a", "beam_width": 3, "n": 2}, ROWS[1]])

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from family_cases import CASES, write_case
+from quick_engine import with_few_sizes, with_shared_sampler
 from tiny import SMOL, random_tokens, their_logits, their_model
 
 from meshlm.configs.loading import load_config
@@ -18,18 +19,24 @@ _TOKENS = random_tokens(4, 30).tolist()
 PROMPTS = [_TOKENS[0][:25], _TOKENS[1][:9], _TOKENS[0][:21] + _TOKENS[2][:4], _TOKENS[3][:1], _TOKENS[3][:3] * 6]
 
 
-def engine_for(model, devices=1, **settings):
+def users_engine(model, devices=1, **settings):
     return load_engine(
         load_config(overrides={"model.source": str(model), **SMALL, **settings}), jax.devices()[:devices]
     )
 
 
+def engine_for(model, devices=1, **settings):
+    """Returns an engine that compiles quickly. Over several devices, the head and the sampler stay one program."""
+    engine = with_few_sizes(users_engine(model, devices, **settings))
+    return with_shared_sampler(engine) if devices == 1 else engine
+
+
 def results(engine, requests):
-    return [update for _, update in sorted(complete(engine, requests), key=lambda item: item[0])]
+    return [output for _, output in sorted(complete(engine, requests), key=lambda item: item[0])]
 
 
 def greedy(engine, prompts=PROMPTS):
-    return [update.token_ids for update in results(engine, [(prompt, GREEDY) for prompt in prompts])]
+    return [output.token_ids for output in results(engine, [(prompt, GREEDY) for prompt in prompts])]
 
 
 def their_greedy(folder, prompts=PROMPTS):
@@ -46,13 +53,13 @@ def their_greedy(folder, prompts=PROMPTS):
 
 def squeeze(engine, pages):
     """Leaves only that many pages to be given out."""
-    allocator = engine._scheduler.pages
-    return [allocator.take() for _ in range(allocator.free - pages)]
+    pool = engine._scheduler.page_pool
+    return [pool.allocate() for _ in range(pool.num_free - pages)]
 
 
 @pytest.fixture(scope="module")
 def engine(llama):
-    return engine_for(llama)
+    return users_engine(llama, **{"serve.step_tokens": 4})
 
 
 def check_every_way(engine, prompts, wanted, pages):
@@ -74,7 +81,7 @@ QUICK = ("llama3", "phi3", "qwen2-moe", "falcon-rw", "gemma3", "gpt2")
 @pytest.mark.sampled(4)
 def test_greedy_tokens_equal_transformers_alone_batched_cached_and_preempted(name, tmp_path):
     folder = write_case(tmp_path, name)
-    engine = engine_for(folder, **{"serve.step_tokens": 4})  # two shapes
+    engine = engine_for(folder, **{"serve.step_tokens": 4})
     check_every_way(engine, PROMPTS, their_greedy(folder), pages=11)
 
 
@@ -90,7 +97,7 @@ def test_greedy_tokens_equal_transformers_on_real_weights():
     prompts, model = [tokenizer.encode(text) for text in texts], their_model(SMOL)
     settings = dict(max_new_tokens=12, do_sample=False, eos_token_id=None)
     wanted = [model.generate(torch.tensor([prompt]), **settings)[0, len(prompt) :].tolist() for prompt in prompts]
-    check_every_way(engine_for(SMOL, **{"serve.step_tokens": 4}), prompts, wanted, pages=8)
+    check_every_way(users_engine(SMOL, **{"serve.step_tokens": 4}), prompts, wanted, pages=8)
 
 
 @pytest.mark.parametrize(
@@ -114,12 +121,12 @@ def test_drafts_save_steps_and_change_no_token(llama, engine):
     few = {5: 100, 6: 99.5}  # makes the text repeat itself, so that some drafts are right and some wrong
     requests = [(prompt, Sampling(20, heat, logit_bias=few, seed=1)) for prompt in PROMPTS[:2] for heat in (0, 1)]
     requests += [(prompt, GREEDY) for prompt in PROMPTS]
-    assert [each.token_ids for each in results(drafting, requests)] == [
-        each.token_ids for each in results(engine, requests)
+    assert [result.token_ids for result in results(drafting, requests)] == [
+        result.token_ids for result in results(engine, requests)
     ]
     drafting.add(PROMPTS[3], Sampling(20, 0, logit_bias={5: 100}))
     steps = [drafting.step() for _ in range(10)]
-    assert sum(len(update.token_ids) for updates in steps for update in updates) == 20
+    assert sum(len(output.token_ids) for outputs in steps for output in outputs) == 20
 
 
 def test_a_seeded_request_draws_the_same_whatever_shares_its_batch_and_nothing_compiles(engine):
@@ -133,7 +140,7 @@ def test_a_seeded_request_draws_the_same_whatever_shares_its_batch_and_nothing_c
     seeded = (PROMPTS[1], Sampling(16, 1.5, top_p=0.95, frequency_penalty=0.5, seed=7, ignore_eos=True))
     (alone,) = results(engine, [seeded])
     others = [(prompt, Sampling(9, top_k=5, logprobs=3, prompt_logprobs=True, logit_bias={3: 2})) for prompt in PROMPTS]
-    choices = [(seeded[0], each) for each in seeded[1].choices(3)]
+    choices = [(seeded[0], choice) for choice in seeded[1].choices(3)]
     first, second, third = results(engine, [*others, *choices])[-3:]
     jax.monitoring.unregister_event_duration_listener(listen)
     assert alone.token_ids == first.token_ids != second.token_ids != third.token_ids
@@ -168,7 +175,7 @@ def test_log_probabilities_cover_the_prompt_even_when_it_is_cached(llama, engine
 def test_beam_search_equals_transformers(llama, engine):
     settings = dict(max_new_tokens=6, num_beams=3, num_return_sequences=3, do_sample=False, early_stopping=True)
     wanted = their_model(llama).generate(torch.tensor(PROMPTS[1:2]), **settings)[:, 9:].tolist()
-    assert [each.token_ids for each in beam_search(engine, PROMPTS[1], Sampling(6), 3)] == wanted
+    assert [result.token_ids for result in beam_search(engine, PROMPTS[1], Sampling(6), 3)] == wanted
 
 
 def test_limits_aborts_and_stops(engine):
@@ -180,8 +187,8 @@ def test_limits_aborts_and_stops(engine):
     assert (stopped.token_ids, stopped.text, stopped.finish_reason) == ([2], "", "stop")
     ids = [engine.add(prompt, GREEDY) for prompt in PROMPTS]
     engine.step()
-    for id in ids:
-        engine.abort(id)
+    for request_id in ids:
+        engine.abort(request_id)
     assert not engine.busy and engine.step() == [] and engine.stats()[:3] == (0, 0, 0)
 
 

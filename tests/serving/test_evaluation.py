@@ -3,11 +3,13 @@
 import json
 import sys
 
+import jax
 import numpy as np
 import pytest
 from lm_eval import evaluator
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
+from quick_engine import with_few_sizes
 from tiny import script, write_model
 from tiny_tokenizer import write_tokenizer
 
@@ -41,7 +43,8 @@ def requests(*arguments):
 @pytest.fixture(scope="module", params=["jax", "torch with BOS"])
 def models(request, llama, tmp_path_factory):
     if request.param == "jax":
-        return evaluation.HarnessModel(load_engine(configure(llama))), their_harness(llama)
+        engine = with_few_sizes(load_engine(configure(llama), jax.devices()[:1]))
+        return evaluation.HarnessModel(engine), their_harness(llama)
     source = write_tokenizer(write_model(tmp_path_factory.mktemp("bos")), add_bos=True)
     return evaluation.HarnessModel(load_torch_backend(configure(source))), their_harness(source)
 
@@ -102,7 +105,16 @@ def test_a_local_task_with_shots_limit_and_template_scores_as_in_the_harness(
     monkeypatch.setattr(evaluator, "add_env_info", lambda results: None)  # it starts several programs
     config, tasks = configure(llama), evaluation.load_tasks(["demo"], task_dir)
     assert tasks.manager.all_tasks == ["demo"]
-    results = evaluation.evaluate(load_torch_backend(config), tasks, config, 1, 4, chat_template=True)
+    results = evaluation.evaluate(
+        load_torch_backend(config),
+        tasks,
+        model=config.model,
+        serve=config.serve,
+        seed=config.seed,
+        num_fewshot=1,
+        limit=4,
+        chat_template=True,
+    )
     evaluation.report(results, tmp_path / "results.json")
     options = {"task_manager": tasks.manager, "num_fewshot": 1, "limit": 4, "apply_chat_template": True}
     expected = evaluator.simple_evaluate(their_harness(llama), tasks=["demo"], **options)["results"]["demo"]

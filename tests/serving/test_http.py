@@ -22,14 +22,15 @@ import openai
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from quick_engine import with_few_sizes
 from tiny_tokenizer import CHATML, VOCAB_SIZE, write_tokenizer
 
 from meshlm.configs.loading import load_config
 from meshlm.errors import UserError
 from meshlm.inputs.tokenizer.tokenizer import Tokenizer
-from meshlm.serving.engine.detokenizer import Output
+from meshlm.serving.engine.detokenizer import Detokenizer
 from meshlm.serving.engine.engine import load_engine
-from meshlm.serving.engine.request import BadRequest, Sampling, Stats, TokenLogprob, Update
+from meshlm.serving.engine.request import BadRequest, EngineStats, RequestOutput, Sampling, TokenLogprob
 from meshlm.serving.http.server import Server
 from meshlm.serving.prompts import encode_chat, encode_prompt
 
@@ -65,8 +66,8 @@ class Scripted:
             raise RuntimeError("a secret")
         self.added.append((prompt, sampling))
         tokens = iter([*self.tokenizer.encode(self.script, False), self.tokenizer.eos_id])
-        output = Output(self.tokenizer, prompt, sampling, [self.tokenizer.eos_id], self.max_length)
-        self.open[id := next(self._ids)] = tokens, output
+        detokenizer = Detokenizer(self.tokenizer, prompt, sampling, [self.tokenizer.eos_id], self.max_length)
+        self.open[id := next(self._ids)] = tokens, detokenizer
         return id
 
     def abort(self, id):
@@ -80,21 +81,21 @@ class Scripted:
         if self.paused:
             time.sleep(0.005)
             return []
-        updates = []
-        for id, (tokens, output) in list(self.open.items()):
-            updates.append(update := Update(id))
-            output.push(token := next(tokens), update)
-            update.logprobs = [TokenLogprob(token, self.logprob, ((token, self.logprob),))]
-            if update.finish_reason:
+        outputs = []
+        for id, (tokens, detokenizer) in list(self.open.items()):
+            outputs.append(output := RequestOutput(id))
+            detokenizer.push(token := next(tokens), output)
+            output.logprobs = [TokenLogprob(token, self.logprob, ((token, self.logprob),))]
+            if output.finish_reason:
                 del self.open[id]
-        return updates
+        return outputs
 
     @property
     def busy(self):
         return bool(self.open)
 
     def stats(self):
-        return Stats(len(self.open), 0, len(self.open), 100)
+        return EngineStats(len(self.open), 0, len(self.open), 100)
 
     def warm_up(self):
         self.threads.add(threading.get_ident())
@@ -168,20 +169,20 @@ def site(tmp_path):
         yield site
 
 
-def serving_engine(llama, overrides):
+def engine_of(llama, overrides):
     config = load_config(overrides={"model.source": str(llama), **ENGINE, **overrides})
-    return serving(load_engine(config, jax.devices()[:1]))
+    return load_engine(config, jax.devices()[:1])
 
 
 @pytest.fixture(scope="module")
 def real(llama):
-    with serving_engine(llama, {}) as site:
+    with serving(with_few_sizes(engine_of(llama, {}))) as site:
         yield site
 
 
 @pytest.fixture
 def wide(llama):
-    with serving_engine(llama, {"serve.step_tokens": 16}) as site:
+    with serving(engine_of(llama, {"serve.step_tokens": 16})) as site:
         yield site
 
 
@@ -232,12 +233,13 @@ def test_bad_requests_are_refused_by_name_and_harm_no_other(site):
         TEXT: {
             "prompt": [None, 5, [], [[]], [1.5], [True], [VOCAB_SIZE], "\ud800", [5] * 400, ["a"] * 9, [[5], [13]]],
             "n": [0, 9, "2", 10**6],
-            "temperature": [-1, math.nan, "hot"],
+            "temperature": [-1, math.nan, math.inf, "hot", "1", True, 10**400],
+            "max_tokens": [1.0, True],
             "logprobs": [21, True],
             "logit_bias": [{"x": 1}, {"999": 1}, [1]],
-            "stop": [5, [""]],
+            "stop": [5, [""], ["\ud800"]],
             "stream": ["yes"],
-            "stream_options": [True],
+            "stream_options": [True, {"include_usage": 1}],
             **{"best_of": [2], "suffix": ["end"], "prompt_logprobs": [1], "temprature": [0], "\ud800": [0]},
         },
         CHAT: {
@@ -278,21 +280,34 @@ def test_other_errors_have_openais_shape(site):
         (TEXT, {"prompt": "a" * 2_000_000}, 413, "body_too_large"),
         (TEXT, iter([b" " * 5_000] * 5), 413, "body_too_large"),
         ("/tokenize", {"prompt": [1]}, 400, "invalid_value"),
+        ("/tokenize", {"prompt": "a", "messages": HELLO}, 400, "invalid_value"),
+        ("/tokenize", {"prompt": "\ud800"}, 400, "invalid_value"),
         ("/detokenize", {"tokens": [-1]}, 400, "invalid_value"),
+        ("/detokenize", {"tokens": [True]}, 400, "invalid_value"),
     ]:
         got, answer = site.call(path, body)
         assert (got, answer["error"]["code"]) == (status, code)
         assert answer["error"].keys() == {"message", "type", "param", "code"}
 
 
+def test_tokenize_takes_more_than_the_context_but_not_without_end(tmp_path, monkeypatch):
+    text = "a1" * 50_000
+    with serving(Scripted(tmp_path)) as site:
+        assert site.call("/tokenize", {"prompt": text})[1]["count"] > 100 * site.backend.max_length
+        monkeypatch.setattr("meshlm.serving.http.routes.MAX_TOKENIZED", 1000)
+        for name, value in {"prompt": text, "messages": [{"role": "user", "content": text}]}.items():
+            status, body = site.call("/tokenize", {name: value})
+            assert (status, body["error"]["param"]) == (400, name) and "has over" in body["error"]["message"]
+
+
 def test_a_body_that_stalls_is_given_up(site, monkeypatch):
-    monkeypatch.setattr("meshlm.serving.http.server.PATIENCE", 0.05)
+    monkeypatch.setattr("meshlm.serving.http.routes.CLIENT_TIMEOUT", 0.05)
     assert site.call(TEXT, b"{", {"content-length": "10"})[0] == 408
 
 
 def test_a_stream_that_is_not_read_loses_its_place(site, monkeypatch):
-    monkeypatch.setattr("meshlm.serving.http.server.PATIENCE", 0.5)
-    monkeypatch.setattr("meshlm.serving.http.openai_api.Exchange.chunk", lambda *_: {"filler": "x" * 2**22})
+    monkeypatch.setattr("meshlm.serving.http.routes.CLIENT_TIMEOUT", 0.5)
+    monkeypatch.setattr("meshlm.serving.http.completions.ResponseBuilder.chunk", lambda *_: {"filler": "x" * 2**22})
     with contextlib.closing(site.send(TEXT, {"prompt": "The", "n": 8, "stream": True})):
         wait_for(lambda: site.metric("requests_total", outcome="disconnected"))
         assert site.is_idle()
@@ -308,7 +323,7 @@ def test_a_full_queue_answers_429_until_there_is_room(site):
     assert reply(first)[0] == site.call(TEXT, {"prompt": "The", "n": 8})[0] == 200
 
 
-def test_the_key_guards_all_but_the_page_and_health(tmp_path):
+def test_the_key_guards_all_but_the_pages_and_health(tmp_path):
     with serving(Scripted(tmp_path), key="sesame") as site:
         routes = dict.fromkeys(["/v1/models", "/v1/models/tiny", "/metrics", "/tokenizer_info"])
         routes |= {TEXT: {"prompt": "a"}, CHAT: {"messages": HELLO}}
@@ -317,7 +332,8 @@ def test_the_key_guards_all_but_the_page_and_health(tmp_path):
             assert site.call(path, body)[0] == 200
             for wrong in ({}, *({"authorization": text} for text in ("Bearer sesam", "Bearer é", "Basic sesame"))):
                 assert site.call(path, body, wrong)[0] == 401
-        assert site.call("/", headers={})[0] == site.call("/health", headers={})[0] == 200
+        assert [site.call(path, headers={})[0] for path in ("/", "/health", "/docs", "/openapi.json")] == [200] * 4
+        assert site.call(TEXT, b"{", {"content-length": str(10**9)})[0] == 401  # before the body is looked at
 
 
 def test_a_port_in_use_is_a_users_error(site):

@@ -6,20 +6,20 @@ import pytest
 import torch
 from transformers.generation import logits_process as theirs
 
-from meshlm.serving.engine.request import BadRequest, Sampling
-from meshlm.serving.engine.sampler import sample, slot_of
+from meshlm.serving.engine.request import Sampling
+from meshlm.serving.engine.sampler import make_slot, sample
 
 DRAWS, VOCABULARY, REAL = 4000, 600, 590
 LOGITS = np.random.default_rng(0).normal(0, 3, VOCABULARY).astype(np.float32)
 LOGITS[REAL:] = 20  # padding that would win
 BEST = np.argsort(-LOGITS[:REAL]).tolist()
 PROMPT, OUTPUT = BEST[:2], [BEST[2], BEST[3], BEST[2]]
-compiled = jax.jit(functools.partial(sample, real_tokens=REAL))
+compiled = jax.jit(functools.partial(sample, vocab_size=REAL))
 
 
 def draw(sampling):
     """Many seeds at one position."""
-    one = slot_of(sampling, PROMPT + OUTPUT, len(PROMPT), 8)
+    one = make_slot(sampling, PROMPT + OUTPUT, len(PROMPT), 8)
     slots = jax.tree.map(lambda values: np.stack([values] * DRAWS), one)
     slots.key[:, 1] = np.arange(DRAWS)
     rows = np.arange(DRAWS)
@@ -72,20 +72,3 @@ def test_log_probabilities_are_the_models_own():
     np.testing.assert_allclose(drawn.logprob, wanted[drawn.token], atol=1e-5)
     assert drawn.top_tokens[0].tolist() == BEST[:20]
     np.testing.assert_allclose(drawn.top_logprobs[0], wanted[BEST[:20]], atol=1e-5)
-
-
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {"top_p": 1.5},
-        {"max_tokens": 2.5},
-        {"temperature": float("nan")},
-        {"stop": [""]},
-        {"stop_token_ids": [1] * 301},
-        {"seed": True},
-        {"logit_bias": {"a": 1}},
-    ],
-)
-def test_a_bad_value_names_its_field(fields):
-    with pytest.raises(BadRequest, match=next(iter(fields))):
-        Sampling().updated(fields)

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from meshlm.serving.engine.request import Sampling
-from meshlm.serving.engine.scheduler import Limits, Scheduler, Sequence, look_up
+from meshlm.serving.engine.scheduler import Scheduler, SchedulerLimits, SequenceState, prompt_lookup
 
 
 def next_token(prefix):
@@ -16,13 +16,13 @@ def next_token(prefix):
 def test_every_request_ends_rightly_and_every_page_returns(seed):
     rng = random.Random(seed)
     size, pages, drafts = rng.choice([1, 2, 4]), rng.randint(9, 30), rng.choice([0, 0, 3])
-    limits = Limits(rng.randint(1, 5), rng.randint(5, 16), size, pages, rng.random() < 0.8, drafts)
+    limits = SchedulerLimits(rng.randint(1, 5), rng.randint(5, 16), size, pages, rng.random() < 0.8, drafts)
     rope_length = (lambda length: length > 6) if seed % 3 == 0 else (lambda length: 0)
     scheduler, longest = Scheduler(limits, rope_length), size * (pages - 1)
     cache, history, live, scored, in_flight, arrivals = {}, {}, {}, {}, [], 40
 
     def launch(chunks):
-        assert sum(len(chunk.tokens) for chunk in chunks) <= limits.step_tokens and len(chunks) <= limits.sequences
+        assert sum(len(chunk.tokens) for chunk in chunks) <= limits.step_tokens and len(chunks) <= limits.max_sequences
         written = set()
         for sequence, start, tokens, *_, admitted in chunks:
             if admitted:
@@ -41,12 +41,12 @@ def test_every_request_ends_rightly_and_every_page_returns(seed):
             sequence, text = chunk.sequence, history[chunk.sequence.slot]
             for at in range(chunk.start + len(chunk.tokens)):  # it attends its own past, whoever wrote that
                 assert cache[sequence.pages[at // size], at % size] == (sequence.rope_length, text[: at + 1])
-            assert all(at >= chunk.start for at in chunk.scores)
-            scored[sequence.id] += chunk.scores
-            results.append((chunk, [next_token(text[: at + 1]) for at in chunk.samples]))
-            if chunk.samples:
-                assert sequence.rope_length == rope_length(chunk.samples[-1] + 1)
-                text[chunk.samples[0] + 1 :] = results[-1][1]
+            assert all(at >= chunk.start for at in chunk.score_positions)
+            scored[sequence.id] += chunk.score_positions
+            results.append((chunk, [next_token(text[: at + 1]) for at in chunk.sample_positions]))
+            if chunk.sample_positions:
+                assert sequence.rope_length == rope_length(chunk.sample_positions[-1] + 1)
+                text[chunk.sample_positions[0] + 1 :] = results[-1][1]
         return results
 
     for _ in range(20_000):
@@ -55,7 +55,7 @@ def test_every_request_ends_rightly_and_every_page_returns(seed):
             prompt = [rng.randrange(2) for _ in range(rng.randint(2, longest - 1))]
             sampling = Sampling(prompt_logprobs=rng.random() < 0.3)
             limit = rng.randint(len(prompt) + (not sampling.prompt_logprobs), longest)
-            live[arrivals], scored[arrivals] = Sequence(arrivals, prompt, len(prompt), limit, sampling), []
+            live[arrivals], scored[arrivals] = SequenceState(arrivals, prompt, len(prompt), limit, sampling), []
             scheduler.waiting.append(live[arrivals])
         if live and rng.random() < 0.02:
             scheduler.remove(live.pop(rng.choice(list(live))))
@@ -65,25 +65,28 @@ def test_every_request_ends_rightly_and_every_page_returns(seed):
         for chunk, drawn in ready:
             if (sequence := chunk.sequence).id not in live:
                 continue
-            sequence.pending -= bool(drawn)
+            sequence.num_pending_tokens -= bool(drawn)
             for token, guess in zip(drawn, [*chunk.draft, None], strict=False):
                 assert token == next_token(sequence.tokens)
                 sequence.tokens.append(token)
                 if token != guess:
                     break
-                sequence.computed += 1
-            if len(sequence.tokens) == sequence.limit and not sequence.unscored:
+                sequence.num_computed_tokens += 1
+            if len(sequence.tokens) == sequence.max_length and not sequence.unscored_positions:
                 assert (
                     scored[sequence.id] == list(range(sequence.prompt_length - 1)) * sequence.sampling.prompt_logprobs
                 )
                 scheduler.remove(live.pop(sequence.id))
-        assert len({page for each in scheduler.running for page in each.pages}) + scheduler.pages.free == pages - 1
+        assert (
+            len({page for running in scheduler.running for page in running.pages}) + scheduler.page_pool.num_free
+            == pages - 1
+        )
         if not (live or arrivals):
             break
-    assert not live and not scheduler.running and not scheduler.waiting and scheduler.pages.free == pages - 1
+    assert not live and not scheduler.running and not scheduler.waiting and scheduler.page_pool.num_free == pages - 1
 
 
 def test_a_draft_is_what_followed_the_same_tokens_before():
-    assert look_up([1, 2, 3, 4, 5, 9, 2, 3, 7, 1, 2, 3], 3) == [4, 5, 9]
-    assert look_up([8, 1, 2, 1, 2], 5) == [1, 2, 1, 2, 1]
-    assert look_up([1, 2, 3], 3) == []
+    assert prompt_lookup([1, 2, 3, 4, 5, 9, 2, 3, 7, 1, 2, 3], 3) == [4, 5, 9]
+    assert prompt_lookup([8, 1, 2, 1, 2], 5) == [1, 2, 1, 2, 1]
+    assert prompt_lookup([1, 2, 3], 3) == []

@@ -16,6 +16,7 @@ from meshlm.configs.loading import load_config
 from meshlm.serving.batch import BatchJob
 from meshlm.serving.beam import beam_search
 from meshlm.serving.chat import converse
+from meshlm.serving.engine.config import EngineConfig
 from meshlm.serving.engine.request import Sampling
 from meshlm.weights.sources import open_source
 from meshlm.weights.tokenizer_files import adapter_tokenizer
@@ -75,7 +76,8 @@ def test_a_batch_uses_the_adapters_template_and_stop_token_also_after_a_power_cu
     requests.write_text(3 * (json.dumps({"model": "own", "messages": MESSAGES}) + "\n"))
 
     def answer():
-        with BatchJob(requests, output, load_config()) as job:
+        config = load_config()
+        with BatchJob(requests, output, EngineConfig.of(config), data=config.data, seed=config.seed) as job:
             job.run(served.engine)
         return output.read_bytes()
 

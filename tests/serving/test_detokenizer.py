@@ -2,8 +2,8 @@ import pytest
 from tiny_tokenizer import write_tokenizer
 
 from meshlm.inputs.tokenizer.tokenizer import Tokenizer
-from meshlm.serving.engine.detokenizer import Output
-from meshlm.serving.engine.request import Sampling, Update, eos_ids
+from meshlm.serving.engine.detokenizer import Detokenizer
+from meshlm.serving.engine.request import RequestOutput, Sampling, eos_ids
 
 
 @pytest.mark.parametrize(
@@ -21,13 +21,13 @@ from meshlm.serving.engine.request import Sampling, Update, eos_ids
 )
 def test_streamed_text_is_whole_characters_and_ends_where_it_should(tmp_path, text, fields, wanted, reason):
     tokenizer = Tokenizer.load(write_tokenizer(tmp_path))
-    output = Output(
+    detokenizer = Detokenizer(
         tokenizer, tokenizer.encode("Say é"), Sampling(**fields), eos_ids({"eos_token_id": [0, 2]}, tokenizer), 99
     )
     pieces = []
     for token in tokenizer.encode(text):
-        output.push(token, update := Update(0))
-        pieces.append(update.text)
-        if update.finish_reason:
+        detokenizer.push(token, output := RequestOutput(0))
+        pieces.append(output.text)
+        if output.finish_reason:
             break
-    assert ("".join(pieces), update.finish_reason) == (wanted, reason)
+    assert ("".join(pieces), output.finish_reason) == (wanted, reason)
