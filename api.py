@@ -19,11 +19,13 @@ from ml_collections import ConfigDict
 from . import runtime
 from .configs.base import Config
 from .configs.loading import DTYPES, flatten, freeze, make_config
-from .errors import UserError, check_choice, suggest
+from .errors import UserError, check_choice
 from .inputs.readers.libraries import InMemory
 from .layers.parameters import Params
 from .serving.backends import load_backend
-from .serving.engine.request import FIELDS, Backend, Sampling, Update, complete
+from .serving.engine.config import EngineConfig
+from .serving.engine.request import Backend, RequestOutput, Sampling, complete
+from .serving.options import GenerationOptions
 from .serving.prompts import encode_chat, encode_prompt
 from .serving.scoring import RewardModel, load_reward_model
 from .training.batches import Batch
@@ -64,9 +66,10 @@ class Model:
 
     @functools.cached_property
     def backend(self) -> Backend:
-        return load_backend(freeze(self.config))
+        config = freeze(self.config)
+        return load_backend(EngineConfig.of(config), config.platform)
 
-    def complete(self, prompts: Sequence[Prompt], **sampling: Any) -> list[Update]:
+    def complete(self, prompts: Sequence[Prompt], **sampling: Any) -> list[RequestOutput]:
         """Each prompt's text, token ids, finish reason and any log-probabilities. They run together."""
         if isinstance(prompts, str | Mapping):
             raise UserError("complete takes a list of prompts.")
@@ -105,14 +108,17 @@ class Model:
         if isinstance(completions, str):
             raise UserError("score takes a list of completions.")
         model, tokenizer = self._reward_model
-        return model.score([model.encode(tokenizer, prompt, each) for each in completions]).tolist()
+        return model.score([model.encode(tokenizer, prompt, each, model.max_length) for each in completions]).tolist()
 
     def evaluate(self, tasks: str | Sequence[str], task_dir: str = "", **options: Any) -> dict[str, dict[str, Any]]:
         """lm-evaluation-harness's figures by task. The options are `num_fewshot`, `limit` and `chat_template`."""
         from .serving import evaluation
 
         loaded = evaluation.load_tasks(tasks.split(",") if isinstance(tasks, str) else list(tasks), str(task_dir))
-        return evaluation.evaluate(self._idle_backend(), loaded, freeze(self.config), **options)["results"]
+        config = freeze(self.config)
+        return evaluation.evaluate(
+            self._idle_backend(), loaded, model=config.model, serve=config.serve, seed=config.seed, **options
+        )["results"]
 
     def export(self, folder: str | os.PathLike, to: str = "hf", dtype: str = "auto") -> Path:
         """As convert.py does: `to` is hf, orbax or peft."""
@@ -121,7 +127,7 @@ class Model:
             raise UserError(f"{folder} must be a local folder. Copy that to a bucket afterwards.")
         config, output = freeze(self.config), Path(folder).expanduser()
         check_choice("dtype", dtype, DTYPES)
-        source, formats = conversion.open_for(config.model.source, config.quant, config.prune, to=to, dtype=dtype)
+        source, formats = conversion.open_input(config.model.source, config.quant, config.prune, to=to, dtype=dtype)
         conversion.write(source, formats, config.quant, config.tokenizer, to=to, output=output, dtype=dtype)
         return output
 
@@ -141,7 +147,12 @@ class Model:
     def _reward_model(self) -> tuple[RewardModel, Any]:
         config = freeze(self.config)
         source = open_source(config.model.source)
-        return load_reward_model(config, source), open_tokenizer(config.tokenizer, source)
+        return load_reward_model(
+            EngineConfig.of(config),
+            source,
+            chat_template=config.data.chat_template,
+            pipeline_rows=config.train.pipeline_rows,
+        ), open_tokenizer(config.tokenizer, source)
 
     def _idle_backend(self) -> Backend:
         if self.backend.busy:
@@ -150,15 +161,11 @@ class Model:
 
     def _encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
-            return encode_chat(self.backend.tokenizer, prompt)
-        return encode_prompt(self.backend.tokenizer, prompt)  # type: ignore[arg-type]
+            return encode_chat(self.backend.tokenizer, prompt, None, self.backend.max_length)
+        return encode_prompt(self.backend.tokenizer, prompt, self.backend.max_length)  # type: ignore[arg-type]
 
     def _sampling(self, fields: Mapping[str, Any]) -> Sampling:
-        for name in fields.keys() - set(FIELDS):
-            raise UserError(
-                f"There is no sampling option {name}.{suggest(name, FIELDS)} There are {', '.join(FIELDS)}."
-            )
-        return self._idle_backend().defaults.updated(fields)
+        return GenerationOptions.parse(fields).to_sampling(self._idle_backend().defaults)
 
 
 class Trainer:
@@ -299,7 +306,7 @@ class Trainer:
 
     def _prepare(self) -> None:
         self.job = prepare(freeze(make_config(self.config)), self._devices)
-        self.job.folder.check_data(self.job.data_fingerprints())
+        self.job.folder.identity.check_data(self.job.data_fingerprints())
         self._job_is_unused = True
 
     def _open(self) -> Run:

@@ -89,7 +89,7 @@ def print_summary(job: Job, metrics: list[MetricLine]) -> None:
     if job.source.arch.scores:
         serve_command = "batch --input=in.jsonl --output=scores.jsonl"
     elif job.source.arch.vision_codes:
-        serve_command = f"video --caption=TEXT --output=clip.{'gif' if job.tokenizer.frames else 'json'}"
+        serve_command = f"video --caption=TEXT --output=clip.{'gif' if job.tokenizer.frame_tokenizer_json else 'json'}"
     model, export = shlex.quote(str(folder)), shlex.quote(f"exports/{folder.resolve().name}")
     print(f"  {cli.command('serve')} {serve_command} --model={model}")
     print(f"  {cli.command('convert')} --model={model} --to=hf --output={export}")

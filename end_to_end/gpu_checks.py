@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshlm.inputs.examples import TokenSequence
-from meshlm.inputs.packing import Packer, Rows, Shape
+from meshlm.inputs.packing import PackedRows, Packer, RowShape
 from meshlm.kernels import paged
 from meshlm.kernels.attention import AttentionOptions, attention
 from meshlm.kernels.gpu import INTERPRETER, Gpu
@@ -27,7 +27,7 @@ from meshlm.kernels.grouped import grouped_matmul
 from meshlm.kernels.quant_formats import QuantFormat, decode, encode
 from meshlm.kernels.quant_matmul import quantized_matmul
 from meshlm.kernels.triton_check import TOLERANCE, error_with_gradients, largest_error
-from meshlm.runtime import pass_over_absent_tpus
+from meshlm.runtime import skip_absent_tpus
 from meshlm.sharding import make_layout
 
 from . import results
@@ -42,7 +42,7 @@ def random_arrays(dtype: Any, *shapes: tuple[int, ...]) -> list[jax.Array]:
     return [jnp.asarray(rng.standard_normal(shape, np.float32).astype(jnp.dtype(dtype))) for shape in shapes]
 
 
-def preference_rows(rows: int, length: int, prompt: int, answer: int) -> Rows:
+def preference_rows(rows: int, length: int, prompt: int, answer: int) -> PackedRows:
     """Returns rows of random preference pairs, packed as DPO packs them, with some padding at the end.
 
     `prompt` and `answer` are the greatest lengths of a pair's parts.
@@ -59,7 +59,7 @@ def preference_rows(rows: int, length: int, prompt: int, answer: int) -> Rows:
             sequences = [np.concatenate([shared, ids, ids[:1]]) for ids in answers]
             pairs.append(tuple(TokenSequence(ids, np.arange(len(ids)) >= len(shared)) for ids in sequences))
             room -= sum(sizes)
-        packed_rows.append(packer.pack(pairs)[0].padded(Shape(tokens=length, slots=length, targets=2 * length)))
+        packed_rows.append(packer.pack(pairs)[0].padded(RowShape(tokens=length, slots=length, targets=2 * length)))
     return jax.tree.map(lambda *fields: np.concatenate(fields), *packed_rows)
 
 
@@ -103,9 +103,13 @@ def flash_error(
     rows = preference_rows(rows=2, length=length, prompt=length // 2, answer=length // 3)
     if causal:
         rows = rows._replace(
-            place=None, position=np.tile(np.arange(length), (2, 1)), reach=np.full((2, length), length)
+            index_in_row=None, position=np.tile(np.arange(length), (2, 1)), reach=np.full((2, length), length)
         )
-    extras: dict[str, Any] = {"window": window, "slopes": _slopes(heads[0]) if alibi else None, "place": rows.place}
+    extras: dict[str, Any] = {
+        "window": window,
+        "slopes": _slopes(heads[0]) if alibi else None,
+        "place": rows.index_in_row,
+    }
     attend = functools.partial(attention, position=rows.position, reach=rows.reach, **extras)
     options = AttentionOptions(
         kernel, scale=dim**-0.5, soft_cap=cap, interpret=gpu.architecture == INTERPRETER, gpu=gpu
@@ -216,7 +220,7 @@ def quantized_error(gpu: Gpu, dtype: str, format: QuantFormat, rows: int, inputs
 
 def local_gpu() -> Gpu:
     """Returns this machine's GPU, or the interpreter if it has none."""
-    pass_over_absent_tpus()
+    skip_absent_tpus()
     return Gpu(make_layout({}, jax.local_devices()[:1]).architecture or INTERPRETER)
 
 

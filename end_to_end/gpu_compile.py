@@ -31,12 +31,11 @@ from meshlm.kernels.grouped import grouped_matmul
 from meshlm.kernels.quant_formats import QuantFormat, encode
 from meshlm.kernels.quant_matmul import quantized_matmul
 from meshlm.kernels.triton_launch import KernelLaunch
-from meshlm.serving.engine.config import EngineConfig
 from meshlm.serving.engine.request import Sampling
-from meshlm.serving.engine.sampler import slot_of
+from meshlm.serving.engine.sampler import make_slot
 from meshlm.serving.engine.sizing import size_engine
 from meshlm.sharding import make_layout
-from meshlm.training.models import Models
+from meshlm.training.models import JobModels
 from meshlm.training.objective import make_objective
 from meshlm.training.program_builder import build_program
 from meshlm.weights.sources import open_preset
@@ -210,14 +209,21 @@ def lower_steps(architecture: str = "sm_90") -> dict[str, int]:
 
     config = load_config("llama8b_dpo")
     source = open_preset("llama3.1-8b")
-    program = build_program(config, layout(config.mesh.to_dict()), Models(make_objective(config), source, source))
+    program = build_program(config, layout(config.mesh.to_dict()), JobModels(make_objective(config), source, source))
     batch = program.batch_format.abstract_microbatch()
     lowered = {
         "accumulate": lower(program.accumulate, *program.accumulate_arguments(batch)),
         "update": lower(program.update, *program.update_arguments()),
     }
     programs, weights, longest = size_engine(
-        EngineConfig.of(config), source.arch, 128256, layout({"tensor": 8}), 60 * 10**9
+        source.arch,
+        layout({"tensor": 8}),
+        model=config.model,
+        serve=config.serve,
+        mesh=config.mesh,
+        quant=config.quant,
+        vocab_size=128256,
+        memory=60 * 10**9,
     )
     replicated = programs.context.layout.sharding()
 
@@ -232,15 +238,17 @@ def lower_steps(architecture: str = "sm_90") -> dict[str, int]:
         for name, weight in weights.items()
         if name not in ends
     }
-    stacks = [{name.removeprefix("blocks.0."): weight for name, weight in layer.items()}] * len(programs.groups[0])
+    stacks = [{name.removeprefix("blocks.0."): weight for name, weight in layer.items()}] * len(
+        programs.layer_groups[0]
+    )
     slots = jax.tree.map(
-        lambda field: abstract(257, *field.shape, dtype=field.dtype), slot_of(Sampling(), [], 0, longest)
+        lambda field: abstract(257, *field.shape, dtype=field.dtype), make_slot(Sampling(), [], 0, longest)
     )
     lowered["begin"] = lower(programs.begin, ends, slots.history, abstract(programs.packed_size(2048, longest)), 2048)
     lowered["layers"] = lower(
-        programs.layers, programs.cache_like, stacks, abstract(), *lowered["begin"].out_info, True
+        programs.layers, programs.abstract_cache, stacks, abstract(), *lowered["begin"].out_info, True
     )
-    lowered["draw"] = lower(programs.draw, slots, ends, abstract(64, 4096, dtype=jnp.bfloat16), abstract(5, 64))
+    lowered["draw"] = lower(programs.sample, slots, ends, abstract(64, 4096, dtype=jnp.bfloat16), abstract(5, 64))
     return {name: len(re.findall(r"custom_call @\w*triton", step.as_text())) for name, step in lowered.items()}
 
 

@@ -137,6 +137,6 @@ def main(overrides: dict[str, str]) -> None:
 
 
 if __name__ == "__main__":
-    runtime.pass_over_absent_tpus()
+    runtime.skip_absent_tpus()
     arguments, given = cli.split_overrides(sys.argv)
     app.run(lambda _: main(given), arguments)

@@ -297,7 +297,7 @@ def make_inputs(scripts: Scripts, pod: Pod, case: Case, source: str | None) -> N
         model = Path(source).resolve() if Path(source).exists() else source
     else:
         model = toy.write_model(folder / "toy", case.experts, tpu=scripts.devices.platform != "cpu")
-    with storage.filling(pod.folder / "inputs") as inputs:
+    with storage.local_staging(pod.folder / "inputs") as inputs:
         inputs.mkdir(parents=True, exist_ok=True)
         scripts.run("import", "convert.py", f"--model={model}", "--to=orbax", f"--output={inputs / 'imported'}")
         toy.write_data(inputs / "data.jsonl", case.objective, count=256)

@@ -19,8 +19,8 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from meshlm.weights.family import read_architecture
-from meshlm.weights.hub import write_json
-from meshlm.weights.mapping import links
+from meshlm.weights.json_files import write_json
+from meshlm.weights.mapping import tensor_mappings
 from meshlm.weights.safetensors_io import LazyTensor, write_tensors
 
 COLOURS = {"sky": "blue", "leaf": "green", "snow": "white", "coal": "black"}
@@ -62,8 +62,10 @@ def write_model(folder: Path, experts: int = 0, layers: int = 2, tpu: bool = Fal
     config = model_config(experts, layers, tpu)
     family, arch = read_architecture(config, "the toy config")
     tensors = {
-        link.tensor: LazyTensor(link.shape, np.dtype("float32"), functools.partial(_weight, link.tensor, link.shape))
-        for link in links(family, arch)
+        mapping.tensor: LazyTensor(
+            mapping.shape, np.dtype("float32"), functools.partial(_weight, mapping.tensor, mapping.shape)
+        )
+        for mapping in tensor_mappings(family, arch)
     }
     write_tokenizer(folder)
     write_json(folder / "config.json", config)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from ..configs.base import ModelConfig
 from ..errors import UserError, check_choice
-from ..kernels.choice import Needs, choose_attention, choose_matmul
+from ..kernels.choice import KernelRequirements, choose_attention, choose_matmul
 from ..kernels.gpu import INTERPRETER, Gpu, read_tiles
 from ..kernels.options import AttentionOptions
 from ..sharding import Layout, divisors
@@ -87,13 +87,13 @@ def make_context(
     dtype = jnp.dtype(default_dtype if model.dtype == "auto" else model.dtype)
     tiles = read_tiles(model.tiles)
     ring_axes = layout.mesh_axes("length")
-    needs = Needs(
+    needs = KernelRequirements(
         head_dim=arch.head_dim,
         dtype=dtype,
         gpu=Gpu(layout.architecture if on_accelerator else INTERPRETER, tiles),
-        runs=isinstance(layout.mesh, jax.sharding.Mesh) and not layout.emulated,
-        blocks=(model.block_q, model.block_k),
-        capped=arch.attention_cap is not None,
+        will_run=isinstance(layout.mesh, jax.sharding.Mesh) and not layout.emulated,
+        block_sizes=(model.block_q, model.block_k),
+        has_soft_cap=arch.attention_cap is not None,
         alibi=bool(arch.alibi_slopes),
         ring=bool(ring_axes),
         dropout=dropout.attention > 0,

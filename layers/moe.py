@@ -12,7 +12,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
-from ..kernels.exchange import Exchange
+from ..kernels.exchange import ExpertExchange
 from ..sharding import Layout
 from . import noise
 from .architecture import Architecture, Experts
@@ -106,7 +106,7 @@ class MoE(nnx.Module):
         # With expert parallelism, send each row to the device that has its expert.
         if expert_shards > 1:
             platform = "cpu" if layout.on_cpu else layout.platform
-            exchange = Exchange.plan(group_sizes, layout.mesh_axes("experts"), platform)
+            exchange = ExpertExchange.plan(group_sizes, layout.mesh_axes("experts"), platform)
             # There is room for the worst case, in which all devices' tokens choose this device's experts.
             capacity = expert_shards * num_tokens * min(active, len(exchange.sizes))
             inputs = jax.tree.map(lambda array: exchange.send(array, capacity), inputs)

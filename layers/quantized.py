@@ -15,8 +15,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from ..kernels import quant_leading
-from ..kernels.quant_formats import Format, Parts, decode, encode, in_blocks
+from ..kernels import quant_left_operand
+from ..kernels.quant_formats import Parts, QuantFormat, decode, encode, in_blocks
 from ..kernels.quant_matmul import quantized_matmul
 from ..sharding import Axes, Layout
 from .weight import MatmulOptions, Weight
@@ -34,7 +34,7 @@ class Quantized(Weight):
     """A matrix [..., out, in] that is held as packed codes and their scales."""
 
     parts: Parts  # each with the outputs as its last axis
-    format: Format
+    format: QuantFormat
     in_features: int  # without the padding of the last block
     float_dtype: np.dtype  # of the result of `materialize`
 
@@ -85,14 +85,14 @@ class Quantized(Weight):
 class QuantizedLeftOperand(Weight):
     """A `Quantized` whose parts have the outputs first, for decoding on one CPU device. It has no gradient."""
 
-    parts: Parts  # as kernels/quant_leading.py arranges them
-    format: Format
+    parts: Parts  # as kernels/quant_left_operand.py arranges them
+    format: QuantFormat
     in_features: int
     float_dtype: np.dtype
 
     @classmethod
     def from_quantized(cls, weight: Quantized) -> "QuantizedLeftOperand":
-        parts = quant_leading.arrange(weight.parts, weight.format)
+        parts = quant_left_operand.arrange(weight.parts, weight.format)
         return cls(parts, weight.format, weight.in_features, weight.float_dtype)
 
     @property
@@ -110,7 +110,7 @@ class QuantizedLeftOperand(Weight):
         if options.platform != "cpu":  # model.matmul=triton, which a CPU runs in Triton's interpreter
             return self._to_quantized().matmul(x, options)
         rows = in_blocks(x.reshape(-1, x.shape[-1]).astype(jnp.float32), self.format.block)
-        y = quant_leading.product(rows.reshape(len(rows), -1), self.parts, self.format)
+        y = quant_left_operand.product(rows.reshape(len(rows), -1), self.parts, self.format)
         return y.astype(options.dtype).reshape(*x.shape[:-1], -1)
 
     def __getitem__(self, ids: jax.Array) -> jax.Array:
@@ -118,11 +118,11 @@ class QuantizedLeftOperand(Weight):
         return rows.reshape(*jnp.shape(ids), -1)
 
     def _to_quantized(self) -> Quantized:
-        parts = quant_leading.restore(self.parts, self.format)
+        parts = quant_left_operand.restore(self.parts, self.format)
         return Quantized(parts, self.format, self.in_features, self.float_dtype)
 
 
-def quantize(array: jax.Array | np.ndarray, format: Format, dtype: DTypeLike | None = None) -> Quantized:
+def quantize(array: jax.Array | np.ndarray, format: QuantFormat, dtype: DTypeLike | None = None) -> Quantized:
     """Rounds array [..., out, in] to the nearest codes. The result materializes in `dtype`, by default the array's."""
     array = jnp.asarray(array)
     return Quantized(_encode(array, format), format, array.shape[-1], np.dtype(dtype or array.dtype))
@@ -131,20 +131,20 @@ def quantize(array: jax.Array | np.ndarray, format: Format, dtype: DTypeLike | N
 _encode = jax.jit(encode, static_argnums=1)
 
 
-def quantize_on_host(matrix: np.ndarray, format: Format) -> dict[str, np.ndarray]:
+def quantize_on_host(matrix: np.ndarray, format: QuantFormat) -> dict[str, np.ndarray]:
     """Returns the parts of one matrix [out, in], computed with NumPy."""
     rows = max(_HOST_CHUNK // matrix.shape[1], 1)
     chunks = [encode(matrix[start : start + rows], format) for start in range(0, len(matrix), rows)]
     return {name: np.ascontiguousarray(np.concatenate([chunk[name] for chunk in chunks], -1)) for name in chunks[0]}
 
 
-def dequantize_on_host(parts: dict[str, np.ndarray], format: Format, in_features: int) -> np.ndarray:
+def dequantize_on_host(parts: dict[str, np.ndarray], format: QuantFormat, in_features: int) -> np.ndarray:
     """Returns the float32 matrix [..., out, in] that `parts` stand for, computed with NumPy."""
     return np.ascontiguousarray(decode(parts, format)[..., :in_features, :].swapaxes(-1, -2))
 
 
 def abstract_quantized(
-    shape: tuple[int, ...], axes: Axes, layout: Layout, format: Format, dtype: DTypeLike
+    shape: tuple[int, ...], axes: Axes, layout: Layout, format: QuantFormat, dtype: DTypeLike
 ) -> Quantized:
     """Returns a `Quantized` of `shape` whose parts are only shapes, dtypes and shardings.
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from ..kernels.grouped import grouped_matmul
-from ..kernels.quant_formats import Format
+from ..kernels.quant_formats import QuantFormat
 from ..sharding import Axes
 from . import noise
 from .matmul import cast, matmul
@@ -45,7 +45,7 @@ class StraightThrough(_MasterWeight):
     It multiplies as it will once it is stored in `format`, and its gradient is taken as if nothing were rounded.
     """
 
-    format: Format
+    format: QuantFormat
 
     def materialize(self) -> jax.Array:
         constant = jax.lax.stop_gradient(self.master)

@@ -7,8 +7,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from ..kernels import quant_tpu
-from ..kernels.quant_formats import Format
-from ..kernels.quant_matmul import MOST_GPU_ROWS
+from ..kernels.quant_formats import QuantFormat
+from ..kernels.quant_matmul import MAX_GPU_ROWS
 from ..sharding import Layout
 from . import parameters
 from .context import Context
@@ -26,9 +26,9 @@ class WeightPlan:
     lora: Lora | None = None
     frozen: frozenset[str] = frozenset()
     # These weights are stored in few bits. They must also be frozen.
-    quantized: Mapping[str, Format] = dataclasses.field(default_factory=dict)
+    quantized: Mapping[str, QuantFormat] = dataclasses.field(default_factory=dict)
     # These are stored as floats and rounded for each product: to a kind of arithmetic such as "int8", or to a format.
-    rounded: Mapping[str, str | Format] = dataclasses.field(default_factory=dict)
+    rounded: Mapping[str, str | QuantFormat] = dataclasses.field(default_factory=dict)
     pruned: tuple[str, ...] = ()
     # For a stacked weight of which only some layers train: a mask that broadcasts against it, true where it is frozen.
     frozen_layers: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
@@ -63,12 +63,12 @@ class WeightPlan:
         return self.lora.apply(params) if self.lora else params
 
 
-def describe_formats(formats: Mapping[str, Format], context: Context) -> str:
+def describe_formats(formats: Mapping[str, QuantFormat], context: Context) -> str:
     """Returns a sentence for the log, which says in what format the weights are and how they are multiplied."""
     format, platform = next(iter(formats.values())), context.layout.platform
     if context.matmuls and not format.int8_activations:
-        how = f"by Triton's kernel, or beyond {MOST_GPU_ROWS} tokens a matrix at a time"
-    elif platform == "cpu" or (platform == "tpu" and quant_tpu.takes(format, context.dtype)):
+        how = f"by Triton's kernel, or beyond {MAX_GPU_ROWS} tokens a matrix at a time"
+    elif platform == "cpu" or (platform == "tpu" and quant_tpu.supports(format, context.dtype)):
         how = "tile by tile"
     else:
         how = "a matrix at a time"

@@ -195,7 +195,7 @@ class Estimator:
 
         It runs before the student, and may need more for one layer and the next one's weights than all of the student.
         """
-        if self._reference is None or self._reference.arch.body == self._arch.body:
+        if self._reference is None or self._reference.arch.backbone == self._arch.backbone:
             return 0
         arch = self._reference.arch
         shards = self._layout.shards("mlp")

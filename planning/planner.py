@@ -7,14 +7,14 @@ from typing import Any
 from .. import storage
 from ..configs.base import Config
 from ..training import memory
-from ..training.models import JobModels, models_for, open_model
+from ..training.models import JobModels, models_for, open_model, open_model_preset
 from ..training.objective import make_objective
 from ..training.program import Program
 from ..training.program_builder import build_program
 from ..training.reporting.flops import FlopCounter
 from ..weights.converted import stored_arrays
-from ..weights.hub import Unreachable, write_json
-from ..weights.sources import open_preset
+from ..weights.hub import Unreachable
+from ..weights.json_files import write_json
 from .compilation import compile_and_read, gathered_whole
 from .estimate import TEMPORARIES, Estimate, Estimator
 from .hlo import Collective
@@ -45,7 +45,7 @@ def open_sources(config: Config) -> JobModels:
         if not config.model.preset:
             raise
         log.warning("%s\nPlanning with model.preset=%s instead.", error, config.model.preset)
-        source = open_preset(config.model.preset, config.model.fields)
+        source = open_model_preset(config.model)
     return models_for(config.objective, make_objective(config), source, tokenizer=None)
 
 

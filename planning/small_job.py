@@ -24,7 +24,7 @@ from meshlm.training.models import JobModels
 from meshlm.training.objective import Objective
 from meshlm.training.program import Program
 from meshlm.training.rl.rewards import open_reward_models
-from meshlm.weights.sources import ModelSource
+from meshlm.weights.model_source import ModelSource
 
 _VARIABLE = "MESHLM_REHEARSAL"  # the environment carries the job, since a data link may hold a secret
 STEP_TOKENS = 2**14  # a step's batch is cut down to about this many tokens, if every sequence had full length
@@ -89,7 +89,7 @@ def make_small_job(
     mesh = small_mesh(program.layout.mesh.shape)
     changes: dict[str, Any] = {f"mesh.{axis}": size for axis, size in mesh.items()}
     changes |= _small_model_overrides(
-        models.source.without_heads or models.source,
+        models.source.unmodified or models.source,
         config.model,
         adapter_quant=config.quant if config.lora.rank else None,
         folder=folder / "model",

@@ -11,11 +11,11 @@ from ..layers.architecture import Architecture
 from ..layers.decoder import Decoder
 from ..layers.parameters import specs
 from ..weights.family import read_architecture
-from ..weights.hub import write_json
+from ..weights.json_files import write_json
 from ..weights.mapping import Index, export_tensors
+from ..weights.model_source import ModelSource
 from ..weights.safetensors_io import write_tensors
-from ..weights.sources import ModelSource
-from ..weights.tokenizer_files import own_tokenizer
+from ..weights.tokenizer_files import source_tokenizer
 
 HEADS = 4
 HEAD_DIM = 16
@@ -87,7 +87,7 @@ def write_small_model(source: ModelSource, folder: Path, stages: int = 1, keep_d
     write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", source.generation_config)
     write_tensors(folder, export_tensors(_RandomWeights.draw(arch), family, arch, "bfloat16"), shard_bytes=2**30)
-    if tokenizer := own_tokenizer(source):
+    if tokenizer := source_tokenizer(source):
         tokenizer.save(folder)
 
 
@@ -98,7 +98,7 @@ def _min_depth(arch: Architecture, stages: int) -> int:
         (arch.windows[layer % len(arch.windows)], ropes[layer % len(ropes)], arch.experts_in(layer))
         for layer in range(arch.num_layers)
     ]
-    if stages > 1 and len(arch.runs) > 1:  # a shorter model's longest run might not divide among the stages
+    if stages > 1 and len(arch.layer_stacks) > 1:  # a shorter model's longest run might not divide among the stages
         return arch.num_layers
     depth = max(2 * stages, *(kinds.index(kind) + 1 for kind in kinds))
     return min(depth + -depth % stages, arch.num_layers)
@@ -106,7 +106,7 @@ def _min_depth(arch: Architecture, stages: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class _RandomWeights:
-    """Freshly initialised weights, with the interface `Weights` that an export reads."""
+    """Freshly initialised weights, with the interface `WeightReader` that an export reads."""
 
     arrays: dict[str, np.ndarray]
 

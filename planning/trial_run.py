@@ -13,7 +13,8 @@ from ..errors import UserError
 from ..training.models import JobModels
 from ..training.program import Program
 from ..weights.checkpoints import saved_steps
-from ..weights.sources import ModelSource, open_source
+from ..weights.model_source import ModelSource
+from ..weights.sources import open_source
 from . import small_job
 from .processes import Processes, cluster_flags, launch
 from .topologies import Topology, describe_mesh
@@ -87,7 +88,8 @@ class TrialRun:
         """Exports the run, and opens the result. `source` is the full-size model."""
         assert self._job is not None
         # A model that transformers has no class for, such as some families' reward models, has no Hugging Face format.
-        target = "orbax" if source.arch.scores and source.family.classifier == "" else "hf"
+        lacks_hf_class = source.architecture_changes or (source.arch.scores and source.family.classifier == "")
+        target = "orbax" if lacks_hf_class else "hf"
         output = self._folder / "export"
         arguments = [f"--model={self._folder / 'run'}", f"--to={target}", f"--output={output}"]
         with launch("convert.py", [arguments], self._job.environment(), self._folder) as process:

@@ -22,7 +22,7 @@ from ..inputs.readers.shards import nearest_path
 from ..inputs.tokenizer.tokenizer import Tokenizer
 from ..weights import file_fingerprints
 from ..weights.checkpoints import saved_steps
-from ..weights.sources import split_step
+from ..weights.meshlm_folders import split_step
 from .batch_input import BatchRequest, read_requests
 from .batch_lines import ID_FIELDS, GenerationLine, ScoringLine
 from .beam import beam_search
@@ -282,7 +282,7 @@ def _source_fingerprint(source: str) -> Any:
             files = file_fingerprints.matching_files(folder)
         else:
             files = file_fingerprints.checkpoint_files(folder, step)
-        checksums = {name: entry["crc32c"] for name, entry in file_fingerprints.mark(files).items()}
+        checksums = {name: entry["crc32c"] for name, entry in file_fingerprints.fingerprint(files).items()}
         return [str(storage.absolute(folder)), step, checksums]
     if not folder.is_dir():
         return source

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from ..errors import UserError
 from ..inputs.readers.code_pages import check_code_page, find_code_page
 from ..inputs.readers.opening import open_bytes
-from ..inputs.readers.records import ReadOptions, check_nesting, too_large
-from ..inputs.readers.text import Text
+from ..inputs.readers.records import ReadOptions, check_nesting, too_large_error
+from ..inputs.readers.text import TextReader
 from ..inputs.readers.text_formats import read_json
 
 # Bytes that are no text become a lone surrogate, so that they spoil only their own line.
@@ -38,20 +38,20 @@ def read_requests(
             return find_code_page(stream, encoding)
 
     with open_bytes(str(file)) as stream:
-        text = Text(str(file), stream, code_page, errors="meshlm.mark")
+        text = TextReader(str(file), stream, code_page, errors="meshlm.mark")
         if _is_json_lines(text, max_row_bytes):
             while text.next_visible():
                 where = f"line {text.line}"
                 line = text.take_through("\n", max_row_bytes).removesuffix("\n")
                 if len(line) > max_row_bytes:
-                    raise too_large(f"{file}, {where}", max_row_bytes)
+                    raise too_large_error(f"{file}, {where}", max_row_bytes)
                 yield from _parse_line(line.rstrip(), where=where)
             return
         for record in read_json(text, ReadOptions(max_row_bytes), None, as_written=False):
             yield _as_request(record.values, where=record.where.removeprefix(f"{file}, "))
 
 
-def _is_json_lines(text: Text, max_row_bytes: int) -> bool:
+def _is_json_lines(text: TextReader, max_row_bytes: int) -> bool:
     """Returns False if the first line opens an array or an object that it does not close within the limit."""
     if text.next_visible() not in ("[", "{"):
         return True

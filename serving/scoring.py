@@ -14,9 +14,10 @@ import numpy as np
 from .. import hosts
 from ..configs.base import ModelConfig, QuantConfig
 from ..errors import UserError
-from ..inputs.examples import TokenSequence, at_end
-from ..inputs.packing import PackedExamples, Packer, Rows
-from ..inputs.tokenizer.chat_template import Message, common_length
+from ..inputs.examples import TokenSequence, with_target_at_end
+from ..inputs.packing import PackedExamples, PackedRows, Packer
+from ..inputs.tokenizer.chat_template import Message
+from ..inputs.tokenizer.prefixes import common_prefix_length
 from ..inputs.tokenizer.tokenizer import Tokenizer
 from ..layers.attention import attend_in_rows
 from ..layers.context import make_context
@@ -25,9 +26,10 @@ from ..layers.parameters import Params, bind
 from ..layers.weight_plan import WeightPlan
 from ..runtime import compiler_options
 from ..sharding import Layout, make_layout
+from ..weights.model_source import ModelSource
+from ..weights.pruning import pruned_source
 from ..weights.reward_input import trained_with_template
-from ..weights.selection import choose_formats, pruned_source
-from ..weights.sources import ModelSource
+from ..weights.selection import choose_formats
 from .engine.config import EngineConfig
 from .prompts import encode_for_reward
 
@@ -78,16 +80,16 @@ class RewardModel:
         lora = source.adapter.lora if source.adapter and formats else None  # rounding would undo a merge
         quantized = {name: formats[name] for name in formats if not lora or name not in lora.whole}
         weight_plan = WeightPlan(lora, quantized=quantized)
-        load = source.load_apart if lora else source.load
-        self._params = load(weight_plan.like(decoder, layout, context.dtype, jnp.float32))
+        load = source.load_unmerged if lora else source.load
+        self._params = load(weight_plan.abstract(decoder, layout, context.dtype, jnp.float32))
 
-        def forward(params: Params, rows: Rows) -> jax.Array:
+        def forward(params: Params, rows: PackedRows) -> jax.Array:
             """Returns a score for every token, as [rows, tokens].
 
             Scoring all tokens costs next to nothing, and the program then depends on the row's length alone.
             """
             bound = bind(decoder, weight_plan.assemble(params))
-            attend = attend_in_rows(rows.position, rows.reach, source.arch, context, rows.place)
+            attend = attend_in_rows(rows.position, rows.reach, source.arch, context, rows.index_in_row)
             return bound.reward(bound(rows.tokens, rows.position, rows.rope_length, attend, context).hidden)
 
         self._forward = jax.jit(forward, out_shardings=layout.sharding(), compiler_options=compiler_options(layout))
@@ -130,7 +132,7 @@ class RewardModel:
         )
 
         def as_sequence(index: int) -> TokenSequence:
-            return _EMPTY_SEQUENCE if index < 0 else at_end(np.asarray(sequences[index], np.int32))
+            return _EMPTY_SEQUENCE if index < 0 else with_target_at_end(np.asarray(sequences[index], np.int32))
 
         for start in range(0, len(rows), self._rows_per_batch):
             batch_rows = rows[start : start + self._rows_per_batch]
@@ -150,7 +152,7 @@ class RewardModel:
         added_tokens = {index: len(sequences[index]) for index in order}  # that it does not share with the one before
         for previous, index in itertools.pairwise(order):
             if keys[previous][0] == keys[index][0]:
-                added_tokens[index] -= common_length(sequences[previous], sequences[index])
+                added_tokens[index] -= common_prefix_length(sequences[previous], sequences[index])
         even_share = min(self._row_tokens, math.ceil(sum(added_tokens.values()) / self._rows_per_batch))
         needed = max([even_share, *map(len, sequences)])
         capacity = self._context_shards * _padded_length(math.ceil(needed / self._context_shards))
@@ -172,7 +174,7 @@ class RewardModel:
             sharding = self._layout.sharding(array.shape, ("batch",))
             return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
-        rows = batch.padded(batch.need._replace(tokens=_padded_length(batch.need.tokens)))
+        rows = batch.padded(batch.min_shape._replace(tokens=_padded_length(batch.min_shape.tokens)))
         inputs = rows._replace(slot_index=None, target_slot=None, target_token=None, target_sequence=None)
         return self._forward(self._params, jax.tree.map(place, inputs))
 

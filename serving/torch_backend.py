@@ -17,10 +17,11 @@ from ..configs.base import SamplingConfig, ServeConfig
 from ..errors import UserError
 from ..inputs.tokenizer.tokenizer import NO_TOKENIZER, SET_SOURCE, Tokenizer
 from ..weights.family import CLASSIFIER
-from ..weights.hub import locate, read_json
-from ..weights.safetensors_io import fetch_weights
-from ..weights.sources import is_ours
+from ..weights.hub import locate
+from ..weights.json_files import read_json
+from ..weights.meshlm_folders import is_meshlm_folder
 from ..weights.tokenizer_files import find_tokenizer, named_tokenizer
+from ..weights.weight_files import fetch_weights
 from .engine.config import EngineConfig
 from .engine.detokenizer import Detokenizer
 from .engine.request import (
@@ -192,7 +193,7 @@ def load_torch_backend(config: EngineConfig) -> TorchBackend:
     if config.serve.adapters or is_pruned or is_quantized:
         raise UserError("serve.backend=torch has no adapters, quantization or pruning. Leave those keys alone.")
     repository = locate(source, "model.source")
-    if is_ours(repository.folder):
+    if is_meshlm_folder(repository.folder):
         raise UserError(
             f"serve.backend=torch reads Hugging Face models, and {source} is a run folder or converted folder. Export"
             f" it first: convert.py --model={shlex.quote(source)} --to=hf --output=DIR"
@@ -207,7 +208,7 @@ def load_torch_backend(config: EngineConfig) -> TorchBackend:
     if tokenizer is None:
         raise UserError(f"{repository.name} {NO_TOKENIZER} {SET_SOURCE}")
     repository.fetch(["generation_config.json"])
-    if repository.remote or repository.bucket:
+    if repository.on_hub or repository.bucket:
         fetch_weights(repository)
 
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")

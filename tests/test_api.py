@@ -221,7 +221,7 @@ def test_a_tpu_machine_without_the_library_does_not_fall_back_to_its_cpu(monkeyp
     monkeypatch.setattr(runtime.hardware_utils, "num_available_tpu_chips_and_device_id", lambda: (chips, None))
     config = types.SimpleNamespace(values=jax.config.values | {"jax_platforms": platform}, update=lambda *_: None)
     monkeypatch.setattr(runtime, "jax", types.SimpleNamespace(config=config))
-    monkeypatch.setattr(runtime, "pass_over_absent_tpus", lambda: None)
+    monkeypatch.setattr(runtime, "skip_absent_tpus", lambda: None)
     refused = pytest.raises(meshlm.UserError, match=r"jax\[tpu\]")
     with refused if chips and not platform else contextlib.nullcontext():
         runtime.start("")

@@ -101,7 +101,7 @@ def test_a_users_flag_wins(tpu_options, monkeypatch, tmp_path):
 def test_jax_and_the_plan_get_the_same_share_of_a_gpus_memory(monkeypatch, variable, fraction):
     if variable:
         monkeypatch.setenv(variable, str(fraction))
-    assert find_topology("h100-8").limit == int(fraction * 80 * 2**30)
+    assert find_topology("h100-8").memory_limit == int(fraction * 80 * 2**30)
     runtime.start("")
     assert xla_client.generate_pjrt_gpu_plugin_options()["memory_fraction"] == fraction
 

@@ -16,7 +16,7 @@ import transformers
 from tiny_tokenizer import VOCAB_SIZE, write_tokenizer
 
 from meshlm.configs.loading import load_config
-from meshlm.inputs.encoding import make_corpus
+from meshlm.inputs.corpus import make_corpus
 from meshlm.inputs.sources import DataSource
 from meshlm.layers.attention import attend_in_rows
 from meshlm.layers.context import make_context

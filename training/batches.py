@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..errors import UserError
-from ..inputs.examples import Edit, Example, edited
-from ..inputs.packing import PackedExamples, Packer, Rows, Shape, field_sizes
-from ..inputs.shapes import Shapes
+from ..inputs.examples import Edit, Example, apply_edit
+from ..inputs.packing import PackedExamples, PackedRows, Packer, RowShape, field_sizes
+from ..inputs.shapes import ShapeBuckets
 from ..sharding import Layout
 from .means import Means
 
@@ -23,7 +23,7 @@ Prepare = Callable[[list[Example]], tuple[list[Example], Mapping[str, Any]]]
 class Microbatch(NamedTuple):
     """The arrays that the devices compute at one time. "examples" counts those of the whole step."""
 
-    rows: Rows
+    rows: PackedRows
     present: Any  # float32 [examples]: 1 for the examples that are in this microbatch
     reference: Any  # float32 [examples, sequences]: the reference's precomputed log-probabilities, or None
     given: Any = None  # float32 [examples] by name: the values from `Objective.prepare`
@@ -64,19 +64,19 @@ class BatchFormat:
     given: tuple[str, ...]  # the names in `Microbatch.given`
     has_reference: bool  # whether `Microbatch.reference` is there
 
-    def fit_shapes(self, needs: Sequence[Shape], count: int) -> Shapes:
+    def fit_shapes(self, needs: Sequence[RowShape], count: int) -> ShapeBuckets:
         """Returns at most `count` padded shapes that waste little on microbatches of the sizes `needs`."""
         multiple = 16 if self.layout.platform == "cpu" else 128
-        return Shapes(needs, count, self.packer.piece_tokens, multiple, self.packer.share_prefixes)
+        return ShapeBuckets(needs, count, self.packer.piece_tokens, multiple, self.packer.share_prefixes)
 
-    def worst_shape(self) -> Shape:
+    def worst_shape(self) -> RowShape:
         """Returns the shape of a microbatch in which every sequence has `max_length` tokens and nothing is shared."""
         # The packer keeps an example in one row where it can, and an unforeseen row is padded to a spare shape.
         row_tokens = self.max_length * self.sequences * math.ceil(self.batch_size / self.packer.rows)
-        piece_tokens = math.ceil(min(row_tokens, self.packer.row_tokens) / self.packer.cuts)
-        return self.fit_shapes([], 1).choose(Shape(tokens=piece_tokens, slots=0, targets=0))
+        piece_tokens = math.ceil(min(row_tokens, self.packer.row_tokens) / self.packer.pieces_per_row)
+        return self.fit_shapes([], 1).choose(RowShape(tokens=piece_tokens, slots=0, targets=0))
 
-    def abstract_microbatch(self, shape: Shape | None = None) -> Microbatch:
+    def abstract_microbatch(self, shape: RowShape | None = None) -> Microbatch:
         """Returns the shapes, dtypes and shardings of a microbatch, by default of the largest one."""
 
         def array(shape: tuple[int, ...], dtype: Any, *axes: str) -> jax.ShapeDtypeStruct:
@@ -85,7 +85,7 @@ class BatchFormat:
         sizes = field_sizes(shape or self.worst_shape())
         per_example = array((self.batch_size,), jnp.float32)
         return Microbatch(
-            rows=Rows._make(array((self.packer.pieces, size), jnp.int32, "batch") for size in sizes),
+            rows=PackedRows._make(array((self.packer.pieces, size), jnp.int32, "batch") for size in sizes),
             present=per_example,
             reference=array((self.batch_size, self.sequences), jnp.float32) if self.has_reference else None,
             given=dict.fromkeys(self.given, per_example),
@@ -101,7 +101,7 @@ class Collator:
     """
 
     format: BatchFormat
-    shapes: Shapes
+    shapes: ShapeBuckets
     prepare: Prepare
     vocab_size: int  # every token id must be below this
     group_size: int = 1  # this many neighbouring examples share a prompt, and are kept in one row
@@ -112,7 +112,7 @@ class Collator:
     def __call__(self, batch: Batch, examples: list[Example], step: int) -> Batch:
         """Returns `batch` with `examples` as its microbatches. `step` is the number of steps before it."""
         if self.edit:
-            examples = edited(self.edit, examples, step, self.format.max_length)
+            examples = apply_edit(self.edit, examples, step, self.format.max_length)
             check_token_ids("data.edit's result", examples, self.vocab_size)
         examples, given = self.prepare(examples)
         given = {name: self._for_each_example(values, len(examples)) for name, values in given.items()}
@@ -135,7 +135,7 @@ class Collator:
         return np.pad(np.broadcast_to(np.float32(values), count), (0, self.format.batch_size - count))
 
     def _microbatch(self, packed: PackedExamples, indices: list[int], given: Any, salt: Any) -> Microbatch:
-        shape = self.shapes.choose(packed.need)
+        shape = self.shapes.choose(packed.min_shape)
         abstract = self.format.abstract_microbatch(shape)
         present = np.zeros(abstract.present.shape, np.float32)
         present[packed.examples] = 1
@@ -145,7 +145,7 @@ class Collator:
             if self.reference_scores is not None:  # they are missing only while they are being computed
                 reference[: len(indices)] = self.reference_scores[indices] * present[: len(indices), None]
         rows = packed.padded(shape)
-        rows = rows._replace(tag=rows.tag ^ salt)  # so that each step has other dropout masks
+        rows = rows._replace(prefix_hash=rows.prefix_hash ^ salt)  # so that each step has other dropout masks
         on_host = Microbatch(rows=rows, present=present, reference=reference, given=given)
         return jax.tree.map(_to_devices, on_host, abstract)
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from ..errors import UserError
 from ..inputs.examples import Example
-from ..inputs.order import Order
+from ..inputs.order import ExampleOrder
 from ..inputs.readers.prefetch import prefetch
-from ..inputs.streams import Loaded, Mixture, hash_examples
+from ..inputs.streams import LoadedSource, Mixture, hash_examples
 from .batches import Batch, Collator, check_token_ids
 
 PREFETCHED_BATCHES = 2
@@ -47,13 +47,13 @@ class BatchSampler:
         self.batch_size = batch_size
         self.epochs = epochs
         self.examples: Sequence[Example] = ()  # these two are set for one loaded source
-        self.order: Order | None = None
+        self.order: ExampleOrder | None = None
 
         limits = [max_steps] if max_steps else []
         first = mixture.members[0]
-        if len(mixture.members) == 1 and isinstance(first, Loaded):
+        if len(mixture.members) == 1 and isinstance(first, LoadedSource):
             self.examples = first.corpus.examples
-            self.order = Order(len(self.examples), batch_size, seed if first.seed else None)
+            self.order = ExampleOrder(len(self.examples), batch_size, seed if first.seed else None)
             if epochs < math.inf:
                 limits.append(math.ceil(epochs * self.order.steps_per_epoch))
         elif epochs < math.inf and (example_count := mixture.length(epochs)):

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 from ..configs.base import Config, DataConfig
 from ..configs.loading import plain
 from ..errors import UserError
-from ..inputs.encoding import EncodeOptions, describe, make_corpus
-from ..inputs.examples import Edit, Example, completed
+from ..inputs.corpus import describe_corpus, make_corpus
+from ..inputs.encoding import EncodeOptions
+from ..inputs.examples import Edit, Example, with_completion
 from ..inputs.sources import DataSource, find_sources, has_eval
-from ..inputs.streams import Loaded, Mixture, Stream
+from ..inputs.streams import LoadedSource, Mixture, Stream
 from ..inputs.tokenizer.tokenizer import Tokenizer
 from .batches import Collator, check_token_ids, sequence_lengths
 from .data_loader import BatchSampler, DataLoader
@@ -108,9 +109,11 @@ def open_mixture(
         encoder = make_encoder(tokenizer, program.policy.model.arch, part == "train")
         options = dataclasses.replace(options, encoder=encoder)
 
-    members: list[Loaded | Stream] = []
+    members: list[LoadedSource | Stream] = []
     for index, source in enumerate(sources):
-        options = dataclasses.replace(options, columns=source.columns, keeps_rows=record.is_first_version(source.key))
+        options = dataclasses.replace(
+            options, columns=source.columns, keeps_rows=record.is_from_version_0_1(source.key)
+        )
         shuffle_seed = (seed, index) if data.shuffle and part == "train" else None
         records = source.load(data.stream_bytes)  # None if the source is too large to load
         if program.precomputes_reference:
@@ -121,9 +124,9 @@ def open_mixture(
             members.append(stream)
         else:
             corpus, title = make_corpus(source, records, tokenizer, options), source.key
-            members.append(Loaded(source, corpus, shuffle_seed))
+            members.append(LoadedSource(source, corpus, shuffle_seed))
         check_token_ids(source.key, corpus.examples, program.vocab_size)
-        summary = describe(corpus, tokenizer)
+        summary = describe_corpus(corpus, tokenizer)
         log.info("%s: %s", title, summary if part == "train" else summary.partition("\n")[0])
     return Mixture(members, uses_all=part == "eval")
 
@@ -144,7 +147,7 @@ def _make_loader(
     for step, examples in enumerate(_first_steps(sampler)):
         if objective.group:
             examples = _with_dummy_completions(examples, step, group_size, answer_tokens, batch_format.max_length)
-        needs += [packed.need for packed in batch_format.packer.pack(objective.prepare(examples)[0], group_size)]
+        needs += [packed.min_shape for packed in batch_format.packer.pack(objective.prepare(examples)[0], group_size)]
     collator = Collator(
         format=batch_format,
         shapes=batch_format.fit_shapes(needs, shape_count),
@@ -174,7 +177,7 @@ def _with_dummy_completions(
     """Returns the prompts with placeholder completions, whose length varies from step to step as real ones' does."""
     share = (1, 1, 0.75, 0.5)[step % 4]
     return [
-        completed(prompt, [member] * math.ceil(share * min(answer_tokens, max_length + 1 - len(prompt.tokens))))
+        with_completion(prompt, [member] * math.ceil(share * min(answer_tokens, max_length + 1 - len(prompt.tokens))))
         for (prompt,) in prompts
         for member in range(group_size)
     ]

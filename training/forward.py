@@ -69,9 +69,11 @@ class Scorer:
         """Runs the decoder. `training` turns on dropout and stochastic rounding. Only a MoE model has a `Routing`."""
         rows = batch.rows
         model = bind(self.model, self.weight_plan.assemble(params))
-        noise_seeds = rows.tag.astype(jnp.uint32) if training else None
-        attend = attend_in_rows(rows.position, rows.reach, model.arch, self.context, rows.place)
-        hidden, _, routing = model(rows.tokens, rows.position, rows.rope_length, attend, self.context, tag=noise_seeds)
+        noise_seeds = rows.prefix_hash.astype(jnp.uint32) if training else None
+        attend = attend_in_rows(rows.position, rows.reach, model.arch, self.context, rows.index_in_row)
+        hidden, _, routing = model(
+            rows.tokens, rows.position, rows.rope_length, attend, self.context, noise_seeds=noise_seeds
+        )
         hidden = jnp.take_along_axis(hidden, rows.slot_index[..., None], 1, mode="promise_in_bounds")
         hidden = self.context.layout.constrain(hidden, "batch", None, None)
         return ModelOutput(model=model, hidden=hidden, batch=batch, context=self.context), routing

@@ -32,7 +32,7 @@ def load_new_state(job: Job) -> InitialState:
     """Loads a new run's weights from their source. The reference comes first, which gives the lower peak of memory."""
     program, seed = job.program, job.config.seed
     lora = program.policy.weight_plan.lora
-    load = job.source.load_apart if lora else job.source.load  # the first keeps an adapter apart from its base
+    load = job.source.load_unmerged if lora else job.source.load  # the first keeps an adapter apart from its base
 
     frozen = FrozenParams(load(program.abstract_state.frozen.policy, seed), reference=_load_reference(job))
     reference_scores = {}
@@ -52,7 +52,7 @@ def restore_state(job: Job, checkpoints: Checkpoints) -> InitialState:
     # An adapter's checkpoints only name their base. All other checkpoints hold the frozen weights too.
     has_adapter = program.policy.weight_plan.lora is not None
     frozen_in_checkpoint = {} if has_adapter else abstract.frozen.policy
-    frozen = job.source.load_apart(abstract.frozen.policy, job.config.seed) if has_adapter else {}
+    frozen = job.source.load_unmerged(abstract.frozen.policy, job.config.seed) if has_adapter else {}
     if program.precomputes_reference:
         reference, reference_scores = None, {key: read_reference_scores(path, key) for key in job.loaders}
     else:
@@ -88,7 +88,7 @@ def _load_reference(job: Job) -> Params | None:
     if job.reference is None or program.reference is None or program.abstract_reference is None:
         return None
     shares_base = program.policy.weight_plan.lora and program.reference.weight_plan.frozen
-    load = job.reference.load_apart if shares_base else job.reference.load
+    load = job.reference.load_unmerged if shares_base else job.reference.load
     return load(program.abstract_reference, job.config.seed)
 
 

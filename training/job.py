@@ -17,15 +17,17 @@ from ..layers.weight_plan import describe_formats
 from ..serving.engine.config import EngineConfig
 from ..sharding import Layout, make_layout
 from ..weights.hub import Unreachable
-from ..weights.selection import select, with_factors
-from ..weights.sources import ModelSource, is_ours, open_preset, open_source
-from ..weights.tokenizer_files import find_tokenizer, own_tokenizer
+from ..weights.meshlm_folders import is_meshlm_folder
+from ..weights.model_source import ModelSource
+from ..weights.patterns import select_weights, with_factors
+from ..weights.sources import open_source
+from ..weights.tokenizer_files import find_tokenizer, source_tokenizer
 from .callback import Callback
 from .callbacks.stopping import deadline_after
 from .data_loader import DataLoader
 from .datasets import make_loaders
 from .memory import check_fit
-from .models import Models, models_for, open_models
+from .models import JobModels, models_for, open_model_preset, open_models
 from .new_tokens import with_untrained_tokens
 from .objective import Objective, make_objective, warn_of_unused_keys
 from .program import Program
@@ -72,7 +74,9 @@ def prepare(config: Config, devices: Sequence[jax.Device] | None = None) -> Job:
     # The models, and the step that trains them.
     objective = make_objective(config)
     models, tokenizer = _open_new_models(config, objective, layout) if is_new else _reopen_models(objective, folder)
-    program = build_program(folder.with_its_arithmetic(config), layout, models, folder.began_adapted(models.source))
+    program = build_program(
+        folder.identity.config_to_compile(), layout, models, folder.identity.began_adapted(models.source)
+    )
     warn_of_unused_keys(objective, config.objective)
     if config.lora.rank and models.source.repository is None:
         raise UserError("An adapter needs a base with weights. Set model.source, or lora.rank=0 to train the preset.")
@@ -84,10 +88,10 @@ def prepare(config: Config, devices: Sequence[jax.Device] | None = None) -> Job:
         _check_same_tokenizer(models, tokenizer)
 
     # Access to the weights is checked before the data, whose examples may take minutes to count.
-    sources = [models.source, models.reference, *folder.reward_models.values()]
+    sources = [models.source, models.reference, *folder.identity.reward_models.values()]
     downloads = download_needs(sources)
     # Each host asks the hub for itself, and one that gets no answer takes the commit in its cache.
-    hosts.check_same({f"the commit of {each.name}": each.folder.name for each in repositories(sources) if each.remote})
+    hosts.check_same({f"the commit of {each.name}": each.folder.name for each in repositories(sources) if each.on_hub})
 
     # The data, which decides the number of steps, and so the disk space and the size of the activations.
     loaders = make_loaders(config, tokenizer, program, folder.data)
@@ -103,7 +107,7 @@ def prepare(config: Config, devices: Sequence[jax.Device] | None = None) -> Job:
         # This is the first read of the weights, so it waits for the checks. It changes nothing that a loader uses.
         source = with_untrained_tokens(config.tokenizer, models.source, tokenizer)
         if source is not models.source:
-            models = Models(objective, source, source if models.reference is models.source else models.reference)
+            models = JobModels(objective, source, source if models.reference is models.source else models.reference)
             program = build_program(config, layout, models)
     schedule = make_schedule(config.optimizer, steps if trains else 1)
     if program.policy.weight_plan.pruned and steps and max(config.prune.start, config.prune.end) > steps:
@@ -130,7 +134,7 @@ def prepare(config: Config, devices: Sequence[jax.Device] | None = None) -> Job:
 def choose_cpu_devices(config: Config) -> None:
     """Splits a CPU into two devices if that is faster, as it is for full rows of text. Call it before JAX starts."""
     if make_objective(config).data.joins_documents:
-        runtime.share_cores(config.mesh, config.train.batch_size)
+        runtime.use_two_cpu_devices(config.mesh, config.train.batch_size)
 
 
 def check_settings(config: Config) -> None:
@@ -162,13 +166,13 @@ def _make_layout(mesh: MeshConfig, emulated_chip: str, devices: Sequence[jax.Dev
     )
 
 
-def _open_new_models(config: Config, objective: Objective, layout: Layout) -> tuple[Models, Tokenizer]:
+def _open_new_models(config: Config, objective: Objective, layout: Layout) -> tuple[JobModels, Tokenizer]:
     """Calls `open_models`. If the source is out of reach and its preset would not fit anyway, the error says both."""
     try:
         return open_models(config, objective, layout)
     except Unreachable as unreachable:
         if config.model.preset:
-            preset = open_preset(config.model.preset, config.model.fields)
+            preset = open_model_preset(config.model)
             try:
                 check_fit(build_program(config, layout, models_for(config.objective, objective, preset, None)))
             except Unreachable:
@@ -178,24 +182,24 @@ def _open_new_models(config: Config, objective: Objective, layout: Layout) -> tu
         raise
 
 
-def _reopen_models(objective: Objective, folder: RunFolder) -> tuple[Models, Tokenizer]:
+def _reopen_models(objective: Objective, folder: RunFolder) -> tuple[JobModels, Tokenizer]:
     """Opens the models of a run that resumes. Its folder has them, even if their sources are gone."""
     source = open_source(str(folder.path))
     reference_folder = folder.path / "reference"
-    reference = open_source(str(reference_folder)) if is_ours(reference_folder) else None
+    reference = open_source(str(reference_folder)) if is_meshlm_folder(reference_folder) else None
     if reference is None and objective.uses_reference:
         raise UserError(f"{reference_folder} is missing, and the run cannot go on without its reference. Copy it back.")
     if (tokenizer := find_tokenizer(source.repository)) is None:
         raise UserError(f"The run {folder.path} has lost its tokenizer folder.")
-    return Models(objective, source, reference), tokenizer
+    return JobModels(objective, source, reference), tokenizer
 
 
-def _check_same_tokenizer(models: Models, tokenizer: Tokenizer) -> None:
+def _check_same_tokenizer(models: JobModels, tokenizer: Tokenizer) -> None:
     """Refuses a reference or teacher to which the model's token ids would mean other tokens."""
     reference, key = models.reference, f"objective.{models.objective.reference_key}"
     if reference is None or reference is models.source:
         return
-    if (its_tokenizer := own_tokenizer(reference)) is None:
+    if (its_tokenizer := source_tokenizer(reference)) is None:
         log.warning("%s: %s has no tokenizer, and is trusted to use the model's.", key, reference.name)
     elif its_tokenizer.with_tokens(list(tokenizer.new_tokens)).fingerprint() != tokenizer.fingerprint():
         raise UserError(f"{key}: {reference.name} has another tokenizer than the model.")
@@ -203,7 +207,7 @@ def _check_same_tokenizer(models: Models, tokenizer: Tokenizer) -> None:
 
 def _histogram_weights(pattern: str, source: ModelSource, program: Program) -> list[str]:
     """Returns the trained weights that `log.histograms` matches, with the LoRA factors of the frozen ones."""
-    matches = with_factors(select(source, pattern, "log.histograms"), program.policy.weight_plan.lora)
+    matches = with_factors(select_weights(source, pattern, "log.histograms"), program.policy.weight_plan.lora)
     trained = [name for name in matches if name in program.abstract_state.params]
     if pattern and not trained:
         raise UserError("log.histograms matches only frozen weights.")
@@ -219,15 +223,17 @@ def _make_rollouts(
             config.objective.rewards,
             engine_config,
             program.layout,
-            sources=folder.reward_models,
+            sources=folder.identity.reward_models,
             pipeline_rows=config.train.pipeline_rows,
         )
     return Rollouts(
         engine_config,
         source,
         tokenizer,
-        program,
         rewards,
+        policy=program.policy,
+        batch_format=program.batch_format,
+        group_size=program.objective.group,
         seed=config.seed,
         masks_truncated=config.objective.mask_truncated,
     )

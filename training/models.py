@@ -15,7 +15,7 @@ from ..weights.hub import Unreachable
 from ..weights.model_source import ModelSource
 from ..weights.sources import open_preset, open_source
 from ..weights.tokenizer_files import open_tokenizer
-from .new_tokens import add_tokens, make_room
+from .new_tokens import add_tokens, resize_embeddings
 from .objective import Objective
 from .tokenizer_corpus import sample_texts
 
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 TOKENIZER_BYTES = 8_000_000  # a new tokenizer is trained on this much text
 
 
-class Models(NamedTuple):
+class JobModels(NamedTuple):
     """The models of a run, and the objective that they were opened for."""
 
     objective: Objective
@@ -31,7 +31,7 @@ class Models(NamedTuple):
     reference: ModelSource | None  # or the teacher; it is `source` itself if the model is its own reference
 
 
-def open_models(config: Config, objective: Objective, layout: Layout) -> tuple[Models, Tokenizer]:
+def open_models(config: Config, objective: Objective, layout: Layout) -> tuple[JobModels, Tokenizer]:
     """Opens the models of a new run, and opens or trains its tokenizer."""
     source = open_model(config.model, config.tokenizer)
     if config.tokenizer.train_vocab and not config.tokenizer.source and not config.model.source:
@@ -43,9 +43,9 @@ def open_models(config: Config, objective: Objective, layout: Layout) -> tuple[M
     else:
         tokenizer = open_tokenizer(config.tokenizer, source)
     tokenizer = add_tokens(config.tokenizer, source, objective.data.fit_tokenizer(tokenizer))
-    models = models_for(config.objective, objective, make_room(source, tokenizer, layout), tokenizer)
+    models = models_for(config.objective, objective, resize_embeddings(source, tokenizer, layout), tokenizer)
     if models.reference and models.reference is not models.source:
-        models = models._replace(reference=make_room(models.reference, tokenizer, layout))
+        models = models._replace(reference=resize_embeddings(models.reference, tokenizer, layout))
     return models, tokenizer
 
 
@@ -86,7 +86,7 @@ def _check_fields_describe(source: ModelSource, fields: Mapping[str, Any]) -> No
 
 def models_for(
     config: ObjectiveConfig, objective: Objective, source: ModelSource, tokenizer: Tokenizer | None
-) -> Models:
+) -> JobModels:
     """Gives `source` the heads that the objective needs, and opens its reference or teacher.
 
     A plan passes no tokenizer. It needs only sizes, so it may use a preset for a teacher that is out of reach.
@@ -95,10 +95,10 @@ def models_for(
         raise UserError(f"model.source: {source.name} is a reward model, which only objective.name=reward trains.")
     source = source.with_fields(objective.model.config_fields(source, tokenizer))
     if not objective.uses_reference:
-        return Models(objective, source, reference=None)
+        return JobModels(objective, source, reference=None)
     name = getattr(config, objective.reference_key)
     if not name:
-        return Models(objective, source, reference=source)
+        return JobModels(objective, source, reference=source)
 
     key = f"objective.{objective.reference_key}"
     try:
@@ -111,4 +111,4 @@ def models_for(
         reference = open_preset(config.teacher_preset)
     if reference.arch.scores:
         raise UserError(f"{key}: {reference.name} is a reward model, and predicts no tokens.")
-    return Models(objective, source, reference)
+    return JobModels(objective, source, reference)

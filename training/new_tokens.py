@@ -7,7 +7,7 @@ from ..configs.base import TokenizerConfig
 from ..errors import UserError
 from ..inputs.tokenizer.tokenizer import Tokenizer
 from ..sharding import Layout
-from ..weights.sources import ModelSource
+from ..weights.model_source import ModelSource
 from ..weights.tokenizer_files import optional_tokenizer
 from ..weights.vocabulary import untrained_tokens
 
@@ -60,7 +60,7 @@ def with_untrained_tokens(config: TokenizerConfig, source: ModelSource, tokenize
         and index < source.arch.vocab_size
         and index not in source.tokens_to_train
     }
-    stored = source.without_heads or source
+    stored = source.unmodified or source
     untrained = untrained_tokens(stored.weights, stored.specs, sorted(needed))
     if not untrained:
         return source

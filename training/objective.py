@@ -20,7 +20,7 @@ from ..inputs.examples import Example
 from ..inputs.readers.records import Record
 from ..inputs.tokenizer.tokenizer import Tokenizer
 from ..layers.architecture import Architecture
-from ..weights.sources import ModelSource
+from ..weights.model_source import ModelSource
 from .batches import Prepare
 from .forward import ModelOutput, PerTarget
 from .means import Means

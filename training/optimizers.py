@@ -14,7 +14,7 @@ import optax
 
 from ..configs.base import OptimizerConfig
 from ..errors import UserError, check_choice, suggest
-from ..layers.parameters import Params, Spec
+from ..layers.parameters import Params, WeightSpec
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ _RESERVED_ARGUMENTS = (
 
 
 def make_optimizer(
-    config: OptimizerConfig, specs: Mapping[str, Spec], decayed: Collection[str] | None = None
+    config: OptimizerConfig, specs: Mapping[str, WeightSpec], decayed: Collection[str] | None = None
 ) -> Transform:
     """Returns the transform from a gradient to the direction of an update, with weight decay.
 
@@ -103,7 +103,7 @@ def _make_direction(config: OptimizerConfig) -> Transform:
     return optax.chain(make(learning_rate=1.0, **arguments), optax.scale(-1.0))  # Optax's own rate flips the sign
 
 
-def _by_layer(transforms: Mapping[str, Transform], specs: Mapping[str, Spec]) -> Transform:
+def _by_layer(transforms: Mapping[str, Transform], specs: Mapping[str, WeightSpec]) -> Transform:
     """Applies each weight's transform to one layer, or one expert, at a time.
 
     Weights are stacked along those axes, but Muon and Adafactor must see each matrix on its own.

@@ -21,7 +21,7 @@ from ..sharding import Layout
 from ..weights.selection import choose_formats, plan_weights
 from .batches import BatchFormat
 from .forward import Scorer
-from .models import Models
+from .models import JobModels
 from .objective import Objective
 from .optimizers import make_optimizer
 from .program import Program
@@ -39,7 +39,7 @@ class _AbstractWeights(NamedTuple):
     reference: Params | None  # without those that it shares with the policy
 
 
-def build_program(config: Config, layout: Layout, models: Models, began_adapted: bool | None = None) -> Program:
+def build_program(config: Config, layout: Layout, models: JobModels, began_adapted: bool | None = None) -> Program:
     """Returns the program that trains `models` on the devices of `layout`.
 
     `began_adapted` says whether the run started from an adapter. Only a resumed run needs to give it, because its
@@ -92,7 +92,7 @@ def build_program(config: Config, layout: Layout, models: Models, began_adapted:
         ),
         clip_norm=config.optimizer.clip_norm,
         router_weights={"balance_loss": config.moe.balance_weight, "router_z_loss": config.moe.z_weight},
-        row_of_piece=batch_format.packer.same_row(),
+        row_of_piece=batch_format.packer.row_of_piece(),
         offloads_optimizer=config.optimizer.offload,
         initial_loss_scale=config.train.loss_scale if policy.context.dtype == jnp.float16 else None,
         logs_layer_norms=not config.log.lean,
@@ -101,21 +101,21 @@ def build_program(config: Config, layout: Layout, models: Models, began_adapted:
         step=0,
         params=weights.trained,
         optimizer=_abstract_optimizer_state(functions, weights.trained, layout),
-        gradient=functions.replicas.gradient_like(weights.trained),
+        gradient=functions.replicas.abstract_gradient(weights.trained),
         frozen=FrozenParams(weights.frozen, reference=None if batch_format.has_reference else weights.reference),
     )
     program = Program(functions, batch_format, abstract_state, abstract_reference=weights.reference)
 
     other_bytes: dict[str, int] = {}
     if objective.group:
-        other_bytes |= size_rollouts(EngineConfig.of(config), program).bytes
+        other_bytes |= size_rollouts(EngineConfig.of(config), policy, batch_format, group_size=objective.group).bytes
     if objective.rewarded:
         other_bytes |= reward_model_bytes(config.objective.rewards, layout, policy.context.dtype)
     return dataclasses.replace(program, other_bytes=other_bytes)
 
 
 def _plan_reference(
-    models: Models, policy_plan: WeightPlan, config: ObjectiveConfig, quant: QuantConfig, began_adapted: bool | None
+    models: JobModels, policy_plan: WeightPlan, config: ObjectiveConfig, quant: QuantConfig, began_adapted: bool | None
 ) -> tuple[Architecture, WeightPlan]:
     """Returns the architecture of the reference or teacher, and how its weights are held."""
     source, reference = models.source, models.reference
@@ -152,8 +152,8 @@ def _make_packer(
         row_tokens=max(train.microbatch_tokens // pipeline_rows, tokens_for_one_example),
         share_prefixes=data.share_prefixes and not objective.data.joins_documents,
         rope_length=rope_length,
-        cuts=layout.shards("length"),
-        turns=pipeline_rows,
+        pieces_per_row=layout.shards("length"),
+        pipeline_rows=pipeline_rows,
     )
 
 
@@ -176,7 +176,7 @@ def _abstract_weights(param_dtype: str, policy: Scorer, reference: Scorer | None
 
     def weights(scorer: Scorer, matrix_dtype: jnp.dtype, frozen: bool) -> Params:
         plan = scorer.weight_plan
-        every = plan.like(scorer.model, policy.context.layout, matrix_dtype, trained_dtype)
+        every = plan.abstract(scorer.model, policy.context.layout, matrix_dtype, trained_dtype)
         return {name: array for name, array in every.items() if (name in plan.frozen) == frozen}
 
     return _AbstractWeights(

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..inputs.packing import Rows
+from ..inputs.packing import PackedRows
 from ..layers.moe import Routing
 from .means import Mean, Means
 
 
-def router_means(routing: Routing, rows: Rows, row_of_piece: np.ndarray, weights: jax.Array) -> Means:
+def router_means(routing: Routing, rows: PackedRows, row_of_piece: np.ndarray, weights: jax.Array) -> Means:
     """Returns the two losses, and each expert's load [layers, experts], which is 1 if the experts are used evenly.
 
     `routing` has the router's decisions as [layers, pieces, tokens, ...]. Context parallelism cuts a row into pieces,
@@ -42,20 +42,20 @@ def router_means(routing: Routing, rows: Rows, row_of_piece: np.ndarray, weights
     }
 
 
-def _sequence_masks(rows: Rows, row_of_piece: np.ndarray, num_sequences: int) -> jax.Array:
+def _sequence_masks(rows: PackedRows, row_of_piece: np.ndarray, num_sequences: int) -> jax.Array:
     """Returns float32 [pieces, sequences, tokens], which is 1 where a token counts for a sequence.
 
     Those are the tokens that the sequence's last predicting token attends, and all others that predict one of its
     targets, as the tokens of its earlier documents do. A shared prompt thus counts for each of its sequences.
     """
 
-    def predicting_tokens(piece: Rows) -> jax.Array:
+    def predicting_tokens(piece: PackedRows) -> jax.Array:
         """Returns bool [sequences, tokens]. Padding belongs to sequence -1, an extra line that is then dropped."""
         mask = jnp.zeros((num_sequences + 1, len(piece.reach)), bool)
         return mask.at[piece.target_sequence, piece.slot_index[piece.target_slot]].set(True)[:-1]
 
     predicts = jax.vmap(predicting_tokens)(rows)
-    index_in_row = rows.place[:, None]
+    index_in_row = rows.index_in_row[:, None]
     last_in_piece = jnp.where(predicts, index_in_row, -1).max(-1)  # [pieces, sequences]
     last = jax.ops.segment_max(last_in_piece, row_of_piece, num_segments=len(row_of_piece))[row_of_piece][..., None]
     attended_by_last = (index_in_row <= last) & (last < rows.reach[:, None])

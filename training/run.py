@@ -26,6 +26,7 @@ from .job import Job
 from .loop import Loop
 from .means import Means, add_up
 from .reporting.display import Display
+from .reporting.flops import FlopCounter
 from .reporting.metrics import MetricsWriter
 from .reporting.speed import Speedometer
 from .rl.rewards import RewardFailed
@@ -124,7 +125,7 @@ class Run:
             config.log,
             writer,
             display,
-            Speedometer(program, lean=config.log.lean),
+            Speedometer(program.layout, None if config.log.lean else FlopCounter.for_program(program)),
             non_finite,
             write_checks=(folder.check_claim, saver.check),
         )
@@ -175,7 +176,7 @@ class Run:
             self._checkpointing.wait()
 
         if stop.signal_number is not None:
-            hosts.leave_broken_pipes()
+            hosts.redirect_broken_pipes()
             raise Stopped(stop.signal_number, state.step)
         if stop.callback_name is not None:
             log.info("Stopped by %s. %s", stop.callback_name, _SAVED % state.step)

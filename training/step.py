@@ -13,7 +13,7 @@ import numpy as np
 import optax
 
 from ..layers.architecture import NO_DROPOUT
-from ..layers.dense import Redirected
+from ..layers.matmul import WithGradientSink
 from ..layers.moe import Routing
 from ..layers.parameters import Params, specs
 from .batches import Microbatch
@@ -42,7 +42,7 @@ class StepFunctions:
     optimizer: optax.GradientTransformation  # it gives the direction, without clipping or the learning rate
     clip_norm: float  # 0 for no clipping
     router_weights: dict[str, float]  # of each auxiliary loss of a MoE model, by name
-    row_of_piece: np.ndarray  # see `Packer.same_row`
+    row_of_piece: np.ndarray  # see `Packer.row_of_piece`
     offloads_optimizer: bool = False  # the optimizer's state is in host memory between updates
     initial_loss_scale: float | None = None  # only float16 has one
     logs_layer_norms: bool = True  # of the gradient
@@ -197,7 +197,7 @@ class StepFunctions:
         if not self.replicas.axes:
             return own_params
         return own_params | {
-            name: Redirected(params[name], own_params[name])
+            name: WithGradientSink(params[name], own_params[name])
             for name, spec in specs(self.policy.model).items()
             if name in own_params
             and name.startswith("blocks.")
@@ -218,7 +218,7 @@ class StepFunctions:
         for name, square in squares.items():
             module, stack, *_ = name.split(".")
             if module == "blocks":
-                layers = arch.runs[int(stack)]
+                layers = arch.layer_stacks[int(stack)]
                 module, square = "layer_", jnp.pad(square, (layers.start, arch.num_layers - layers.stop))
             sums[module] = sums.get(module, 0) + square
         return sums

@@ -17,9 +17,9 @@ import numpy as np
 from ..errors import UserError
 from ..serving.engine.config import EngineConfig
 from ..serving.engine.request import Sampling
-from ..serving.engine.runner import Runner
-from ..serving.engine.sampler import Slots, sample, slot_of
-from ..serving.engine.scheduler import Limits, Scheduler, Sequence
+from ..serving.engine.runner import ModelRunner
+from ..serving.engine.sampler import SamplerState, make_slot, sample
+from ..serving.engine.scheduler import Scheduler, SchedulerLimits, SequenceState
 from ..serving.engine.sizing import size_engine
 from ..serving.engine.weights import ServedWeights
 from ..weights.sources import open_source
@@ -64,14 +64,14 @@ class VideoModel:
         prompts = [vocabulary.prompt(text, start) for text in captions]
         new_tokens = frames * (frame_codes + 1)
         sequences = [
-            Sequence(number, prompt, len(prompt), len(prompt) + new_tokens, sampling)
+            SequenceState(number, prompt, len(prompt), len(prompt) + new_tokens, sampling)
             for number, prompt in enumerate(prompts)
         ]
         scheduler = self._schedule(sequences)
         filters = Sampling(
             None, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, seed=sampling.seed
         )
-        slots = jax.tree.map(lambda value: jnp.asarray(value[None]), slot_of(filters, [], 0, 1))
+        slots = jax.tree.map(lambda value: jnp.asarray(value[None]), make_slot(filters, [], 0, 1))
         codes = start.ravel().tolist()
         for _ in range(frames * frame_codes):
             logits = self._logits(scheduler, sequences)
@@ -122,48 +122,59 @@ class VideoModel:
             file.write_text(json.dumps({"caption": caption, "codes": clip.tolist()}) + "\n")
 
     @functools.cached_property
-    def _engine(self) -> tuple[Runner, Limits, int]:
+    def _engine(self) -> tuple[ModelRunner, SchedulerLimits, int]:
         """The runner with the weights loaded, the scheduler's limits, and the most tokens that a sequence may have."""
-        weights, arch = ServedWeights(self._config, self._source), self._source.arch
+        weights = ServedWeights(
+            self._source, quant=self._config.quant, prune=self._config.prune, adapters=self._config.serve.adapters
+        )
+        arch = self._source.arch
         devices = self._devices or jax.local_devices()
         programs, abstract_params, max_length = size_engine(
-            self._config, arch, arch.vocab_size, devices, None, weights.formats
+            arch,
+            devices,
+            model=self._config.model,
+            serve=self._config.serve,
+            mesh=self._config.mesh,
+            quant=self._config.quant,
+            vocab_size=arch.vocab_size,
+            formats=weights.formats,
         )
         return (
-            Runner(programs, weights, abstract_params, max_length),
+            ModelRunner(programs, weights, abstract_params, max_length),
             programs.limits._replace(draft_tokens=0),
             max_length,
         )
 
-    def _schedule(self, sequences: list[Sequence]) -> Scheduler:
+    def _schedule(self, sequences: list[SequenceState]) -> Scheduler:
         """Returns a scheduler with these sequences waiting, and refuses them if the cache cannot hold them all."""
         _, limits, max_length = self._engine
-        if sequences[0].limit > max_length:
+        if sequences[0].max_length > max_length:
             raise UserError(
-                f"The caption and the frames take {sequences[0].limit} tokens, and a sequence may have {max_length}."
-                " Ask for fewer frames, or raise serve.max_length."
+                f"The caption and the frames take {sequences[0].max_length} tokens, and a sequence may have"
+                f" {max_length}. Ask for fewer frames, or raise serve.max_length."
             )
         scheduler = Scheduler(limits, self._source.arch.rope_length)
-        pages = sum(math.ceil(sequence.limit / limits.page_size) for sequence in sequences)
-        if len(sequences) > limits.sequences or pages > scheduler.pages.free:
+        pages = sum(math.ceil(sequence.max_length / limits.page_size) for sequence in sequences)
+        if len(sequences) > limits.max_sequences or pages > scheduler.page_pool.num_free:
             raise UserError("Guidance runs two sequences at a time. Raise serve.max_sequences or serve.cache_bytes.")
         scheduler.waiting += sequences
         return scheduler
 
-    def _logits(self, scheduler: Scheduler, sequences: list[Sequence]) -> list[np.ndarray]:
+    def _logits(self, scheduler: Scheduler, sequences: list[SequenceState]) -> list[np.ndarray]:
         """Returns each sequence's logits for its next code. One may wait several steps for the other's prompt."""
         logits_by_id: dict[int, np.ndarray] = {}
         while len(logits_by_id) < len(sequences):
             if chunks := scheduler.schedule():
-                ready = [chunk.sequence for chunk in chunks if chunk.samples]
+                ready = [chunk.sequence for chunk in chunks if chunk.sample_positions]
                 for sequence, logits in zip(ready, self._engine[0].code_logits(chunks), strict=True):
-                    logits_by_id[sequence.id], sequence.pending = logits, 0
+                    logits_by_id[sequence.id] = logits
+                    sequence.num_pending_tokens = 0
         return [logits_by_id[sequence.id] for sequence in sequences]
 
 
 @functools.partial(jax.jit, static_argnames="codes")
 def _draw_code(
-    captioned: jax.Array, uncaptioned: jax.Array, guidance: float, slots: Slots, number: int, codes: int
+    captioned: jax.Array, uncaptioned: jax.Array, guidance: float, slots: SamplerState, number: int, codes: int
 ) -> jax.Array:
     """Samples code `number` of the clip from the guided logits. It is below `codes`, and so never an end token."""
     logits = uncaptioned + guidance * (captioned - uncaptioned)

@@ -13,7 +13,7 @@ from typing import Any
 from ..errors import UserError, check_choice, suggest
 from ..layers.architecture import Architecture
 from ..layers.mlp import ACTIVATIONS
-from ..layers.parameters import Spec
+from ..layers.parameters import WeightSpec
 
 CHANGES_FIELD = "meshlm_architecture"
 _SIZES = ("vocab_size", "hidden_size", "mlp_size", "num_layers", "num_heads", "num_kv_heads", "head_dim")
@@ -60,7 +60,9 @@ def apply_changes(arch: Architecture, changes: Mapping[str, Any], key: str) -> A
     return changed
 
 
-def check_keeps_weights(*, stored: Mapping[str, Spec], changed: Mapping[str, Spec], source_name: str) -> None:
+def check_keeps_weights(
+    *, stored: Mapping[str, WeightSpec], changed: Mapping[str, WeightSpec], source_name: str
+) -> None:
     """Refuses a change after which one of the `stored` weights would be unused or of the wrong shape."""
     advice = "On pretrained weights it can only add tensors. To train from random weights instead, use model.preset."
     for name, spec in stored.items():

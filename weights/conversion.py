@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..configs.base import PruneConfig, QuantConfig, TokenizerConfig
 from ..errors import UserError
-from ..kernels.quant_formats import Format
+from ..kernels.quant_formats import QuantFormat
 from .converted import export_orbax
 from .derived import rounded
 from .export import export_hf
@@ -23,7 +23,7 @@ SHARD_BYTES = 5 * 10**9
 
 def open_input(
     name: str, quant: QuantConfig, prune: PruneConfig, *, to: str, dtype: str
-) -> tuple[ModelSource, Mapping[str, Format]]:
+) -> tuple[ModelSource, Mapping[str, QuantFormat]]:
     """Returns the source, pruned if the config says so, and the quantized formats that its weights are to have."""
     source = pruned_source(prune, open_source(name))
     # An adapter is merged, and rounding the result to its base's format would undo the merge.
@@ -37,7 +37,7 @@ def open_input(
     return source, formats
 
 
-def as_quantized(quant: QuantConfig, source: ModelSource, formats: Mapping[str, Format]) -> ModelSource:
+def as_quantized(quant: QuantConfig, source: ModelSource, formats: Mapping[str, QuantFormat]) -> ModelSource:
     """Returns the source with its weights rounded to the values that they have in `quant.weights`."""
     if quant.weights == "none":
         return source
@@ -46,7 +46,7 @@ def as_quantized(quant: QuantConfig, source: ModelSource, formats: Mapping[str, 
 
 def write(
     source: ModelSource,
-    formats: Mapping[str, Format],
+    formats: Mapping[str, QuantFormat],
     quant: QuantConfig,
     tokenizer_config: TokenizerConfig,
     *,

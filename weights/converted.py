@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from ..inputs.tokenizer.tokenizer import Tokenizer
-from ..kernels.quant_formats import Format
+from ..kernels.quant_formats import QuantFormat
 from ..layers.parameters import Params
 from ..layers.quantized import Quantized, quantize, quantize_on_host
 from .checkpoint_parts import CheckpointWriter
@@ -33,7 +33,7 @@ def export_orbax(
     tokenizer: Tokenizer | None,
     output: Path,
     dtype: str,
-    formats: Mapping[str, Format] | None = None,
+    formats: Mapping[str, QuantFormat] | None = None,
 ) -> None:
     """Writes `source` to `output`, with one layer's or one expert's matrix in memory at a time.
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ..kernels.quant_formats import Format
+from ..kernels.quant_formats import QuantFormat
 from ..layers.lora import Lora, rows_name
-from ..layers.parameters import Spec
+from ..layers.parameters import WeightSpec
 from ..layers.quantized import dequantize_on_host, quantize_on_host
 from .mapping import Index, WeightReader, as_slices, read_stack
 
@@ -20,7 +20,7 @@ class DerivedWeights:
     """A `WeightReader` that computes the weights in `changed`, and reads all others from `base`."""
 
     base: WeightReader
-    changed: Mapping[str, Spec]
+    changed: Mapping[str, WeightSpec]
     compute: Callable[[str, Index], np.ndarray]  # from a name and an index of the stacked axes to that matrix
     export_dtype: np.dtype | None = FLOAT32  # what `dtype` gives for all weights; None keeps the base's
 
@@ -64,7 +64,7 @@ def read_matrix(weights: WeightReader, name: str, index: Index, dtype: np.dtype 
     return array.reshape(array.shape[-2:])
 
 
-def rounded(weights: WeightReader, specs: Mapping[str, Spec], formats: Mapping[str, Format]) -> WeightReader:
+def rounded(weights: WeightReader, specs: Mapping[str, WeightSpec], formats: Mapping[str, QuantFormat]) -> WeightReader:
     """Returns the values that the weights have once they are quantized to `formats`."""
 
     def compute(name: str, index: Index) -> np.ndarray:
@@ -74,7 +74,9 @@ def rounded(weights: WeightReader, specs: Mapping[str, Spec], formats: Mapping[s
     return DerivedWeights(weights, {name: specs[name] for name in formats}, compute)
 
 
-def dequantized(stored: WeightReader, specs: Mapping[str, Spec], formats: Mapping[str, Format]) -> WeightReader:
+def dequantized(
+    stored: WeightReader, specs: Mapping[str, WeightSpec], formats: Mapping[str, QuantFormat]
+) -> WeightReader:
     """Returns plain weights from `stored`, which has each quantized weight's parts as NAME.PART."""
 
     def compute(name: str, index: Index) -> np.ndarray:
@@ -87,11 +89,11 @@ def dequantized(stored: WeightReader, specs: Mapping[str, Spec], formats: Mappin
     return DerivedWeights(stored, {name: specs[name] for name in formats}, compute)
 
 
-def _part_names(format: Format) -> list[str]:
+def _part_names(format: QuantFormat) -> list[str]:
     return list(quantize_on_host(np.zeros((1, format.block), np.float32), format))
 
 
-def merged(unmerged: WeightReader, specs: Mapping[str, Spec], lora: Lora, export_dtype: Any) -> WeightReader:
+def merged(unmerged: WeightReader, specs: Mapping[str, WeightSpec], lora: Lora, export_dtype: Any) -> WeightReader:
     """Returns the weights with an adapter merged in: W + scale · B A, and the adapter's token rows in their places."""
     factors = lora.factors
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import storage
 from ..errors import UserError
-from ..kernels.quant_formats import Format
+from ..kernels.quant_formats import QuantFormat
 from ..layers.lora import Lora
 from . import file_fingerprints
 from .checkpoints import COMMITTED, keep_step, saved_steps
@@ -24,7 +24,7 @@ def write_description(
     source: ModelSource,
     folder: Path,
     settings: Mapping[str, Any],
-    formats: Mapping[str, Format] | None = None,
+    formats: Mapping[str, QuantFormat] | None = None,
     lora: Lora | None = None,
 ) -> None:
     """Writes `config.json` and `model/` into `folder`. With a checkpoint and a tokenizer, it is then a source itself.

@@ -95,7 +95,11 @@ def tensor_mappings(family: Family, arch: Architecture) -> Iterator[TensorMappin
     model_specs = specs(Decoder(arch))
     table = family.tensors(arch) if callable(family.tensors) else family.tensors
     # Each layer's number, the prefix of its stack's weights, and its index in that stack.
-    layers = [(layer, f"blocks.{stack}.", (layer - run.start,)) for stack, run in enumerate(arch.runs) for layer in run]
+    layers = [
+        (layer, f"blocks.{stack}.", (layer - run.start,))
+        for stack, run in enumerate(arch.layer_stacks)
+        for layer in run
+    ]
     unmapped = dict(model_specs)
     for pattern, entry in {**table, **ADDED_HEADS}.items():
         stored = Stored((entry,)) if isinstance(entry, str) else entry
@@ -128,7 +132,7 @@ def tensor_mappings(family: Family, arch: Architecture) -> Iterator[TensorMappin
 
 def embedding_tensors(family: Family, arch: Architecture) -> dict[str, str]:
     """Returns the checkpoint's names for embed.weight and head.weight, in that order, even if the model has no head."""
-    tensors = {mapping.names[0]: mapping.tensor for mapping in tensor_mappings(family, arch.body)}
+    tensors = {mapping.names[0]: mapping.tensor for mapping in tensor_mappings(family, arch.backbone)}
     return {name: tensors[name] for name in ("embed.weight", "head.weight")}
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from .. import storage
 from ..errors import UserError
-from ..kernels.quant_formats import Format
+from ..kernels.quant_formats import QuantFormat
 from .checkpoints import ranked_steps, read_record
 from .json_files import read_json
 
@@ -49,10 +49,10 @@ def split_step(source: str, key: str) -> tuple[str, int | None]:
     return run, int(step)
 
 
-def formats_to_json(formats: Mapping[str, Format]) -> dict[str, Any]:
+def formats_to_json(formats: Mapping[str, QuantFormat]) -> dict[str, Any]:
     """Returns the quantized formats of weights, by name, as a folder records them."""
     return {name: dataclasses.asdict(format) for name, format in formats.items()}
 
 
-def formats_from_json(recorded: Mapping[str, Any]) -> dict[str, Format]:
-    return {name: Format(**fields) for name, fields in recorded.items()}
+def formats_from_json(recorded: Mapping[str, Any]) -> dict[str, QuantFormat]:
+    return {name: QuantFormat(**fields) for name, fields in recorded.items()}

@@ -11,11 +11,11 @@ import numpy as np
 
 from .. import storage
 from ..errors import UserError
-from ..kernels.quant_formats import Format
+from ..kernels.quant_formats import QuantFormat
 from ..layers.architecture import Architecture
 from ..layers.decoder import Decoder
 from ..layers.lora import Lora, rows_name
-from ..layers.parameters import Params, Spec, initialize, specs
+from ..layers.parameters import Params, WeightSpec, initialize, specs
 from ..layers.quantized import Quantized, load_quantized
 from . import derived, file_fingerprints
 from .architecture_changes import CHANGES_FIELD, apply_changes, changes_to_json, check_keeps_weights
@@ -52,7 +52,7 @@ class ModelSource:
     is_meshlm_folder: bool = False  # a run folder or a converted folder
     adapter: Adapter | None = None
     # The formats of the quantized weights, by name. For an adapter, those that its base had in training.
-    formats: Mapping[str, Format] = dataclasses.field(default_factory=dict)
+    formats: Mapping[str, QuantFormat] = dataclasses.field(default_factory=dict)
     transforms: tuple[Transform, ...] = ()  # such as pruning, applied to the weights as they are read
     step: int | None = None  # for a run, the step that was named, or else its latest when it was opened
     unmodified: "ModelSource | None" = None  # the model before `with_fields` changed its architecture
@@ -60,7 +60,7 @@ class ModelSource:
     tokens_to_train: tuple[int, ...] = ()  # new or never learned, so an adapter on this model must train their rows
 
     @functools.cached_property
-    def specs(self) -> dict[str, Spec]:
+    def specs(self) -> dict[str, WeightSpec]:
         return specs(Decoder(self.arch))
 
     @property
@@ -263,7 +263,7 @@ class ModelSource:
         params = initialize(self.specs, abstract_params, seed) if abstract_params else {}
         return {name: array[layers.start : layers.stop] for name, array in params.items()} if layers else params
 
-    def _is_stored_as(self, name: str, format: Format) -> bool:
+    def _is_stored_as(self, name: str, format: QuantFormat) -> bool:
         """Returns whether a weight's stored parts can be loaded as they are, without being quantized again."""
         if self.adapter or self.transforms or (self.resized_from and name in TOKEN_WEIGHTS):
             return False

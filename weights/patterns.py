@@ -74,7 +74,7 @@ def choose_frozen(patterns: str, source: ModelSource) -> tuple[frozenset[str], d
             numbered_name = name
             if depth:
                 _, stack, name_in_block = name.split(".", 2)
-                numbered_name = f"layers.{source.arch.runs[int(stack)][mapping.stack_index[0]]}.{name_in_block}"
+                numbered_name = f"layers.{source.arch.layer_stacks[int(stack)][mapping.stack_index[0]]}.{name_in_block}"
             found = {pattern for pattern, search in searches.items() if search(numbered_name) or search(mapping.tensor)}
             mask_shape = [size if axis < depth else 1 for axis, size in enumerate(source.specs[name].shape)]
             masks.setdefault(name, np.zeros(mask_shape, bool))[mapping.stack_index] = bool(found)

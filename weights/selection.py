@@ -5,9 +5,9 @@ from collections.abc import Container
 
 from ..configs.base import LoraConfig, PruneConfig, QuantConfig
 from ..errors import UserError, check_choice
-from ..kernels.quant_formats import Format
+from ..kernels.quant_formats import QuantFormat
 from ..layers.lora import Lora
-from ..layers.rounded import LARGEST
+from ..layers.rounded import LARGEST_CODE
 from ..layers.weight_plan import WeightPlan
 from .mapping import ADDED_HEADS, tensor_mappings
 from .model_source import ModelSource
@@ -66,7 +66,7 @@ def plan_weights(
     )
 
 
-def choose_formats(quant: QuantConfig, source: ModelSource) -> dict[str, Format]:
+def choose_formats(quant: QuantConfig, source: ModelSource) -> dict[str, QuantFormat]:
     """Returns the quantized weights' formats. If `quant.weights` is none, they are those of the source."""
     if quant.weights != "none":
         return dict.fromkeys(_quantizable(quant, source), _make_format(quant, quant.weights))
@@ -75,8 +75,8 @@ def choose_formats(quant: QuantConfig, source: ModelSource) -> dict[str, Format]
     return dict(source.formats)
 
 
-def _make_format(quant: QuantConfig, kind: str) -> Format:
-    return Format(kind, quant.block, quant.nested, quant.int8_activations)
+def _make_format(quant: QuantConfig, kind: str) -> QuantFormat:
+    return QuantFormat(kind, quant.block, quant.nested, quant.int8_activations)
 
 
 def _quantizable(quant: QuantConfig, source: ModelSource) -> list[str]:
@@ -86,11 +86,11 @@ def _quantizable(quant: QuantConfig, source: ModelSource) -> list[str]:
     return [name for name in dense_weights(source) if name not in (*skipped, "score.weight")]
 
 
-def _choose_rounded(quant: QuantConfig, source: ModelSource, has_adapter: bool) -> dict[str, str | Format]:
+def _choose_rounded(quant: QuantConfig, source: ModelSource, has_adapter: bool) -> dict[str, str | QuantFormat]:
     """Returns `WeightPlan.rounded`: the float weights that `quant.train_bits` or `quant.train_for` rounds in use."""
-    rounded: dict[str, str | Format] = {}
+    rounded: dict[str, str | QuantFormat] = {}
     if quant.train_bits != "none":
-        check_choice("quant.train_bits", quant.train_bits, ["none", *LARGEST])
+        check_choice("quant.train_bits", quant.train_bits, ["none", *LARGEST_CODE])
         # The head is left out, since its normalizer and its target's logit are two products that must round alike.
         rounded = {name: quant.train_bits for name in _quantizable(quant, source) if name.startswith("blocks.")}
     if quant.train_for != "none":

@@ -128,7 +128,7 @@ def _open_recorded_adapter(
                 f" share the base {base.name}, which has {base.architecture_changes}. Serve it alone."
             )
         base = base.with_fields({CHANGES_FIELD: source.architecture_changes})
-    if base.arch.body != source.arch.body:
+    if base.arch.backbone != source.arch.backbone:
         raise UserError(f"{key}: {source.name} is an adapter for {record['base']}, and does not fit {base.name}.")
     return Adapter(Lora.from_json(record["adapter"]), base, base_name=record["base"])
 

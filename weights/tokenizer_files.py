@@ -20,7 +20,7 @@ def find_tokenizer(repository: Repository | None, chat_template: str = "") -> To
     repository.fetch(_FILE_NAMES)
     folder = repository.folder / "tokenizer" if is_meshlm_folder(repository.folder) else repository.folder
     found = any((folder / name).exists() for name in VOCABULARY_FILES)
-    return Tokenizer.load(storage.local(folder), chat_template) if found else None
+    return Tokenizer.load(storage.local_copy(folder), chat_template) if found else None
 
 
 def named_tokenizer(config: TokenizerConfig) -> Tokenizer:
@@ -57,7 +57,9 @@ def optional_tokenizer(config: TokenizerConfig, source: ModelSource) -> Tokenize
     if saved and source.is_meshlm_folder and saved.extends(named):  # the run began with it, and added tokens
         return saved.with_template(config.chat_template)
     # To a model that has learned video, another frame tokenizer's codes would mean nothing.
-    return named.with_frames(saved.frames) if saved and saved.frames else named
+    if saved and saved.frame_tokenizer_json:
+        return named.with_frame_tokenizer(saved.frame_tokenizer_json)
+    return named
 
 
 def open_tokenizer(config: TokenizerConfig, source: ModelSource) -> Tokenizer:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ..layers.parameters import Spec
+from ..layers.parameters import WeightSpec
 from .derived import FLOAT32
 from .mapping import Index, WeightReader
 
@@ -56,7 +56,7 @@ def read_rows(weights: WeightReader, name: str, ids: Sequence[int]) -> np.ndarra
     return np.concatenate([weights.read(name, (slice(int(run[0]), int(run[-1]) + 1),), FLOAT32) for run in runs])
 
 
-def untrained_tokens(weights: WeightReader, specs: Mapping[str, Spec], ids: Sequence[int]) -> list[int]:
+def untrained_tokens(weights: WeightReader, specs: Mapping[str, WeightSpec], ids: Sequence[int]) -> list[int]:
     """Returns those of `ids` whose row in the embedding or the head is nearly zero, or nearly equal to another row.
 
     Tokens that pretraining never saw all get the same gradient in the head and none in the embedding, so weight decay

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from meshlm.video.files import need_av, write_video
+from meshlm.video.files import import_av, write_video
 
 SIZE, FRAMES, FPS = 32, 6, 4.0
 COLOURS = {"red": (230, 40, 40), "green": (40, 200, 60), "blue": (60, 90, 250)}
@@ -43,7 +43,7 @@ def cached() -> Path:
     """The clips' folder in the user's cache. They are drawn the first time, which takes seconds."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "meshlm" / "shapes"
     if not folder.exists():
-        need_av()
+        import_av()
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:  # so that the folder is whole or absent
             (drawn := Path(scratch) / "clips").mkdir()

@@ -22,9 +22,11 @@ import ml_dtypes
 import numpy as np
 
 from meshlm.weights.family import read_architecture
-from meshlm.weights.hub import locate, write_json
-from meshlm.weights.mapping import links
-from meshlm.weights.safetensors_io import LazyTensor, open_tensors, write_tensors
+from meshlm.weights.hub import locate
+from meshlm.weights.json_files import write_json
+from meshlm.weights.mapping import tensor_mappings
+from meshlm.weights.safetensors_io import LazyTensor, write_tensors
+from meshlm.weights.weight_files import open_tensors
 
 from .measure import ROOT
 
@@ -47,8 +49,10 @@ def random_tensor(name: str, shape: tuple[int, ...]) -> np.ndarray:
 def random_tensors(layers: int) -> dict[str, LazyTensor]:
     family, arch = read_architecture(CONFIG | {"num_hidden_layers": layers}, "the generated config")
     return {
-        link.tensor: LazyTensor(link.shape, BFLOAT16, functools.partial(random_tensor, link.tensor, link.shape))
-        for link in links(family, arch)
+        mapping.tensor: LazyTensor(
+            mapping.shape, BFLOAT16, functools.partial(random_tensor, mapping.tensor, mapping.shape)
+        )
+        for mapping in tensor_mappings(family, arch)
     }
 
 

@@ -16,7 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshlm.kernels.attention import AttentionOptions
-from meshlm.layers import dense, parameters
+from meshlm.layers import matmul as matmuls
+from meshlm.layers import parameters
 from meshlm.layers.architecture import Architecture, Experts
 from meshlm.layers.context import Context
 from meshlm.layers.moe import MoE
@@ -25,7 +26,7 @@ from meshlm.layers.weight import MatmulOptions
 from meshlm.runtime import compiler_options
 from meshlm.sharding import MESH_AXES, make_layout
 
-matmul = functools.partial(dense.matmul, use=MatmulOptions(jnp.float32))
+matmul = functools.partial(matmuls.matmul, options=MatmulOptions(jnp.float32))
 Variant = Callable[[Params, jax.Array], jax.Array]
 
 
@@ -94,7 +95,7 @@ def main() -> None:
     params = parameters.initialize(layer, parameters.abstract(layer, layout, jnp.float32), seed=0)
     x = jax.random.normal(jax.random.key(1), (1, options.tokens, options.hidden))
     variants: dict[str, Variant] = {
-        "sparse": lambda params, x: parameters.bind(layer, params)(x, context, context.use())[0],
+        "sparse": lambda params, x: parameters.bind(layer, params)(x, context, context.matmul_options())[0],
         "dense, all at once": functools.partial(all_at_once, active=options.active),
         "dense, one by one": functools.partial(one_by_one, active=options.active),
     }

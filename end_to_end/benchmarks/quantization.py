@@ -24,9 +24,9 @@ import numpy as np
 import psutil
 
 from meshlm.configs.loading import FORMATS, load_config
-from meshlm.layers.dense import LeftOperand, matmul
+from meshlm.layers.matmul import LeftOperand, matmul
 from meshlm.layers.quantized import QuantizedLeftOperand
-from meshlm.layers.rounded import LARGEST
+from meshlm.layers.rounded import LARGEST_CODE
 from meshlm.layers.sparse import Sparse
 from meshlm.layers.weight import MatmulOptions, is_weight
 from meshlm.serving.engine.config import EngineConfig
@@ -99,7 +99,7 @@ def sparse(options: argparse.Namespace) -> None:
     products = jax.jit(lambda x, weights: [matmul(x, matrix, MatmulOptions(jnp.float32)) for matrix in weights])
     for sparsity in (0.5, 0.8, 0.9, 0.95, 0.98, 0.99):
         pruned = np.where(rng.random(dense.shape, np.float32) < sparsity, 0, dense)
-        by_format: Any = {kind: [Sparse.of(matrix, kind) for matrix in pruned] for kind in ("bcoo", "bcsr")}
+        by_format: Any = {kind: [Sparse.from_dense(matrix, kind) for matrix in pruned] for kind in ("bcoo", "bcsr")}
         by_format = jax.device_put(by_format | {"dense": [LeftOperand(matrix) for matrix in pruned]})
         cells = []
         for rows in (1, 16):
@@ -115,7 +115,7 @@ def sparse(options: argparse.Namespace) -> None:
 def training(options: argparse.Namespace) -> None:
     print("| `quant.train_bits` | Final loss | Over float32's |\n|---|---|---|")
     losses = []
-    for kind in ("none", *LARGEST):
+    for kind in ("none", *LARGEST_CODE):
         with tempfile.TemporaryDirectory() as folder:
             settings = {"run_dir": folder, "data.train": options.text, "train.steps": options.steps}
             flags = [f"--config.{key}={value}" for key, value in (settings | {"quant.train_bits": kind}).items()]

@@ -22,9 +22,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from meshlm.weights.hub import locate, read_json
-from meshlm.weights.safetensors_io import fetch_weights
+from meshlm.weights.hub import locate
+from meshlm.weights.json_files import read_json
 from meshlm.weights.tokenizer_files import find_tokenizer
+from meshlm.weights.weight_files import fetch_weights
 
 from .measure import measure
 from .serving_peers import RESULT, random_prompt

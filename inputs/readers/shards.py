@@ -46,7 +46,7 @@ def _open_stored(source: str, split: str, key: str, options: ReadOptions) -> lis
         return [open_file(source, split, options)]
     path = storage.path(source, key)
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
-        return libraries.open_saved(storage.local(path), split, key)
+        return libraries.open_saved(storage.local_copy(path), split, key)
     if path.exists() and not path.is_dir():
         return [open_file(path, split, options)]
     if not (path.exists() or glob.has_magic(source) or storage.is_remote(path)):

@@ -14,7 +14,8 @@ from ...configs.base import TokenizerConfig
 from ...errors import UserError
 from ...inputs.tokenizer.tokenizer import Tokenizer
 from ...sharding import Layout
-from ...weights.sources import ModelSource, open_source
+from ...weights.model_source import ModelSource
+from ...weights.sources import open_source
 from ...weights.tokenizer_files import adapter_tokenizer, open_tokenizer
 from .config import EngineConfig
 from .detokenizer import Detokenizer

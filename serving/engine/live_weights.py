@@ -11,15 +11,15 @@ from jax.sharding import Mesh, NamedSharding
 
 from ...layers.architecture import Architecture
 from ...layers.decoder import Decoder
-from ...layers.dense import LeftOperand
-from ...layers.lora import Adapted
+from ...layers.lora import LoraWeight
+from ...layers.matmul import LeftOperand
 from ...layers.parameters import Params, specs
 from ...layers.quantized import Quantized, QuantizedLeftOperand
 from ...layers.token_rows import TokenRows
 from ...layers.weight import materialize
 from ...layers.weight_plan import WeightPlan
 from ...sharding import MESH_AXES, Layout
-from ...weights.sources import ModelSource
+from ...weights.model_source import ModelSource
 from .weights import for_decoding
 
 
@@ -82,7 +82,7 @@ class LiveWeights:
             target = abstract_params[name]
             if not isinstance(target, Quantized):
                 weight = materialize(weight).astype(target.dtype)
-            elif isinstance(weight, Adapted):
+            elif isinstance(weight, LoraWeight):
                 return dataclasses.replace(weight, base=convert(name, weight.base), dropout=0.0)
             elif isinstance(weight, TokenRows):
                 return dataclasses.replace(weight, base=convert(name, weight.base))
@@ -98,7 +98,7 @@ class LiveWeights:
 def _partition_specs(weight: Any, abstract_weight: Any) -> Any:
     """Returns a partition spec for each of the weight's arrays. An adapter's arrays are replicated."""
     replicated: Any = jax.P()
-    if isinstance(weight, Adapted):
+    if isinstance(weight, LoraWeight):
         base = _partition_specs(weight.base, abstract_weight)
         return dataclasses.replace(weight, base=base, a=replicated, b=replicated)
     if isinstance(weight, TokenRows):

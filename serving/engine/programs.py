@@ -15,10 +15,10 @@ import numpy as np
 from ...kernels import paged
 from ...layers.attention import LayerData
 from ...layers.context import Context
-from ...layers.decoder import Block, Decoder, PerToken, run_layers
+from ...layers.decoder import Block, Decoder, TokenMetadata, run_layers
 from ...layers.head import Head
 from ...layers.parameters import Params, bind
-from ...layers.token_rows import with_tag
+from ...layers.token_rows import with_adapter_ids
 from ...runtime import compiler_options
 from .sampler import SamplerOutput, SamplerState, sample
 from .scheduler import SchedulerLimits
@@ -35,7 +35,7 @@ class StepMetadata(NamedTuple):
     """What every layer of a step needs besides the hidden states."""
 
     attention_plan: Any  # from `paged.plan`
-    per_token: PerToken
+    per_token: TokenMetadata
 
 
 class StepInputs(NamedTuple):
@@ -63,7 +63,7 @@ class EnginePrograms:
 
         # Unstacked layers lack even a leading axis of one, because XLA would copy quantized weights to drop it.
         self.unstacks_layers = layout.platform in _MAX_LAYERS_PER_PROGRAM
-        self.layer_groups = _layer_groups(model.arch.runs, _MAX_LAYERS_PER_PROGRAM.get(layout.platform))
+        self.layer_groups = _layer_groups(model.arch.layer_stacks, _MAX_LAYERS_PER_PROGRAM.get(layout.platform))
         smallest = 1 if on_cpu else 16
         max_rows = min(max(limits.max_sequences, 32), _MAX_SAMPLED_ROWS, limits.step_tokens)
         self.token_buckets = _buckets(smallest, limits.step_tokens)
@@ -132,8 +132,10 @@ class EnginePrograms:
         tokens, position, rope_length, slot, adapter = inputs.per_token
         tokens = jnp.where(tokens < 0, history[slot, position], tokens)
         tag = adapter[None].astype(jnp.uint32)
-        model = self._bind_outer(with_tag(params, tag))
-        x, per_token = model.begin(tokens[None], position[None], rope_length[None], self.context, tag)
+        model = self._bind_outer(with_adapter_ids(params, tag))
+        x, per_token = model.embed_inputs(
+            tokens[None], position[None], rope_length[None], self.context, adapter_ids=tag
+        )
 
         arch = self.model.arch
         options = self.context.attention
@@ -187,7 +189,7 @@ class EnginePrograms:
 
     def _token_logits(self, params: Params, x: jax.Array, adapter: jax.Array) -> jax.Array:
         """Returns the logits of `x`, [rows, hidden], as [rows, vocabulary]. `adapter` has each row's tag."""
-        model = self._bind_outer(with_tag(params, adapter))
+        model = self._bind_outer(with_adapter_ids(params, adapter))
         return self._logits(model.output_head(), model.norm(x))
 
     def _code_logits(self, params: Params, x: jax.Array, indices: jax.Array) -> jax.Array:
@@ -211,7 +213,7 @@ def abstract_cache(model: Decoder, context: Context, num_pages: int, page_size: 
     arch = model.arch
     layout = context.layout
     heads = context.kv_heads(arch)
-    cache = paged.cache_like(arch.num_layers, num_pages, page_size, heads, arch.head_dim, dtype, layout.platform)
+    cache = paged.abstract_cache(arch.num_layers, num_pages, page_size, heads, arch.head_dim, dtype, layout.platform)
     axes = (None,) * (paged.HEAD_AXIS % cache.ndim) + ("heads",)
     return jax.ShapeDtypeStruct(cache.shape, cache.dtype, sharding=layout.sharding(cache.shape, axes))
 

@@ -9,7 +9,7 @@ from ...configs.base import SamplingConfig
 from ...errors import UserError
 from ...inputs.conversations.codec import stop_ids
 from ...inputs.tokenizer.tokenizer import Tokenizer
-from ...weights.hub import ids_in
+from ...weights.json_files import token_ids_in
 
 # These two are sizes of the sampler's arrays.
 MAX_TOP_LOGPROBS = 20
@@ -70,7 +70,7 @@ def default_sampling(config: SamplingConfig) -> Sampling:
 
 def eos_ids(generation_config: Mapping[str, Any], tokenizer: Tokenizer) -> set[int]:
     """Returns the ids that end an answer: those of the generation config, and those that training ends one with."""
-    return {*ids_in(generation_config, "eos_token_id"), *stop_ids(tokenizer)}
+    return {*token_ids_in(generation_config, "eos_token_id"), *stop_ids(tokenizer)}
 
 
 class TokenLogprob(NamedTuple):

@@ -101,7 +101,7 @@ class ModelRunner:
     def _load_layers(self, weights: EngineWeights, layers: range) -> Params:
         """Returns the weights of some layers of one stack, by their names within a block."""
         context = self._programs.context
-        stacks = self._programs.model.arch.runs
+        stacks = self._programs.model.arch.layer_stacks
         index = next(index for index, stack in enumerate(stacks) if layers.start in stack)
         prefix = f"blocks.{index}."
         wanted = {name: weight for name, weight in self._abstract_params.items() if name.startswith(prefix)}

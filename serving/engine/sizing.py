@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from ...configs.base import MeshConfig, ModelConfig, QuantConfig, ServeConfig
 from ...errors import UserError
-from ...kernels.quant_formats import Format
+from ...kernels.quant_formats import QuantFormat
 from ...layers.architecture import Architecture
 from ...layers.context import Context, make_context
 from ...layers.decoder import Decoder
@@ -50,7 +50,7 @@ def size_engine(
     quant: QuantConfig,
     vocab_size: int,
     memory: int | None = None,
-    formats: Mapping[str, Format] | None = None,
+    formats: Mapping[str, QuantFormat] | None = None,
 ) -> EngineSizing:
     """Returns an engine's programs and limits, or raises UserError if the model and its cache do not fit.
 
@@ -113,7 +113,7 @@ def abstract_engine(
     model: ModelConfig,
     serve: ServeConfig,
     quant: QuantConfig,
-    formats: Mapping[str, Format] | None,
+    formats: Mapping[str, QuantFormat] | None,
 ) -> AbstractEngine:
     """Settles an engine's kernels and dtypes. A plan can call it for devices that are not there."""
     if model.attention == "cudnn":
@@ -121,7 +121,7 @@ def abstract_engine(
     for_inference = dataclasses.replace(model, remat="none", offload=False, mlp_chunk=0)
     context = make_context(for_inference, arch, layout)
     param_dtype = context.dtype if model.param_dtype == "auto" else jnp.dtype(model.param_dtype)
-    params = WeightPlan(quantized=formats or {}).like(Decoder(arch), layout, param_dtype, jnp.float32)
+    params = WeightPlan(quantized=formats or {}).abstract(Decoder(arch), layout, param_dtype, jnp.float32)
     cache_dtype = context.dtype if serve.cache_dtype == "auto" else jnp.dtype(serve.cache_dtype)
     if quant.kv_cache != "none":
         if serve.cache_dtype != "auto":

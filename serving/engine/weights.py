@@ -10,17 +10,19 @@ import numpy as np
 
 from ...configs.base import PruneConfig, QuantConfig
 from ...errors import UserError, check_choice
-from ...kernels.quant_formats import Format
+from ...kernels.quant_formats import QuantFormat
 from ...layers import sparse
-from ...layers.dense import LeftOperand
-from ...layers.lora import Adapted, rows_name
-from ...layers.parameters import Params, Spec, abstract
+from ...layers.lora import LoraWeight, rows_name
+from ...layers.matmul import LeftOperand
+from ...layers.parameters import Params, WeightSpec, abstract
 from ...layers.quantized import Quantized, QuantizedLeftOperand
 from ...layers.token_rows import TokenRows
 from ...layers.weight import is_weight
 from ...sharding import Layout
-from ...weights.selection import choose_formats, prunable, pruned_source
-from ...weights.sources import ModelSource, open_source
+from ...weights.model_source import ModelSource
+from ...weights.pruning import prunable, pruned_source
+from ...weights.selection import choose_formats
+from ...weights.sources import open_source
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +31,7 @@ class EngineWeights(Protocol):
     """Where an engine gets its weights: from files (`ServedWeights`) or from a trainer (`LiveWeights`)."""
 
     @property
-    def formats(self) -> Mapping[str, Format]:
+    def formats(self) -> Mapping[str, QuantFormat]:
         """The format of each quantized weight, by name."""
 
     @property
@@ -44,12 +46,12 @@ class EngineWeights(Protocol):
         """Returns these weights on the devices. `layers` takes that part of each leading axis; adapters get `dtype`."""
 
 
-def for_decoding(weight: Any, name: str, spec: Spec, layout: Layout) -> Any:
+def for_decoding(weight: Any, name: str, spec: WeightSpec, layout: Layout) -> Any:
     """Returns a weight in the form that multiplies a few tokens fastest, which on a CPU is as the left operand."""
     if layout.platform != "cpu" or not spec.is_matrix or ".experts." in name:
         return weight
     if isinstance(weight, Quantized) and layout.mesh.size == 1 and not weight.format.int8_activations:
-        return QuantizedLeftOperand.of(weight)
+        return QuantizedLeftOperand.from_quantized(weight)
     return weight if is_weight(weight) else LeftOperand(weight)
 
 
@@ -90,12 +92,12 @@ class ServedWeights:
             raise UserError(f"{min(both)} cannot be both sparse and quantized. Change prune.targets or quant.skip.")
 
     def load(self, abstract_params: Params, layout: Layout, dtype: jnp.dtype, layers: range | None = None) -> Params:
-        load_base = self._source.load_apart if 0 in self._unmerged else self._source.load
+        load_base = self._source.load_unmerged if 0 in self._unmerged else self._source.load
         params = {}
         for name, abstract_weight in abstract_params.items():  # one at a time, since rearranging a weight copies it
             weight = load_base({name: abstract_weight}, layers=layers)[name]
             if name in self._sparse_formats:
-                weight = sparse.Sparse.of(np.asarray(weight), self._sparse_formats[name])
+                weight = sparse.Sparse.from_dense(np.asarray(weight), self._sparse_formats[name])
                 weight = jax.device_put(weight, layout.sharding())
             weight = for_decoding(weight, name, self._specs[name], layout)
             weight = self._with_lora(name, weight, layout, dtype, layers)
@@ -113,13 +115,13 @@ class ServedWeights:
             if factor_names := lora.factors.get(name):
                 lora_specs = lora.specs(self._specs)
                 abstract_factors = abstract({factor: lora_specs[factor] for factor in factor_names}, layout, dtype)
-                factors = source.load_apart(abstract_factors, layers=layers)
+                factors = source.load_unmerged(abstract_factors, layers=layers)
                 a_factors.append(factors[factor_names[0]])
                 b_factors.append(lora.scale * factors[factor_names[1]])
                 tags += (tag,) * lora.rank
         if not tags:
             return weight
-        return Adapted(weight, jnp.concatenate(a_factors, -2), jnp.concatenate(b_factors, -1), owners=tags)
+        return LoraWeight(weight, jnp.concatenate(a_factors, -2), jnp.concatenate(b_factors, -1), owners=tags)
 
     def _with_token_rows(self, name: str, weight: Any, layout: Layout, dtype: jnp.dtype) -> Any:
         """Returns an embedding or a head with the rows that adapters have trained for single tokens."""
@@ -130,7 +132,7 @@ class ServedWeights:
             assert source.adapter is not None
             if trained_ids := source.token_rows.get(name):
                 spec = source.adapter.lora.specs(self._specs)[rows_name(name)]
-                rows += source.load_apart(abstract({rows_name(name): spec}, layout, dtype)).values()
+                rows += source.load_unmerged(abstract({rows_name(name): spec}, layout, dtype)).values()
                 token_ids += trained_ids
                 tags += (tag,) * len(trained_ids)
         return TokenRows(weight, jnp.concatenate(rows), token_ids, tags) if token_ids else weight

@@ -22,7 +22,7 @@ from meshlm.inputs.readers.column_names import CONTENT_COLUMNS
 from meshlm.inputs.readers.libraries import InMemory
 from meshlm.inputs.readers.records import MAX_NESTING, ConflictingValues, ReadOptions, check_nesting, size_of
 from meshlm.inputs.sources import DataSource
-from meshlm.serving.batch_input import read_rows
+from meshlm.serving.batch_input import read_requests
 
 ROWS = [
     {"prompt": "Où est; le café?", "completion": 'He said "here",\nthen left.'},
@@ -203,7 +203,7 @@ def test_windows_1252_gives_the_clean_rows_in_every_reader(tmp_path, text):
     for name, content in {"a.csv": f'text\n"{text}"', "a.txt": text, "a.jsonl": line}.items():
         assert read(write(tmp_path / name, content.encode("cp1252"))) == [{"text": text}]
     late = write(tmp_path / "late.jsonl.gz", gzip.compress(f'{{"text": "{"a" * 200_000}"}}\n{line}'.encode("cp1252")))
-    assert read(late)[1] == list(read_rows(late))[1].fields == {"text": text}
+    assert read(late)[1] == list(read_requests(late))[1].fields == {"text": text}
 
 
 @pytest.mark.parametrize(
@@ -358,12 +358,13 @@ from pathlib import Path
 from meshlm.errors import UserError
 from meshlm.inputs.readers.shards import open_shards
 from meshlm.inputs.readers.records import ReadOptions
-from meshlm.serving.batch_input import read_rows
+from meshlm.serving.batch_input import read_requests
 resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
 for file in sorted(Path(sys.argv[1]).iterdir()):
     began = time.process_time()
     try:
-        rows = read_rows(file) if "batch" in file.name else open_shards(str(file), "train", "", ReadOptions())[0].read()
+        is_batch = "batch" in file.name
+        rows = read_requests(file) if is_batch else open_shards(str(file), "train", "", ReadOptions())[0].read()
         print(file, "has", sum(1 for _ in rows))
     except UserError as error:
         print(error, f"[{time.process_time() - began:.1f}]")

@@ -12,8 +12,8 @@ from meshlm.configs.loading import load_config
 from meshlm.errors import UserError
 from meshlm.inputs.tokenizer.tokenizer import Tokenizer
 from meshlm.inputs.tokenizer.training import train_tokenizer
-from meshlm.serving.engine.detokenizer import Output
-from meshlm.serving.engine.request import Sampling, Update
+from meshlm.serving.engine.detokenizer import Detokenizer
+from meshlm.serving.engine.request import RequestOutput, Sampling
 from meshlm.training.job import prepare
 from meshlm.training.run import train
 from meshlm.weights.export import export_hf
@@ -87,7 +87,7 @@ def test_a_file_takes_a_template_and_streams_whole_characters_up_to_a_stop(tmp_p
     ours = named(write_spm(tmp_path / "my.model", byte_fallback=True, **IDENTITY), tmp_path / "chat.jinja")
     prompt = ours.encode(ours.render([{"role": "user", "content": "The"}]))
     assert prompt == ours.encode("The")
-    output, update = Output(ours, prompt, Sampling(stop=("the end",)), [ours.eos_id], 99), Update(0)
+    output, update = Detokenizer(ours, prompt, Sampling(stop=("the end",)), [ours.eos_id], 99), RequestOutput(0)
     for token in ours.encode("The river  🙂\n雨 is the end")[len(prompt) :]:
         output.push(token, update)
     assert (update.text, update.finish_reason) == (" river  🙂\n雨 is ", "stop")

@@ -44,7 +44,7 @@ from meshlm.training.saving.data_record import DataRecord
 from meshlm.training.saving.run_folder import RunFolder
 from meshlm.training.tokenizer_corpus import sample_texts
 from meshlm.weights.sources import open_source
-from meshlm.weights.tokenizer_files import own_tokenizer
+from meshlm.weights.tokenizer_files import source_tokenizer
 
 RNG = random.Random(0)
 WORDS = ["the", "sky", "is", "blue", "and", "é空", '"to",', "ma\nna", " po", "1"]
@@ -304,7 +304,7 @@ def claim(settings, source, **data):
     config = load_config(overrides=settings | {"data.train": source} | {f"data.{key}": data[key] for key in data})
     folder, model = RunFolder(config), open_source(config.model.source)
     rows = [record.values for _, record in folder.data.pin(find_sources(config.data)[0]).records()]
-    folder.claim(model, own_tokenizer(model), {"data.train": "the same"})
+    folder.claim(model, source_tokenizer(model), {"data.train": "the same"})
     folder.release()
     (folder.path / "metrics.jsonl").write_text('{"step": 1}\n')
     return rows
@@ -343,7 +343,7 @@ def test_a_run_of_the_release_goes_on_reading_its_whole_folder(settings, tmp_pat
         (folder / f"{name}.csv").write_text(f"text\n{name}\n")
     assert claim(settings, str(folder)) == claim(settings, str(folder)) == [{"text": "train"}]
     saved = json.loads((file := tmp_path / "run" / "config.json").read_text())
-    file.write_text(json.dumps({key: saved[key] for key in saved.keys() - {"first_version_data", "commits"}}))
+    file.write_text(json.dumps({key: saved[key] for key in saved.keys() - {"begun_by_version_0_1", "commits"}}))
     for _ in range(2):
         assert claim(settings, str(folder), train_split="train[:1]") == [{"text": "test"}, {"text": "train"}]
 

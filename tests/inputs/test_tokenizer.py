@@ -10,8 +10,8 @@ from transformers import AutoTokenizer
 
 from meshlm.errors import UserError
 from meshlm.inputs.tokenizer.tokenizer import Tokenizer
-from meshlm.serving.engine.detokenizer import Output
-from meshlm.serving.engine.request import Sampling, Update
+from meshlm.serving.engine.detokenizer import Detokenizer
+from meshlm.serving.engine.request import RequestOutput, Sampling
 from meshlm.weights.hub import locate
 from meshlm.weights.tokenizer_files import find_tokenizer
 
@@ -150,7 +150,7 @@ def test_spaces_are_cleaned_up_as_in_transformers_also_in_a_stream(tmp_path, mod
     ids = ours.encode("I do n't , we 've a n ' t  . It 's n", add_special_tokens=False)
     assert ours.decode(ids) == theirs.decode(ids)
     assert ("don't," in ours.decode(ids)) == (model_type == "unigram")
-    output, update = Output(ours, [ours.bos_id], Sampling(max_tokens=len(ids)), [], 100), Update(0)
+    output, update = Detokenizer(ours, [ours.bos_id], Sampling(max_tokens=len(ids)), [], 100), RequestOutput(0)
     for token in ids:
         output.push(token, update)
     assert update.text == theirs.decode(ids)

@@ -16,7 +16,7 @@ from meshlm.configs.loading import load_config
 from meshlm.errors import UserError
 from meshlm.kernels import dropout
 from meshlm.kernels.attention import AttentionOptions, attention
-from meshlm.kernels.choice import Needs, choose_attention
+from meshlm.kernels.choice import KernelRequirements, choose_attention
 from meshlm.layers import noise
 from meshlm.layers.attention import attend_in_rows
 from meshlm.layers.context import make_context
@@ -111,7 +111,7 @@ def test_the_blockwise_kernel_drops_the_weights_that_the_reference_drops():
 
 @pytest.mark.parametrize(("kernel", "platform"), [("flash", "tpu"), ("triton", "gpu"), ("cudnn", "gpu")])
 def test_a_kernel_that_cannot_drop_weights_is_not_chosen_and_is_refused(kernel, platform):
-    needs = Needs(head_dim=128, dropout=True, runs=False)
+    needs = KernelRequirements(head_dim=128, dropout=True, will_run=False)
     assert choose_attention("auto", platform, needs) == "blockwise"
     with pytest.raises(UserError, match=r"cannot apply this model's attention dropout.*model\.dropout=off"):
         choose_attention(kernel, platform, needs)
@@ -180,7 +180,7 @@ def test_a_run_of_the_first_release_resumes_with_its_adafactor_and_without_dropo
         unbroken = column(run(settings | {"run_dir": str(tmp_path / "unbroken")}))
         run(settings | {"train.steps": 1})
     saved = json.loads((file := tmp_path / "run" / "config.json").read_text())
-    del saved["first_arithmetic"], saved["reward_models"], saved["model"]["dropout"]
+    del saved["begun_by_version_0_1"], saved["reward_models"], saved["model"]["dropout"]
     file.write_text(json.dumps(saved))
     run(settings | {"train.steps": 2})
     np.testing.assert_allclose(column(run(settings)), unbroken, rtol=1e-6)

@@ -10,7 +10,7 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 from meshlm.errors import UserError
-from meshlm.kernels import quant_formats, quant_leading, quant_matmul
+from meshlm.kernels import quant_formats, quant_left_operand, quant_matmul
 from meshlm.layers.quantized import (
     Format,
     Quantized,
@@ -133,7 +133,9 @@ def test_mistakes_name_their_key(options, key):
 
 @pytest.mark.parametrize("format", [*list(FORMATS.values())[:-1], Format("int6", 24), Format("int8", 256)], ids=str)
 def test_the_form_in_which_a_cpu_serves(format, monkeypatch):
-    monkeypatch.setattr(quant_leading, "_TILE", 1)  # so that there are several tiles, and the last overlaps
+    monkeypatch.setattr(
+        quant_left_operand, "_TILE_WEIGHTS", 1
+    )  # so that there are several tiles, and the last overlaps
     matrix = normal(29, 150)
     weight, plain = QuantizedLeftOperand.from_quantized(on_host(matrix, format)), rounded(matrix, format)
     assert weight.shape == matrix.shape
@@ -182,7 +184,7 @@ def test_product_and_gradient(name, tokens):
 
 @pytest.mark.parametrize(("kind", "width"), [("int4", 8), ("int6", 2)])
 def test_tiles_with_a_remainder(kind, width, monkeypatch):
-    monkeypatch.setattr(quant_matmul, "_TILE", 4 * width * 13)  # four blocks, of eleven
+    monkeypatch.setattr(quant_matmul, "_TILE_WEIGHTS", 4 * width * 13)  # four blocks, of eleven
     check_product(Format(kind, block=8), (2,), 13, 11 * 8, MatmulOptions(jnp.float32))
 
 

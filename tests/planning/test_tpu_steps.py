@@ -9,9 +9,8 @@ import pytest
 
 from meshlm.configs.loading import load_config
 from meshlm.planning.topologies import find_topology
-from meshlm.serving.engine.config import EngineConfig
 from meshlm.serving.engine.request import Sampling
-from meshlm.serving.engine.sampler import slot_of
+from meshlm.serving.engine.sampler import make_slot
 from meshlm.serving.engine.sizing import size_engine
 from meshlm.sharding import abstract_layout, bytes_per_device
 from meshlm.training.models import models_for
@@ -38,8 +37,16 @@ def kernels(lowered):
 
 def lower_serving_step(devices, memory):
     """Llama-3.1-8B's three programs, and the bytes of a device's cache."""
+    config = load_config()
     programs, weights, longest = size_engine(
-        EngineConfig.of(load_config()), open_preset("llama3.1-8b").arch, 128256, devices, memory
+        open_preset("llama3.1-8b").arch,
+        devices,
+        model=config.model,
+        serve=config.serve,
+        mesh=config.mesh,
+        quant=config.quant,
+        vocab_size=128256,
+        memory=memory,
     )
     whole = programs.context.layout.sharding()
 
@@ -48,12 +55,12 @@ def lower_serving_step(devices, memory):
 
     ends = {name: each for name, each in weights.items() if not name.startswith("blocks.")}
     stack = {name.removeprefix("blocks.0."): each for name, each in weights.items() if name not in ends}
-    slots = jax.tree.map(lambda one: like(257, *one.shape, dtype=one.dtype), slot_of(Sampling(), [], 0, longest))
+    slots = jax.tree.map(lambda one: like(257, *one.shape, dtype=one.dtype), make_slot(Sampling(), [], 0, longest))
     begin = lower(programs.begin, ends, slots.history, like(programs.packed_size(2048, longest)), 2048)
-    layers = lower(programs.layers, programs.cache_like, [stack], like(), *begin.out_info, True)
+    layers = lower(programs.layers, programs.abstract_cache, [stack], like(), *begin.out_info, True)
     rows = programs.row_buckets[-1]
-    draw = lower(programs.draw, slots, ends, like(rows, 4096, dtype=jnp.bfloat16), like(5, rows))
-    return (begin, layers, draw), bytes_per_device(programs.cache_like)
+    draw = lower(programs.sample, slots, ends, like(rows, 4096, dtype=jnp.bfloat16), like(5, rows))
+    return (begin, layers, draw), bytes_per_device(programs.abstract_cache)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from tiny_tokenizer import write_tokenizer
 
 import meshlm
 from meshlm.layers.head import Head
-from meshlm.layers.rounded import Rounded
+from meshlm.layers.rounded import LowBitWeight
 from meshlm.weights.sources import open_source
 from meshlm.weights.tokenizer_files import find_tokenizer
 
@@ -156,7 +156,7 @@ def test_a_confident_heads_log_probs_and_gradients_are_exact_but_for_the_roundin
 
 def test_a_head_that_multiplies_in_few_bits_scores_targets_by_its_own_logits(confident):
     arch, context, weight, hidden, slot, token = confident
-    head, hidden = Head(Rounded(jnp.array(weight), "int4", "head"), None, arch), jnp.array(hidden, jnp.bfloat16)
+    head, hidden = Head(LowBitWeight(jnp.array(weight), "int4", "head"), None, arch), jnp.array(hidden, jnp.bfloat16)
     ours, logits = jax.jit(lambda x: (head.log_probs(x, slot, token, context), head.logits(x, context)))(hidden)
     np.testing.assert_allclose(ours, jax.nn.log_softmax(logits)[0, slot, token], atol=1e-5)
 

@@ -11,10 +11,10 @@ from test_engine import PROMPTS, engine_for, results
 from tiny import column, run, script, their_logits, write_model
 
 from meshlm.errors import UserError
-from meshlm.kernels.quant_formats import Format
-from meshlm.layers.dense import matmul
+from meshlm.kernels.quant_formats import QuantFormat
+from meshlm.layers.matmul import matmul
 from meshlm.layers.quantized import quantize
-from meshlm.layers.rounded import LARGEST, Rounded, round_to
+from meshlm.layers.rounded import LARGEST_CODE, LowBitWeight, round_to
 from meshlm.layers.sparse import FORMATS, Sparse, prune
 from meshlm.layers.weight import MatmulOptions, takes_weights
 from meshlm.serving.engine.request import Sampling
@@ -58,7 +58,7 @@ def test_a_quantized_model_converts_serves_and_exports_alike(tmp_path):
     np.testing.assert_allclose(scores(source, **settings)[0], wanted, atol=1e-4)  # quantized as it loads
     found, engine = scores(tmp_path / "nf4", 2)
     np.testing.assert_allclose(found, wanted, atol=1e-4)
-    assert bytes_per_device(engine._runner._ends) < 0.1 * 2 * 384 * 32 * 4
+    assert bytes_per_device(engine._runner._outer_params) < 0.1 * 2 * 384 * 32 * 4
 
 
 @pytest.mark.parametrize("kind", ["int8", "fp8"])
@@ -75,22 +75,22 @@ def test_any_function_takes_a_weight_as_an_array():
     array = np.random.default_rng(0).normal(size=(8, 64)).astype(np.float32)
     norm = jax.jit(takes_weights(lambda tree, axis: jnp.linalg.norm(tree["w"], axis=axis)), static_argnames="axis")
     np.testing.assert_allclose(
-        norm({"w": quantize(array, Format("int8"))}, axis=1), np.linalg.norm(array, axis=1), 3e-3
+        norm({"w": quantize(array, QuantFormat("int8"))}, axis=1), np.linalg.norm(array, axis=1), 3e-3
     )
 
 
 def fake(x, kind, axis):
-    scale = np.abs(x).max(axis, keepdims=True) / LARGEST[kind]
+    scale = np.abs(x).max(axis, keepdims=True) / LARGEST_CODE[kind]
     return scale * ((x / scale).astype(jnp.float8_e4m3fn).astype(np.float32) if kind == "fp8" else np.round(x / scale))
 
 
-@pytest.mark.parametrize("kind", LARGEST)
+@pytest.mark.parametrize("kind", LARGEST_CODE)
 @pytest.mark.parametrize("grouped", [False, True])
 def test_all_three_products_round_both_operands(kind, grouped):
     rng = np.random.default_rng(0)
     x, w, dy = (rng.normal(size=shape).astype(np.float32) for shape in [(16, 24), (8, 24), (16, 8)])
-    use = MatmulOptions(jnp.float32, sizes=jnp.array([16]) if grouped else None)
-    y, pull = jax.vjp(lambda x, w: matmul(x, Rounded(w[None] if grouped else w, kind, ""), use), x, w)
+    use = MatmulOptions(jnp.float32, group_sizes=jnp.array([16]) if grouped else None)
+    y, pull = jax.vjp(lambda x, w: matmul(x, LowBitWeight(w[None] if grouped else w, kind, ""), use), x, w)
     dx, dw = pull(dy)
     np.testing.assert_allclose(y, fake(x, kind, 1) @ fake(w, kind, 1).T, atol=1e-5)
     np.testing.assert_allclose(dx, fake(dy, kind, 1) @ fake(w, kind, 0), atol=1e-5)
@@ -100,8 +100,8 @@ def test_all_three_products_round_both_operands(kind, grouped):
 @pytest.mark.parametrize("kind", ["int4", "fp8"])
 def test_gradients_are_rounded_without_bias(kind):
     dy = np.tile(np.float32([1, 0.02, -0.3, 0.53]), (4000, 1))  # to the nearest, 0.02 would vanish in four bits
-    use = MatmulOptions(jnp.float32, tag=jnp.arange(4000, dtype=jnp.uint32))
-    (dx,) = jax.vjp(lambda x: matmul(x, Rounded(jnp.eye(4), kind, ""), use), jnp.ones((4000, 4)))[1](dy)
+    use = MatmulOptions(jnp.float32, noise_seeds=jnp.arange(4000, dtype=jnp.uint32))
+    (dx,) = jax.vjp(lambda x: matmul(x, LowBitWeight(jnp.eye(4), kind, ""), use), jnp.ones((4000, 4)))[1](dy)
     np.testing.assert_allclose(dx.mean(0), dy[0], atol=3e-3)
     assert np.abs(math.prod(map(np.float32, round_to(dy[0], kind, 0))) - dy[0]).max() > 5e-3
 
@@ -154,7 +154,7 @@ def test_pruning_follows_its_schedule_through_a_resume(settings, tmp_path):
 def test_a_sparse_stack_multiplies_as_its_matrices_do(format):
     rng = np.random.default_rng(0)
     stack = (rng.normal(size=(2, 6, 8)) * (rng.random((2, 6, 8)) < [[[0.2]], [[0.6]]])).astype(np.float32)
-    held, x = jax.tree.map(jnp.array, Sparse.of(stack, format)), rng.normal(size=(1, 3, 8)).astype(np.float32)
+    held, x = jax.tree.map(jnp.array, Sparse.from_dense(stack, format)), rng.normal(size=(1, 3, 8)).astype(np.float32)
     np.testing.assert_array_equal(held.materialize(), stack)
     found = jax.lax.map(lambda each: matmul(x, each, MatmulOptions(jnp.float32)), held)
     np.testing.assert_allclose(found, np.einsum("bti,loi->lbto", x, stack), atol=1e-5)
@@ -166,7 +166,7 @@ def test_a_pruned_model_exports_and_serves_from_a_sparse_format(llama, tmp_path)
     assert (weight(tmp_path / "hf") == 0).mean() == 0.75
     found, engine = scores(llama, **{"prune.sparsity": 0.75, "prune.format": "bcsr"})
     np.testing.assert_allclose(found, their_scores(tmp_path / "hf"), atol=1e-4)
-    assert isinstance(engine._runner._groups[0][0][0]["mlp.up.weight"], Sparse)
+    assert isinstance(engine._runner._layer_groups[0][0][0]["mlp.up.weight"], Sparse)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """GRPO: against TRL on the same completions, on other machines, and with rewards that fail."""
 
+import dataclasses
 import json
 import shutil
 import time
@@ -23,12 +24,12 @@ from meshlm.inputs.packing import Packer
 from meshlm.inputs.rows import parse_prompt
 from meshlm.inputs.tokenizer.tokenizer import Tokenizer
 from meshlm.serving.engine.config import EngineConfig
-from meshlm.serving.engine.request import Sampling, Update, complete
+from meshlm.serving.engine.request import RequestOutput, Sampling, complete
 from meshlm.training.job import prepare
 from meshlm.training.objectives.grpo import advantages
 from meshlm.training.program import Program
 from meshlm.training.rl import reward_functions
-from meshlm.training.rl.rewards import Completion, Rewards, reward_columns
+from meshlm.training.rl.rewards import Rewards, SampledCompletion, reward_columns
 from meshlm.training.rl.rollouts import text_with_tags
 from meshlm.training.run import train
 from meshlm.weights.checkpoints import saved_steps
@@ -135,8 +136,10 @@ def test_the_engine_has_the_trainers_log_probabilities(settings, tmp_path, monke
     job = prepare(load_config(overrides=settings | {"optimizer.learning_rate": 0.02}), jax.devices()[:devices])
     engines, trainers, train_step, fetched = [], [], Program.train_step, []
 
-    def with_logprobs(engine, requests, ahead):
-        results = list(complete(engine, [(ids, each.updated({"logprobs": 0})) for ids, each in requests], ahead))
+    def with_logprobs(engine, requests, max_in_flight):
+        results = list(
+            complete(engine, [(ids, dataclasses.replace(each, logprobs=0)) for ids, each in requests], max_in_flight)
+        )
         engines.append([[each.logprob for each in update.logprobs] for _, update in sorted(results)])
         return results
 
@@ -167,7 +170,7 @@ def test_no_prefix_is_reused_after_an_update(settings):
     job = prepare(load_config(overrides=settings | {"train.steps": 1}), jax.devices()[:1])
     train(job)
     engine, live, request = job.rollouts.engine, job.rollouts._weights, (list(range(5, 25)), Sampling(max_tokens=1))
-    live.follow(job.source.load(job.program.abstract_state.params))
+    live.set_params(job.source.load(job.program.abstract_state.params))
     cached = []
     for _ in range(2):
         engine.set_weights(live)
@@ -270,7 +273,7 @@ def test_a_reward_that_raises_or_lacks_a_column_is_named(settings):
     def failure(reward):
         rewards = Rewards([reward], EngineConfig.of(load_config()), layout=None)
         with pytest.raises(UserError) as caught:
-            rewards([Completion(Origin("row 1", {"level": 1, "column": "level"}, "Hi"), [5], "a", False)], [0])
+            rewards([SampledCompletion(Origin("row 1", {"level": 1, "column": "level"}, "Hi"), [5], "a", False)], [0])
         return str(caught.value)
 
     assert "The reward lambda (objective.rewards[0]) failed. ZeroDivisionError" in failure(lambda level: [1 / 0])
@@ -345,7 +348,7 @@ def test_rewards_see_tags_that_are_special_tokens(tmp_path):
     backend.add_special_tokens(["</think>"])
     backend.save(str(file))
     ids = backend.encode("The<|im_start|> sky</think> blue<|im_end|>").ids
-    completion = Update(0, ids, "The sky blue", finish_reason="stop")
+    completion = RequestOutput(0, ids, "The sky blue", finish_reason="stop")
     assert text_with_tags(Tokenizer.load(tmp_path), completion) == "The sky</think> blue"
 
 
@@ -354,9 +357,9 @@ def test_a_group_shares_its_prompt_in_a_row_and_is_split_where_it_must_be():
         return (TokenSequence(np.array([group] * 20 + [10 + number] * 6, np.int32), np.arange(26) >= 20),)
 
     examples = [member(group, number) for group in range(2) for number in range(4)]
-    (whole,) = Packer(2, 64).pack(examples, together=4)
+    (whole,) = Packer(2, 64).pack(examples, group_size=4)
     assert [len(row.tokens) for row in whole.rows] == [20 + 4 * 5] * 2
-    split = Packer(1, 32).pack(examples, together=4)
+    split = Packer(1, 32).pack(examples, group_size=4)
     assert sorted(each.examples for each in split) == [[0, 1], [2, 3], [4, 5], [6, 7]]
 
 

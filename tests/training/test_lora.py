@@ -18,7 +18,8 @@ from meshlm.end_to_end.benchmarks.trl_peer import train_with_trl
 from meshlm.errors import UserError
 from meshlm.serving.engine.request import Sampling
 from meshlm.training.job import prepare
-from meshlm.weights.export import export_hf, export_peft
+from meshlm.weights.export import export_hf
+from meshlm.weights.peft_export import export_peft
 from meshlm.weights.sources import open_source
 
 TOKENS = random_tokens()

@@ -113,7 +113,10 @@ def test_ring_attention_equals_attention_on_the_whole_row(kernel):
     prompt = rng.integers(9, size=37)
     sequences = [np.concatenate([prompt[:shared], rng.integers(9, size=30)]) for shared in (37, 37, 11, 0)]
     example = tuple(TokenSequence(each.astype(np.int32), np.arange(len(each)) > 0) for each in sequences)
-    ((row,),), (cut,) = ([each.rows for each in Packer(1, 256).pack([example])], Packer(1, 256, cuts=4).pack([example]))
+    ((row,),), (cut,) = (
+        [each.rows for each in Packer(1, 256).pack([example])],
+        Packer(1, 256, pieces_per_row=4).pack([example]),
+    )
     pieces = cut.padded(full_shape(48, 16))
     q, k, v, d_out = (rng.normal(size=(1, len(row.tokens), heads, 64)).astype("float32") for heads in (4, 2, 2, 4))
     more = {"window": jnp.int32(40), "slopes": jnp.array([0.5, 0.1, 0.02, 0.0])}
@@ -132,9 +135,9 @@ def test_ring_attention_equals_attention_on_the_whole_row(kernel):
         return attention(q, k, v, position, reach, options, place=place, **more)
 
     def on_pieces(*qkv):
-        spread = (each[0, np.where(real, pieces.place, 0)] for each in qkv)
-        out = layout.per_device(ring, jax.P("context"), jax.P("context"))(*spread, *pieces[2:4], pieces.place)
-        return out[real][np.argsort(pieces.place[real])][None]
+        spread = (each[0, np.where(real, pieces.index_in_row, 0)] for each in qkv)
+        out = layout.per_device(ring, jax.P("context"), jax.P("context"))(*spread, *pieces[2:4], pieces.index_in_row)
+        return out[real][np.argsort(pieces.index_in_row[real])][None]
 
     out, gradients = jax.jit(lambda *qkv: (lambda y, pull: (y, pull(d_out)))(*jax.vjp(on_pieces, *qkv)))(q, k, v)
     for ours, theirs in zip((out, *gradients), (expected, *backward(d_out)), strict=True):
@@ -142,8 +145,10 @@ def test_ring_attention_equals_attention_on_the_whole_row(kernel):
 
 
 def test_the_pieces_of_a_causal_row_have_equal_work():
-    (microbatch,) = Packer(1, 1024, cuts=4).pack([(TokenSequence(np.zeros(1025, np.int32), np.arange(1025) > 0),)])
-    assert len({int((piece.place + 1).sum()) for piece in microbatch.rows}) == 1
+    (microbatch,) = Packer(1, 1024, pieces_per_row=4).pack(
+        [(TokenSequence(np.zeros(1025, np.int32), np.arange(1025) > 0),)]
+    )
+    assert len({int((piece.index_in_row + 1).sum()) for piece in microbatch.rows}) == 1
 
 
 @pytest.mark.parametrize(

@@ -22,9 +22,9 @@ from meshlm.errors import UserError
 from meshlm.inputs.tokenizer.tokenizer import Tokenizer
 from meshlm.serving.engine.request import Sampling
 from meshlm.training.job import prepare
-from meshlm.weights.export import export_peft
+from meshlm.weights.peft_export import export_peft
 from meshlm.weights.sources import open_source
-from meshlm.weights.tokenizer_files import open_tokenizer, own_tokenizer
+from meshlm.weights.tokenizer_files import open_tokenizer, source_tokenizer
 
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 TURNS = CHATML.replace("<|im_start|>", "<start_of_turn>").replace("<|im_end|>", "<end_of_turn>")
@@ -209,6 +209,6 @@ def test_new_tokens_are_trained_resumed_served_and_exported(adding, llama, tmp_p
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "merged").encode(text) == [384, 385, 386]
     np.testing.assert_allclose(served_log_probs(engine, TOKENS)[0], log_probs(merged, TOKENS), atol=1e-4)
     if kind != "full":
-        export_peft(source := open_source(adding["run_dir"]), own_tokenizer(source), tmp_path / "peft")
+        export_peft(source := open_source(adding["run_dir"]), source_tokenizer(source), tmp_path / "peft")
         again = auto_peft(tmp_path / "peft") if kind == "lora" else exported(tmp_path / "peft", tmp_path / "again")
         np.testing.assert_allclose(their_logits(again, TOKENS), their_logits(merged, TOKENS), atol=1e-4)

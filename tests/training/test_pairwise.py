@@ -68,7 +68,9 @@ def cases():
 def test_a_combination_trains_or_is_refused(job, settings, tmp_path):
     settings |= {"model.source": str(write_case(tmp_path / "model", job["family"])), "lora.rank": job["lora"]}
     arch = open_source(settings["model.source"]).arch
-    size = {"stage": max(map(len, arch.runs)), "expert": arch.experts.count if arch.experts else 2}.get(job["mesh"], 2)
+    size = {"stage": max(map(len, arch.layer_stacks)), "expert": arch.experts.count if arch.experts else 2}.get(
+        job["mesh"], 2
+    )
     settings |= {
         "objective.name": job["objective"],
         f"mesh.{job['mesh']}": size,

@@ -18,7 +18,8 @@ from meshlm.errors import UserError
 from meshlm.inputs.encoding import EncodeOptions
 from meshlm.inputs.tokenizer.tokenizer import Tokenizer
 from meshlm.serving.batch import BatchJob
-from meshlm.serving.batch_input import read_rows
+from meshlm.serving.batch_input import read_requests
+from meshlm.serving.engine.config import EngineConfig
 from meshlm.serving.engine.engine import load_engine
 from meshlm.serving.prompts import encode_for_reward
 from meshlm.serving.scoring import RewardModel, load_reward_model
@@ -27,7 +28,8 @@ from meshlm.sharding import make_layout
 from meshlm.training.objective import Scores, make_objective
 from meshlm.weights import verify
 from meshlm.weights.converted import export_orbax
-from meshlm.weights.export import export_hf, export_peft
+from meshlm.weights.export import export_hf
+from meshlm.weights.peft_export import export_peft
 from meshlm.weights.sources import open_source
 
 EOS = 2  # and the tiny tokenizer's pad token
@@ -58,7 +60,13 @@ def their_scores(model, sequences=SEQUENCES):
 
 def reward_model(source, devices=1, **overrides):
     config = load_config(overrides=overrides)
-    return RewardModel(config, open_source(str(source)), make_layout(config.mesh.to_dict(), jax.devices()[:devices]))
+    return RewardModel(
+        open_source(str(source)),
+        make_layout(config.mesh.to_dict(), jax.devices()[:devices]),
+        model=config.model,
+        quant=config.quant,
+        row_tokens=config.serve.step_tokens,
+    )
 
 
 def write_lines(file, rows):
@@ -146,7 +154,13 @@ def test_an_adapter_learns_and_resumes_exactly_on_another_mesh(settings, llama, 
     source, tokenizer = open_source(settings["run_dir"]), Tokenizer.load(llama)
     scores = reward_model(source.name).score(SEQUENCES)
     for templated in (True, False):
-        load_reward_model(load_config(overrides={"data.chat_template": templated}), source)
+        config = load_config(overrides={"data.chat_template": templated})
+        load_reward_model(
+            EngineConfig.of(config),
+            source,
+            chat_template=config.data.chat_template,
+            pipeline_rows=config.train.pipeline_rows,
+        )
         assert ("trained with its chat template" in caplog.text) != templated
     export_peft(source, tokenizer, tmp_path / "peft")
     config = peft.PeftConfig.from_pretrained(tmp_path / "peft")
@@ -253,7 +267,10 @@ def test_a_batch_job_scores_in_order_with_errors_by_line_and_resumes(rewarder, t
     chat = transformers.AutoTokenizer.from_pretrained(rewarder).apply_chat_template(CHAT)["input_ids"]
     expected = their_scores(classifier(rewarder), [chat, chat, SEQUENCES[0], tokenizer.encode("the sky")])
     for found in (0, 3):
-        with BatchJob(tmp_path / "in.jsonl", output, load_config(overrides={"model.source": str(rewarder)})) as job:
+        config = load_config(overrides={"model.source": str(rewarder)})
+        with BatchJob(
+            tmp_path / "in.jsonl", output, EngineConfig.of(config), data=config.data, seed=config.seed
+        ) as job:
             assert job.done == found
             job.score(model, tokenizer)
         texts = output.read_text().splitlines(keepends=True)
@@ -268,8 +285,9 @@ def test_only_a_line_with_a_completion_ties_a_batch_job_to_data_chat_template(tm
     write_lines(tmp_path / "in.jsonl", [{"prompt": "a"}, {"prompt": "a", "completion": "b"}])
     files, checksums = (tmp_path / "in.jsonl", tmp_path / "out.jsonl"), []
     for templated in (True, False):
-        with BatchJob(*files, load_config(overrides={"data.chat_template": templated})) as job:
-            checksums.append([job._checksum(row) for row in read_rows(files[0])])
+        config = load_config(overrides={"data.chat_template": templated})
+        with BatchJob(*files, EngineConfig.of(config), data=config.data, seed=config.seed) as job:
+            checksums.append([job._checksum(row) for row in read_requests(files[0])])
     assert [one == other for one, other in zip(*checksums, strict=True)] == [True, False]
 
 

@@ -13,7 +13,7 @@ from tiny import ROOT, column, run, their_model, write_model
 from meshlm import runtime
 from meshlm.configs.loading import load_config
 from meshlm.end_to_end.benchmarks.pretraining import small_job
-from meshlm.inputs.encoding import Counts, Tokenized, join
+from meshlm.inputs.cutting import RowCounts, TokenizedRow, join_documents
 from meshlm.inputs.examples import TokenSequence
 from meshlm.training.job import choose_cpu_devices
 
@@ -29,7 +29,12 @@ def write_documents(file, count=12):
 
 def test_rows_are_full_and_hold_every_token_once():
     documents = [np.arange(size, dtype=np.int32) + 100 * size for size in (3, 17, 1, 8, 4)]
-    rows = [row for _, (row,) in join((Tokenized((TokenSequence(each, each > 0),)) for each in documents), 7, Counts())]
+    rows = [
+        row
+        for _, (row,) in join_documents(
+            (TokenizedRow((TokenSequence(each, each > 0),)) for each in documents), 7, RowCounts()
+        )
+    ]
     assert [len(row.tokens) for row in rows] == [7, 7, 7, 7, 5]
     assert np.concatenate([row.tokens for row in rows]).tolist() == np.concatenate(documents).tolist()
     assert [row.starts.tolist() for row in rows] == [[0, 3], [0], [0, 6], [0], [0, 1]]

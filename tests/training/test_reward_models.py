@@ -17,9 +17,10 @@ from meshlm.errors import UserError
 from meshlm.inputs.examples import Origin
 from meshlm.inputs.tokenizer.tokenizer import Tokenizer
 from meshlm.serving.batch import BatchJob
+from meshlm.serving.engine.config import EngineConfig
 from meshlm.serving.scoring import load_reward_model
 from meshlm.sharding import make_layout
-from meshlm.training.rl.rewards import Completion, Rewards
+from meshlm.training.rl.rewards import Rewards, SampledCompletion
 from meshlm.training.saving.run_folder import RunFolder
 from meshlm.weights.reward_input import trained_with_template
 from meshlm.weights.sources import open_source
@@ -51,12 +52,24 @@ def test_a_model_of_plain_text_gets_plain_text_in_grpo_batch_jobs_and_python(jud
     config = load_config(overrides={"model.source": str(judge), "objective.rewards": [{"model": str(judge)}]})
 
     rewards = Rewards(config.objective.rewards, config, make_layout(config.mesh.to_dict(), jax.devices()[:1]))
-    completions = [Completion(Origin("row 1", {}, prompt), [5], answer, False) for prompt in (question, CHAT[:1])]
+    completions = [
+        SampledCompletion(Origin("row 1", {}, prompt), [5], answer, False) for prompt in (question, CHAT[:1])
+    ]
     scores = [*rewards(completions, [0, 1])[0], *meshlm.load(judge).score(question, [answer])]
     requests = [{"prompt": question, "completion": answer}, {"messages": CHAT, "id": 1}]
     (tmp_path / "in.jsonl").write_text("".join(json.dumps(each) + "\n" for each in requests))
-    with BatchJob(tmp_path / "in.jsonl", tmp_path / "out.jsonl", config) as job:
-        job.score(load_reward_model(config, open_source(str(judge))), tokenizer)
+    with BatchJob(
+        tmp_path / "in.jsonl", tmp_path / "out.jsonl", EngineConfig.of(config), data=config.data, seed=config.seed
+    ) as job:
+        job.score(
+            load_reward_model(
+                EngineConfig.of(config),
+                open_source(str(judge)),
+                chat_template=config.data.chat_template,
+                pipeline_rows=config.train.pipeline_rows,
+            ),
+            tokenizer,
+        )
     scores += [json.loads(line)["score"] for line in (tmp_path / "out.jsonl").read_text().splitlines()]
     np.testing.assert_allclose(scores, [wanted] * 5, atol=1e-4)
 
@@ -99,7 +112,7 @@ def test_a_reward_model_on_the_hub_stays_at_its_commit(llama, judge, tmp_path, m
     second = mirror.publish("org/judge", judge)
     go_on(tmp_path / "run", llama, **judged_by("org/judge"))
     settings = {"run_dir": str(tmp_path / "run"), "model.source": str(llama)}
-    (source,) = RunFolder(load_config(overrides=settings | judged_by("org/judge"))).reward_models.values()
+    (source,) = RunFolder(load_config(overrides=settings | judged_by("org/judge"))).identity.reward_models.values()
     assert source.identity == f"org/judge@{first}"
     with pytest.raises(UserError, match=f"was org/judge@{first} and is now org/judge@{second}"):
         go_on(tmp_path / "run", llama, **judged_by(f"org/judge@{second}"))

@@ -21,13 +21,14 @@ from meshlm import hosts, storage
 from meshlm.configs.loading import load_config
 from meshlm.errors import UserError
 from meshlm.serving.batch import BatchJob
+from meshlm.serving.engine.config import EngineConfig
 from meshlm.training.saving import shared_folder
 from meshlm.training.saving.run_folder import RunFolder
-from meshlm.weights import file_fingerprints, sources
+from meshlm.weights import file_fingerprints
 from meshlm.weights.checkpoints import Checkpoints, saved_steps
 from meshlm.weights.selection import plan_weights
 from meshlm.weights.sources import open_source
-from meshlm.weights.tokenizer_files import own_tokenizer
+from meshlm.weights.tokenizer_files import source_tokenizer
 
 
 def go_on(folder, source, *steps, scores=None, **settings):
@@ -39,7 +40,7 @@ def go_on(folder, source, *steps, scores=None, **settings):
         plan = plan_weights(
             opened, lora_config=config.lora, quant=config.quant, prune=config.prune, freeze="", decayed=""
         )
-        run_folder.claim(opened, own_tokenizer(opened), {}, plan)
+        run_folder.claim(opened, source_tokenizer(opened), {}, plan)
         specs = opened.specs
         if plan.lora:
             specs = plan.lora.specs(specs) | {name: specs[name] for name in plan.lora.whole}
@@ -86,7 +87,7 @@ def test_an_adapter_copies_a_base_that_it_cannot_tell_to_keep_its_step(a, tmp_pa
     def read_only(*_):
         raise PermissionError(errno.EACCES, "Permission denied")
 
-    monkeypatch.setattr(sources, "keep_step", read_only)
+    monkeypatch.setattr("meshlm.weights.folder_description.keep_step", read_only)
     adapter = go_on(tmp_path / "adapter", a, 1, **{"lora.rank": 2})
     shutil.rmtree(a)
     assert step_in(open_source(str(adapter))) == 2
@@ -113,10 +114,12 @@ def test_a_batch_job_on_the_best_step_is_another_job_once_that_has_moved(llama, 
 
     def job():
         config = load_config(overrides={"model.source": f"{a}@best"})
-        return BatchJob(tmp_path / "in.jsonl", tmp_path / "out.jsonl", config)
+        return BatchJob(
+            tmp_path / "in.jsonl", tmp_path / "out.jsonl", EngineConfig.of(config), data=config.data, seed=config.seed
+        )
 
     with job() as first:
-        first.run(Scripted(own_tokenizer(open_source(str(llama)))))
+        first.run(Scripted(source_tokenizer(open_source(str(llama)))))
     go_on(a, llama, 3, scores={3: 0.6})
     with job() as again:
         assert again.done == 1
@@ -148,9 +151,9 @@ def test_any_changed_byte_of_the_base_is_refused_by_its_adapter_and_on_resume(ll
     shutil.copytree(base.rename(tmp_path / "old"), base)  # a copy is the same base
     go_on(adapter, base, **{"lora.rank": 2})
 
-    sampled = file_fingerprints.sampled_mark(base)
+    sampled = file_fingerprints.sampled_fingerprint(base)
     change_a_byte(base / "more.safetensors", 100_000)
-    assert file_fingerprints.sampled_mark(base) == sampled
+    assert file_fingerprints.sampled_fingerprint(base) == sampled
     for stand_in in (None, open_source(str(base))):  # as serve.adapters gives it
         with pytest.raises(UserError, match="whose files have changed"):
             open_source(str(adapter), base=stand_in)
@@ -160,8 +163,8 @@ def test_any_changed_byte_of_the_base_is_refused_by_its_adapter_and_on_resume(ll
 
 def test_the_fingerprints_of_the_release_are_accepted_and_then_replaced(a, tmp_path):
     def as_released(config):
-        config |= {"base": str(a), "base_mark": file_fingerprints.sampled_mark(a)}
-        config["paths"] = {"model.source": {"path": str(a), "mark": file_fingerprints.sampled_mark(a)}}
+        config |= {"base": str(a), "base_mark": file_fingerprints.sampled_fingerprint(a)}
+        config["paths"] = {"model.source": {"path": str(a), "mark": file_fingerprints.sampled_fingerprint(a)}}
         del config["code"]
 
     edit_config(adapter := go_on(tmp_path / "adapter", a, 1, **{"lora.rank": 2}), as_released)
@@ -189,7 +192,7 @@ def test_a_run_stays_as_version_0_1_began_it_through_later_resumes(llama, tmp_pa
         assert run_folder.identity.config_to_compile().model.dropout == ("off" if has_checkpoint else "auto")
         assert run_folder.data.is_from_version_0_1("data.train")
         assert not run_folder.data.is_from_version_0_1("data.eval")
-        run_folder.claim(source, own_tokenizer(source), {"data.train": "a", "data.eval": "b"})
+        run_folder.claim(source, source_tokenizer(source), {"data.train": "a", "data.eval": "b"})
         run_folder.release()
         go_on(folder, llama, step)
 
@@ -228,7 +231,7 @@ def test_callbacks_may_change_on_a_resume_even_if_they_are_callable(llama, tmp_p
 def test_a_file_has_the_checksum_that_cloud_storage_gives_it(tmp_path):
     (tmp_path / "file").write_bytes(b"123456789")
     assert (
-        file_fingerprints.mark({"": tmp_path / "file"})[""]["crc32c"] == "4waSgw=="
+        file_fingerprints.fingerprint({"": tmp_path / "file"})[""]["crc32c"] == "4waSgw=="
     )  # E3069283, the check value of CRC-32C
 
 
@@ -240,11 +243,11 @@ from meshlm.errors import UserError
 from meshlm.training.saving.run_folder import RunFolder
 from meshlm.weights.selection import plan_weights
 from meshlm.weights.sources import open_source
-from meshlm.weights.tokenizer_files import own_tokenizer
+from meshlm.weights.tokenizer_files import source_tokenizer
 config = load_config(overrides={{"run_dir": sys.argv[1], "model.source": "gs://{NAME}/model", "lora.rank": 2}})
 source = open_source(config.model.source)
 plan = plan_weights(source, lora_config=config.lora, quant=config.quant, prune=config.prune, freeze="", decayed="")
-RunFolder(config).claim(source, own_tokenizer(source), {{}}, plan)
+RunFolder(config).claim(source, source_tokenizer(source), {{}}, plan)
 pathlib.Path(sys.argv[1], "checkpoints", "1").mkdir(parents=True)
 file = storage.path(config.model.source, "") / "model.safetensors"
 storage.write(file, data := file.read_bytes())  # uploaded again, and the same
@@ -325,6 +328,6 @@ def test_hosts_divide_the_reading_of_a_base(llama, monkeypatch):
     monkeypatch.setattr(file_fingerprints, "_known", {})
     monkeypatch.setattr(file_fingerprints, "_crc32c", lambda file: read.append(file) or real(file))
     first, second = on_two_hosts(
-        monkeypatch, lambda _: file_fingerprints.read_together(files.values()) or file_fingerprints.mark(files)
+        monkeypatch, lambda _: file_fingerprints.read_together(files.values()) or file_fingerprints.fingerprint(files)
     )
     assert first == second and sorted(read) == sorted(files.values())

@@ -106,7 +106,7 @@ def test_a_run_under_a_template_that_writes_the_date_resumes_on_a_later_day(sett
 
     def resume():
         job = prepare(config, jax.devices()[:1])
-        job.folder.check_data(fingerprints(job))
+        job.folder.identity.check_data(fingerprints(job))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(DataRecord, "date", "2001-09-09")

@@ -47,9 +47,9 @@ def test_a_family_equals_transformers(name, tmp_path):
     rows = [tokens[0, : ORIGINAL - 3], tokens[0, :30], np.r_[tokens[0, :20], tokens[1, :10]], tokens[1]]
     examples = [(TokenSequence(row.astype(np.int32), np.arange(len(row)) > 0),) for row in rows]
     (microbatch,) = Packer(1, 256, rope_length=source.arch.rope_length).pack(examples)
-    assert microbatch.need.tokens < sum(map(len, rows)) - 20
+    assert microbatch.min_shape.tokens < sum(map(len, rows)) - 20
     model, params, context = load(folder, **{"model.attention": "reference", "model.remat": "none"})
-    batch = Microbatch(microbatch.padded(microbatch.need), np.ones(len(rows)), None)
+    batch = Microbatch(microbatch.padded(microbatch.min_shape), np.ones(len(rows)), None)
 
     def loss(params, batch):
         scorer = Scorer(model, context, 1)

@@ -8,7 +8,7 @@ from ...configs.base import PruneConfig
 from ...errors import UserError
 from ...layers.parameters import Params
 from ...layers.sparse import prune
-from ...weights.selection import prune_settings
+from ...weights.pruning import prune_settings
 from ..callback import Callback
 from ..state import TrainState
 from ..step_metrics import StepMetrics

@@ -13,7 +13,7 @@ import jax
 
 from ...configs.base import Config
 from ...errors import UserError
-from ...inputs.examples import Example, Origin, at_end
+from ...inputs.examples import Example, Origin, with_target_at_end
 from ..forward import ModelOutput, PerTarget
 from ..means import Means, mean_over
 from ..objective import DataOptions, ModelOptions, Objective, Scores, StepOptions
@@ -27,7 +27,9 @@ def build(config: Config) -> Objective:
     def prepare(examples: list[Example]) -> tuple[list[Example], Mapping[str, Any]]:
         """Gives each sequence a single target, at its end, and each pair its margin."""
         margins = [margin + _row_margin(chosen.origin) for chosen, _ in examples]
-        examples = [(at_end(chosen.tokens), at_end(rejected.tokens)) for chosen, rejected in examples]
+        examples = [
+            (with_target_at_end(chosen.tokens), with_target_at_end(rejected.tokens)) for chosen, rejected in examples
+        ]
         return examples, {"margin": margins}
 
     def read(policy: ModelOutput, reference: ModelOutput | None) -> PerTarget:

@@ -21,7 +21,7 @@ from ...layers.architecture import Architecture
 from ...video.clips import encode_row, fit_frame_tokenizer
 from ...video.frame_tokenizer import FrameTokenizer
 from ...video.vocabulary import END_TOKENS, VideoVocabulary
-from ...weights.sources import ModelSource
+from ...weights.model_source import ModelSource
 from ..forward import ModelOutput, PerTarget
 from ..means import Mean, Means
 from ..objective import DataOptions, ModelOptions, Objective, Scores, StepOptions, weigh_tokens_equally

@@ -37,7 +37,7 @@ class Display:
     def show(self, line: MetricLine) -> None:
         """Shows the metrics of a training step or of an evaluation."""
         if hosts.has_deferred_signal():  # Ctrl-C may also have ended a program that reads this output
-            hosts.leave_broken_pipes()
+            hosts.redirect_broken_pipes()
         seconds_left = None
         if "step" in line:
             self._check_requested(line)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...layers.architecture import Architecture
 from ...layers.decoder import Decoder
-from ...layers.parameters import Spec, specs
+from ...layers.parameters import WeightSpec, specs
 from ..forward import Scorer
 from ..program import Program
 
@@ -72,7 +72,7 @@ def forward_flops(model: Decoder, length: int) -> ForwardFlops:
     return _count_forward(model.arch, specs(model), length)
 
 
-def _count_forward(arch: Architecture, weights: Mapping[str, Spec], length: int) -> ForwardFlops:
+def _count_forward(arch: Architecture, weights: Mapping[str, WeightSpec], length: int) -> ForwardFlops:
     """Counts a forward pass in which only the matrices among `weights` are multiplied."""
     sizes = {name: math.prod(spec.shape) for name, spec in weights.items() if spec.is_matrix and "blocks." in name}
     dense_size = sum(size for name, size in sizes.items() if ".experts." not in name)

@@ -16,8 +16,9 @@ from ...layers.parameters import abstract
 from ...serving.engine.config import EngineConfig
 from ...serving.scoring import RewardModel
 from ...sharding import Layout, bytes_per_device
-from ...weights.sources import ModelSource, open_source
-from ...weights.tokenizer_files import own_tokenizer
+from ...weights.model_source import ModelSource
+from ...weights.sources import open_source
+from ...weights.tokenizer_files import source_tokenizer
 from ..data_loader import DataError
 from .reward_specs import RewardSpec, parse_rewards
 
@@ -170,8 +171,16 @@ def _make_model_scorer(
     config: EngineConfig, key: str, source: ModelSource, layout: Layout, pipeline_rows: int
 ) -> Callable[[Sequence[SampledCompletion]], np.ndarray]:
     """Returns a function that scores completions with a reward model, which reads them with its own tokenizer."""
-    model = RewardModel(config, source, layout, key, pipeline_rows)
-    tokenizer = own_tokenizer(source)
+    model = RewardModel(
+        source,
+        layout,
+        model=config.model,
+        quant=config.quant,
+        row_tokens=config.serve.step_tokens,
+        key=key,
+        pipeline_rows=pipeline_rows,
+    )
+    tokenizer = source_tokenizer(source)
     if tokenizer is None:
         raise UserError(f"{key}: {source.name} has no tokenizer. Copy its tokenizer's files into its folder.")
 

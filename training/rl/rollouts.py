@@ -14,17 +14,17 @@ from jax.sharding import AbstractMesh
 
 from ... import hosts
 from ...chips import GPUS_PER_HOST
-from ...inputs.examples import Example, TokenSequence, completed
+from ...inputs.examples import Example, TokenSequence, with_completion
 from ...inputs.tokenizer.tokenizer import Tokenizer
 from ...layers.parameters import Params
 from ...serving.engine.config import EngineConfig
 from ...serving.engine.engine import Engine
 from ...serving.engine.live_weights import LiveWeights
-from ...serving.engine.programs import cache_like
-from ...serving.engine.request import Update, complete, default_sampling
-from ...serving.engine.sizing import CPU_CACHE_BYTES, held_as
+from ...serving.engine.programs import abstract_cache
+from ...serving.engine.request import RequestOutput, complete, default_sampling
+from ...serving.engine.sizing import CPU_CACHE_BYTES, abstract_engine
 from ...sharding import abstract_layout, bytes_per_device
-from ...weights.sources import ModelSource
+from ...weights.model_source import ModelSource
 from ..batches import Batch, BatchFormat, Collator
 from ..data_loader import as_data_error
 from ..forward import Scorer
@@ -74,14 +74,21 @@ def size_rollouts(
         devices_per_host = math.gcd(*collections.Counter(device.process_index for device in mesh.devices.flat).values())
     devices = math.gcd(devices_per_host, model.arch.num_kv_heads)
     layout = abstract_layout({"tensor": devices}, devices, trainer_layout.platform, trainer_layout.architecture)
-    context, weights, cache_dtype = held_as(config, model.arch, layout, policy.weight_plan.quantized)
+    context, weights, cache_dtype = abstract_engine(
+        model.arch,
+        layout,
+        model=config.model,
+        serve=config.serve,
+        quant=config.quant,
+        formats=policy.weight_plan.quantized,
+    )
 
     prompts_per_host = math.ceil(batch_format.batch_size // group_size * devices_per_host / mesh.size)
     # Each running sequence needs at least one of the engine's `step_tokens`.
     limit = min(_DEFAULT_MAX_SEQUENCES, serve.step_tokens or _DEFAULT_MAX_SEQUENCES)
     max_sequences = serve.max_sequences or min(prompts_per_host * group_size, limit)
 
-    page_bytes = bytes_per_device(cache_like(model, context, 1, serve.page_size, cache_dtype))
+    page_bytes = bytes_per_device(abstract_cache(model, context, 1, serve.page_size, cache_dtype))
     pages_per_sequence = math.ceil(batch_format.max_length / serve.page_size)
     cache_bytes = page_bytes * (1 + max_sequences * pages_per_sequence)
     if trainer_layout.on_cpu:
@@ -172,7 +179,7 @@ class Rollouts:
 
         return Rollout(
             examples=[
-                completed(prompt, completion.ids, reward, completion.truncated)
+                with_completion(prompt, completion.ids, reward, completion.truncated)
                 for prompt, completion, reward in zip(repeated, completions, rewards, strict=True)
             ],
             means={name: Mean(np.sum(values), len(values)) for name, values in metrics.items()},
@@ -202,7 +209,7 @@ class Rollouts:
         """Completes each (prompt, seed) on this host, and returns its ids, its text and whether it was truncated."""
         engine = self._load_engine(params)
         sampling = default_sampling(self._config.sampling)
-        seeded = [(prompt, sampling.updated({"seed": seed})) for prompt, seed in requests]
+        seeded = [(prompt, dataclasses.replace(sampling, seed=seed)) for prompt, seed in requests]
         outputs = dict(complete(engine, seeded, len(seeded) or 1))
         engine.set_weights(None)  # the training step needs the memory
         return [
@@ -212,14 +219,14 @@ class Rollouts:
 
     def _load_engine(self, params: Params) -> Engine:
         """Returns this host's engine with a copy of `params`. Nothing here refers to `params` afterwards."""
-        self._weights.follow(params)
+        self._weights.set_params(params)
         try:
             if self.engine is None:
                 self.engine = Engine(self._config, self._source, self._tokenizer, self._weights.layout, self._weights)
             else:
                 self.engine.set_weights(self._weights)
         finally:
-            self._weights.follow({})
+            self._weights.set_params({})
         return self.engine
 
     def _samples_to_log(self, completions: Sequence[SampledCompletion], rewards: np.ndarray) -> list[dict[str, Any]]:
@@ -265,7 +272,7 @@ def open_reasoning(tokenizer: Tokenizer, prompt: list[int]) -> str:
     return opening[0] if opening else ""
 
 
-def text_with_tags(tokenizer: Tokenizer, completion: Update) -> str:
+def text_with_tags(tokenizer: Tokenizer, completion: RequestOutput) -> str:
     """Returns a completion's text for the rewards.
 
     The engine's text leaves out all special tokens, but rewards must see tags such as <think> even if they are special.

@@ -14,8 +14,8 @@ from ...configs.base import CheckpointConfig
 from ...errors import UserError
 from ...weights.checkpoints import leftovers, saved_steps
 from ...weights.hub import Repository
-from ...weights.safetensors_io import pending_download_bytes
-from ...weights.sources import ModelSource
+from ...weights.model_source import ModelSource
+from ...weights.weight_files import pending_download_bytes
 from ..program import Program
 
 MOVE_DOWNLOADS = (
@@ -115,7 +115,7 @@ def check_total(needs: Sequence[DiskNeed], free: int, disk: str) -> None:
 
 def _cached_bytes(repository: Repository) -> int:
     """Returns the size of the weights that this host has downloaded already."""
-    files = storage.children(repository.folder) if repository.remote else []
+    files = storage.children(repository.folder) if repository.on_hub else []
     return sum(file.stat().st_size for file in files if file.suffix in (".safetensors", ".bin"))
 
 

@@ -8,12 +8,13 @@ import numpy as np
 
 from ... import hosts, storage
 from ...errors import UserError
-from ...kernels.quant_formats import Format
+from ...kernels.quant_formats import QuantFormat
 from ...layers.parameters import Params
 from ...layers.quantized import Quantized
 from ...weights.checkpoints import Checkpoints
 from ...weights.converted import stored_arrays
-from ...weights.sources import ModelSource
+from ...weights.folder_description import write_description
+from ...weights.model_source import ModelSource
 
 
 class ReferenceWriter:
@@ -50,8 +51,8 @@ class ReferenceWriter:
         if self._checkpoints:
             self._checkpoints.close()
 
-    def _write_files(self, formats: Mapping[str, Format]) -> None:
-        self._source.describe_in(self._folder, {}, formats)
+    def _write_files(self, formats: Mapping[str, QuantFormat]) -> None:
+        write_description(self._source, self._folder, {}, formats)
         for key, scores in self._scores.items():
             np.save(buffer := io.BytesIO(), scores)
             storage.write(self._folder / f"{key}.npy", buffer.getvalue())

@@ -7,8 +7,9 @@ import dataclasses
 from typing import Any
 
 from ...weights import file_fingerprints
+from ...weights.model_source import ModelSource
 from ...weights.reward_input import REWARD_INPUT
-from ...weights.sources import ModelSource, open_source
+from ...weights.sources import open_source
 
 # A reward model as config.json stores it: its "name" in the config, its `ModelSource.identity`, the "commits" of it and
 # of any base on the hub, and the fingerprint of its files under "mark".
@@ -25,7 +26,7 @@ def open_pinned(key: str, name: str, pin: Pin | None) -> ModelSource:
 
 def make_pin(source: ModelSource, earlier: Pin | None = None) -> Pin:
     """Returns the record of a reward model. Files that are untouched since `earlier` are not read again."""
-    fingerprint = file_fingerprints.mark(files_of(source), earlier["mark"] if earlier else None)
+    fingerprint = file_fingerprints.fingerprint(files_of(source), earlier["mark"] if earlier else None)
     return {"name": source.name, "identity": source.identity, "commits": _commits(source), "mark": fingerprint}
 
 
@@ -47,12 +48,12 @@ def files_of(source: ModelSource) -> file_fingerprints.Files:
     """Returns the files that decide the scores: weights, tokenizer and settings, and those of an adapter's base."""
     files = dict(source.files)
     repository = source.repository
-    if repository and source.ours:  # a run's own config.json is left out, since each resume writes it anew
+    if repository and source.is_meshlm_folder:  # a run's own config.json is left out, since each resume writes it anew
         for folder, patterns in (("tokenizer", file_fingerprints.TOKENIZER_FILES), ("model", _CONFIG_FILES)):
             found = file_fingerprints.matching_files(repository.folder / folder, patterns)
             files |= {f"{folder}/{name}": file for name, file in found.items()}
         files |= file_fingerprints.matching_files(repository.folder, [REWARD_INPUT])
-    elif repository and not repository.remote:
+    elif repository and not repository.on_hub:
         files |= file_fingerprints.matching_files(repository.bucket or repository.folder, _CONFIG_FILES)
     if source.adapter:
         files |= {f"base/{name}": file for name, file in files_of(source.adapter.base).items()}
@@ -68,5 +69,5 @@ def without_sources(rewards: list[Any]) -> list[Any]:
 
 def _commits(source: ModelSource) -> list[str | None]:
     """Returns the commit of the source and of any base, with None for one that is not on the hub."""
-    commit = source.repository.folder.name if source.repository and source.repository.remote else None
+    commit = source.repository.folder.name if source.repository and source.repository.on_hub else None
     return [commit, *_commits(source.adapter.base)] if source.adapter else [commit]

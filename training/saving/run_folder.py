@@ -20,8 +20,11 @@ from ...errors import UserError
 from ...inputs.tokenizer.tokenizer import Tokenizer
 from ...layers.weight_plan import WeightPlan
 from ...weights.checkpoints import keep_step, saved_steps
-from ...weights.hub import read_json
-from ...weights.sources import ModelSource, is_ours
+from ...weights.folder_description import write_description
+from ...weights.json_files import read_json
+from ...weights.meshlm_folders import is_meshlm_folder
+from ...weights.model_source import ModelSource
+from . import folder_lock
 from .data_record import DataRecord
 from .run_identity import RunIdentity
 from .shared_folder import PROBE_PREFIX, check_shared
@@ -29,7 +32,7 @@ from .shared_folder import PROBE_PREFIX, check_shared
 log = logging.getLogger(__name__)
 
 # A new run's folder may have these already: from a plan, or from a job that was killed as it began.
-_HARMLESS_FILES = ("plan.json", storage.LOCK_FILE, ".config.json.partial")
+_HARMLESS_FILES = ("plan.json", folder_lock.LOCK_FILE, ".config.json.partial")
 
 
 class RunFolder:
@@ -46,7 +49,7 @@ class RunFolder:
             check_shared(self.path)
 
         self._config = config
-        self._lock: storage.FileLock | storage.Lease | None = None
+        self._lock: folder_lock.FileLock | folder_lock.Lease | None = None
         self.step = _latest_step(self.path)  # of the latest checkpoint, or 0
         self._saved = _read_saved_run(self.path)
         self.identity = RunIdentity(config, self.path, self._saved, has_checkpoint=self.step > 0)
@@ -86,7 +89,7 @@ class RunFolder:
             self._take_lock()
             self._protect_old_checkpoints()
             record = self.settings | self.identity.as_json(source, data_fingerprints) | self.data.as_json()
-            source.describe_in(self.path, record, plan.quantized, plan.lora)
+            write_description(source, self.path, record, plan.quantized, plan.lora)
             if not self.step:
                 self._start_afresh(tokenizer)
 
@@ -94,7 +97,7 @@ class RunFolder:
 
     def check_claim(self) -> None:
         """Raises an error if this job has lost the folder's lock, as it can in a bucket after a network failure."""
-        if self._lock and not self._lock.held():
+        if self._lock and not self._lock.is_held():
             raise UserError(f"run_dir: another job took over {self.path} while this one was cut off from it.")
 
     def release(self) -> None:
@@ -103,11 +106,13 @@ class RunFolder:
             self._lock = None
 
     def _take_lock(self) -> None:
-        if storage.is_remote(self.path) and (self.path / storage.LOCK_FILE).exists():
-            log.info("Waiting up to %d s to see whether the last job in %s is alive.", storage.LEASE_SECONDS, self.path)
+        if storage.is_remote(self.path) and (self.path / folder_lock.LOCK_FILE).exists():
+            log.info(
+                "Waiting up to %d s to see whether the last job in %s is alive.", folder_lock.LEASE_SECONDS, self.path
+            )
         try:
-            self._lock = storage.lock(self.path)
-        except storage.Taken:
+            self._lock = folder_lock.lock(self.path)
+        except folder_lock.LockTaken:
             raise UserError(
                 f"run_dir: another job is running in {self.path}. Wait for it, or choose another folder."
             ) from None
@@ -141,7 +146,7 @@ class RunFolder:
             log.warning("This run stopped before its first checkpoint, and starts again.")
         for name in ("tokenizer", "reference"):
             storage.remove(self.path / name)
-        with storage.filling(self.path / "tokenizer") as folder:
+        with storage.local_staging(self.path / "tokenizer") as folder:
             tokenizer.save(folder)
 
 
@@ -151,7 +156,7 @@ def _latest_step(folder: Path) -> int:
 
 def _read_saved_run(folder: Path) -> dict[str, Any]:
     """Returns the config.json of the run in `folder`, or {} if a new run would lose nothing by starting there."""
-    if not is_ours(folder):
+    if not is_meshlm_folder(folder):
         if not all(file.name in _HARMLESS_FILES or PROBE_PREFIX in file.name for file in storage.children(folder)):
             raise UserError(f"run_dir: {folder} holds files that are not a run's. Choose an empty or new folder.")
         return {}

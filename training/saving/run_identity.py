@@ -15,7 +15,7 @@ from ...configs.base import Config
 from ...configs.loading import flatten, plain
 from ...errors import UserError
 from ...weights import file_fingerprints
-from ...weights.sources import ModelSource
+from ...weights.model_source import ModelSource
 from ..objective import make_objective
 from ..rl.rewards import reward_model_names
 from . import function_fingerprints, reward_pins, source_fingerprints, version_0_1

@@ -8,7 +8,7 @@ from ... import storage
 from ...errors import UserError
 from ...weights import file_fingerprints
 from ...weights.checkpoints import saved_steps
-from ...weights.sources import is_ours
+from ...weights.meshlm_folders import is_meshlm_folder
 
 KEYS = ("model.source", "tokenizer.source", "tokenizer.chat_template", "objective.reference", "objective.teacher")
 
@@ -31,7 +31,7 @@ def find_paths(settings: Mapping[str, Any]) -> dict[str, Path]:
 
 def files_of(key: str, path: Path, step: int | None = None) -> file_fingerprints.Files:
     """Returns the files that the source `key` takes from `path`. Of a run, it takes `step`, by default the latest."""
-    is_run = path.is_dir() and is_ours(path)  # or a converted folder, which has the same layout
+    is_run = path.is_dir() and is_meshlm_folder(path)  # or a converted folder, which has the same layout
     if key.startswith("tokenizer."):
         folder = path / "tokenizer" if is_run else path
         return file_fingerprints.matching_files(folder, file_fingerprints.TOKENIZER_FILES)
@@ -46,14 +46,14 @@ def make_record(key: str, path: Path, earlier: SourceRecord | None = None) -> So
         return earlier | {"path": str(path)}
     step = None if key.startswith("tokenizer.") or not path.is_dir() else max(saved_steps(path), default=None)
     known = earlier["mark"] if earlier and isinstance(earlier["mark"], dict) else None
-    return {"path": str(path), "step": step, "mark": file_fingerprints.mark(files_of(key, path, step), known)}
+    return {"path": str(path), "step": step, "mark": file_fingerprints.fingerprint(files_of(key, path, step), known)}
 
 
 def matches(key: str, path: Path, record: SourceRecord) -> bool:
     """Returns whether `path` holds the source that `record` describes. A run that has trained on is still that run."""
     fingerprint = record["mark"]
     if isinstance(fingerprint, str):  # version 0.1 recorded it
-        return not storage.is_remote(path) and file_fingerprints.sampled_mark(path) == fingerprint
+        return not storage.is_remote(path) and file_fingerprints.sampled_fingerprint(path) == fingerprint
     step = record["step"]
     if step is not None and step not in saved_steps(path):  # that run may have deleted the step as it went on
         return str(path) == record["path"] and step < max(saved_steps(path), default=0)
