@@ -37,6 +37,7 @@ def rows(pairs):
     return [json.loads(line) for line in pairs.read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_the_import_loads_nothing_and_every_name_is_there():
     code = "import importlib, sys; before = set(sys.modules); import meshlm; print(set(sys.modules) - before)"
     assert script("-c", code).strip() == "{'meshlm'}"

@@ -47,6 +47,7 @@ def test_the_8b_recipe_trains_at_a_small_size_and_exports(settings, tmp_path):
     assert "2 <|im_start|>system\nBe kind." in script("-c", LOAD_IN_TRANSFORMERS, tmp_path / "hf")
 
 
+@pytest.mark.slow
 def test_a_mistake_exits_with_a_few_lines(tmp_path):
     (tmp_path / "recipe.py").write_text(
         "from meshlm.configs import base\ndef get_config():\n    base.get_config().train.stepz = 1\n"
@@ -55,6 +56,7 @@ def test_a_mistake_exits_with_a_few_lines(tmp_path):
     assert "recipe.py, line 3" in output and "steps" in output and len(output.splitlines()) < 5
 
 
+@pytest.mark.slow
 def test_the_8b_recipe_says_that_it_does_not_fit_this_machine(tmp_path):
     assert not load_config("llama8b_dpo").data.eval  # so that overriding data.train is enough to leave the hub
     eight_gb = "import train, meshlm.runtime as r; r.host_memory = lambda: 8 * 10**9; train.run()"
