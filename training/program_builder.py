@@ -104,14 +104,15 @@ def build_program(config: Config, layout: Layout, models: JobModels, began_adapt
         gradient=functions.replicas.abstract_gradient(weights.trained),
         frozen=FrozenParams(weights.frozen, reference=None if batch_format.has_reference else weights.reference),
     )
-    program = Program(functions, batch_format, abstract_state, abstract_reference=weights.reference)
 
     other_bytes: dict[str, int] = {}
     if objective.group:
         other_bytes |= size_rollouts(EngineConfig.of(config), policy, batch_format, group_size=objective.group).bytes
     if objective.rewarded:
         other_bytes |= reward_model_bytes(config.objective.rewards, layout, policy.context.dtype)
-    return dataclasses.replace(program, other_bytes=other_bytes)
+    return Program(
+        functions, batch_format, abstract_state, abstract_reference=weights.reference, other_bytes=other_bytes
+    )
 
 
 def _plan_reference(
