@@ -44,7 +44,7 @@ def test_a_recipe_takes_steps(name, models, tmp_path):
         changes["model.fields"] = {**shipped.model.fields, **small_fields(preset), "vocab_size": 1024}
     for key in ("model.source", "tokenizer.source", "objective.teacher"):
         section, field = key.split(".")
-        changes |= {key: models[preset.family.model_type]} if shipped[section][field] else {}
+        changes |= {key: models[preset.family.model_type]} if getattr(getattr(shipped, section), field) else {}
     if public := shipped.data.train in SETS:
         changes["data.train"] = str(write_like(shipped.data.train, tmp_path / "train.parquet"))
     config = load_config(name, changes | {"checkpoint.last": False})
