@@ -1,4 +1,5 @@
 import collections
+import gc
 import importlib.util
 import os
 import random
@@ -10,12 +11,16 @@ os.environ["OMP_NUM_THREADS"] = "1"  # PyTorch's threads spin, which is very slo
 # One cache for this run of the tests and the scripts that it starts, apart from the user's own.
 _CACHE = tempfile.TemporaryDirectory(prefix="meshlm-tests-")
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _CACHE.name)
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"  # even one operation is quicker read than compiled
+
+gc.disable()  # until the tests are collected, since importing the libraries makes millions of objects and no garbage
 
 import jax  # noqa: E402
 import pytest  # noqa: E402
+import quick_compilation  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
+_LONGEST = ("test_scripts.py", "test_smoke.py", "test_rehearsal.py", "test_triton.py")  # their slow tests take minutes
 
 
 @pytest.fixture(scope="session")
@@ -52,14 +57,31 @@ def settings(llama, pairs, tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def quick_compilation(request, monkeypatch):
+def _compile_quickly(request, monkeypatch):
     """Tiny models spend their time compiling, here and in the scripts that a test starts."""
-    quick = request.node.get_closest_marker("optimized") is None
-    jax.config.update("jax_disable_most_optimizations", quick)
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(int(quick)))
+    quick_compilation.choose(request.node.get_closest_marker("optimized") is None, monkeypatch)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _freeze_older_objects():
+    """JAX's caches grow with each file, and the API's calls of `gc.collect` would look through them all."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_collection_finish():
+    """Takes the libraries' objects out of the garbage collector's sight, and lets it run less often."""
+    gc.freeze()
+    gc.set_threshold(50_000, 10, 10)
+    gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton would report its objects as leaked at the exit
 
 
 def pytest_runtest_setup(item):
+    os.environ["MESHLM_TEST_IS_SLOW"] = "1" if item.get_closest_marker("slow") else ""  # for tiny.script
     if item.get_closest_marker("tpu_compiler") and importlib.util.find_spec("libtpu") is None:
         pytest.skip("not compiled for a TPU: libtpu is not installed")
 
@@ -75,4 +97,4 @@ def pytest_collection_modifyitems(items):
         for item in random.Random(0).sample(each, max(len(each) - count, 0)):
             item.add_marker("exhaustive")
     # The longest tests start first, so that neither worker is left alone with one at the end.
-    items.sort(key=lambda item: not (item.get_closest_marker("slow") and item.path.name == "test_scripts.py"))
+    items.sort(key=lambda item: not (item.get_closest_marker("slow") and item.path.name in _LONGEST))

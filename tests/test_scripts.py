@@ -9,6 +9,7 @@ from tiny import SMOL, column, flags, our_logits, random_tokens, script, their_l
 from meshlm.configs.loading import load_config
 from meshlm.end_to_end import plans
 
+pytestmark = pytest.mark.slow
 LOAD_IN_TRANSFORMERS = """
 import sys, transformers
 from transformers import LlamaForCausalLM
@@ -19,7 +20,6 @@ print(model.generation_config.eos_token_id, text)
 """
 
 
-@pytest.mark.slow
 @pytest.mark.optimized
 def test_the_8b_recipe_trains_at_a_small_size_and_exports(settings, tmp_path):
     settings |= {"data.eval": settings["data.train"], "optimizer.warmup_steps": 0, "checkpoint.last": True}
@@ -62,7 +62,6 @@ def test_the_8b_recipe_says_that_it_does_not_fit_this_machine(tmp_path):
     assert "needs at least 160.6 GB" in script("-c", eight_gb, *arguments, fails=True, HF_HUB_OFFLINE="1")
 
 
-@pytest.mark.slow
 @pytest.mark.optimized
 def test_the_demo_learns_and_its_export_gives_the_same_logits(tmp_path):
     script(
@@ -76,7 +75,6 @@ def test_the_demo_learns_and_its_export_gives_the_same_logits(tmp_path):
         np.testing.assert_allclose(our_logits(ours, tokens), their_logits(theirs, tokens), atol=1e-3)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["llama8b_dpo", "pretrain_2048", pytest.param("llama8b_qlora", marks=pytest.mark.exhaustive)]
 )
@@ -92,7 +90,6 @@ def test_a_recipe_plans_to_fit(name):
         assert plan["flops_per_step"] == pytest.approx(8 * 7.5e9 * 128 * 4096, rel=0.05)
 
 
-@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_the_benchmark_runs_at_toy_size(llama, tmp_path):
     rows = [dict(instruction=f"Say {n}", input="now" * (n % 2), chosen=f"{n}", rejected="no") for n in range(4)]

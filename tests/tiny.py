@@ -93,6 +93,7 @@ def flags(settings):
 
 def script(name, *arguments, fails=False, **environment):
     """Runs a script as a user does, and returns all that it printed."""
+    assert os.environ["MESHLM_TEST_IS_SLOW"], "A new process takes seconds to start. Mark this test slow."
     command = [sys.executable, name, *map(str, arguments)]
     result = subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
     output = result.stdout + result.stderr
