@@ -1,6 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NEWEST := .venv/newest/bin
+INSTALL ?= $(BIN)/python -m pip install
+# Each worker takes its tests in order, so that it reuses their fixtures and programs, and then takes over the other's.
+PYTEST := -m pytest -q -n 2 --dist worksteal
+# Without bytecode on disk, each process that the tests start would first compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-exhaustive test-newest lint tpu-compiler gpu-wheels
 
@@ -8,17 +13,17 @@ demo: .venv/requirements.installed
 	$(BIN)/python train.py --config=configs/smol_dpo.py
 
 test: .venv/requirements-test.installed
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(BIN)/python $(PYTEST)
 
 test-slow: .venv/cuda-plugin.installed .venv/transformers4.installed tpu-compiler
-	$(BIN)/python -m pytest -q -rfEs -n 2 --maxschedchunk=1 -m "slow and not exhaustive" --durations=30
+	$(BIN)/python $(PYTEST) -rfEs -m "slow and not exhaustive" --durations=30
 
 test-exhaustive: .venv/cuda-plugin.installed tpu-compiler
-	$(BIN)/python -m pytest -q -rfEs -n 2 --maxschedchunk=1 -m exhaustive
+	$(BIN)/python $(PYTEST) -rfEs -m exhaustive
 
 # The quick tests and the GPU lowering again, with Python 3.12 and the newest JAX. conda-forge has PyTorch without CUDA.
 test-newest: .venv/newest.installed
-	$(NEWEST)/python -m pytest -q -n 2 --dist loadfile
+	$(NEWEST)/python $(PYTEST)
 	PYTHONPATH=$(NEWEST)/../cuda-plugin $(NEWEST)/python -m end_to_end.gpu_compile --steps --targets
 
 .venv/newest.installed: requirements-test.txt requirements.txt | $(BIN)/python
@@ -57,16 +62,16 @@ gpu-wheels: | $(BIN)/python
 # jax-triton needs the plug-in's Python part to lower a step for CUDA, and none of the libraries that it depends on.
 # It is kept apart, because without a GPU it prints a notice at every import of JAX.
 .venv/cuda-plugin.installed: .venv/requirements-test.installed
-	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/cuda-plugin \
+	$(INSTALL) --quiet --no-deps --upgrade --target .venv/cuda-plugin \
 		$$($(BIN)/python -c "import jax; print(f'jax-cuda12-plugin=={jax.__version__}')")
 	touch $@
 
 # Exports must load in transformers 4 too. It is kept apart, with the older libraries that it needs.
 .venv/transformers4.installed: .venv/requirements-test.installed
-	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/transformers4 \
+	$(INSTALL) --quiet --no-deps --upgrade --target .venv/transformers4 \
 		transformers==4.57.6 tokenizers==0.22.2 "huggingface_hub>=0.34,<1"
 	touch $@
 
 .venv/%.installed: %.txt requirements.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -r $<
+	$(INSTALL) --quiet -r $<
 	touch $@
