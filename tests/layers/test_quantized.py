@@ -11,8 +11,8 @@ from jax.experimental.pallas import tpu as pltpu
 
 from meshlm.errors import UserError
 from meshlm.kernels import quant_formats, quant_left_operand, quant_matmul
+from meshlm.kernels.quant_formats import QuantFormat
 from meshlm.layers.quantized import (
-    Format,
     Quantized,
     QuantizedLeftOperand,
     abstract_quantized,
@@ -25,9 +25,9 @@ from meshlm.layers.weight import MatmulOptions
 from meshlm.planning.topologies import find_topology
 from meshlm.sharding import make_layout
 
-FORMATS = {kind: Format(kind) for kind in ("int8", "int6", "int4", "nf4", "fp8")} | {
-    "nested": Format("nf4", nested=True),
-    "int8 × int8": Format("int8", int8_activations=True),
+FORMATS = {kind: QuantFormat(kind) for kind in ("int8", "int6", "int4", "nf4", "fp8")} | {
+    "nested": QuantFormat("nf4", nested=True),
+    "int8 × int8": QuantFormat("int8", int8_activations=True),
 }
 # bitsandbytes.functional.get_4bit_type("nf4")
 BOOK = np.array(
@@ -82,7 +82,7 @@ def check_product(format, tokens, out, inputs, options, place=on_host, dtype=jnp
         np.testing.assert_allclose(np.asarray(actual, np.float64), expected, atol=tolerance)
 
 
-@pytest.mark.parametrize("format", [*list(FORMATS.values())[:-1], Format("int6", block=24)], ids=str)
+@pytest.mark.parametrize("format", [*list(FORMATS.values())[:-1], QuantFormat("int6", block=24)], ids=str)
 def test_rounds_to_the_nearest_level(format):
     matrix = normal(5, 150)
     matrix[1, :72], matrix[2, 70] = 0, 1e5  # zero blocks, and an outlier that leaves fp8 its subnormals
@@ -104,7 +104,7 @@ def test_zeros_and_sizes(name):
 
 
 def test_nf4_is_the_code_book_of_qlora():
-    format = Format("nf4", block=16)
+    format = QuantFormat("nf4", block=16)
     np.testing.assert_array_equal(dequantize_on_host(quantize_on_host(BOOK[None], format), format, 16)[0], BOOK)
     np.testing.assert_allclose(
         jax.jit(quant_formats.fitted_nf4)(np.r_[np.arange(-7, 0) / 7, np.arange(9) / 8]), BOOK, atol=2e-6
@@ -113,7 +113,7 @@ def test_nf4_is_the_code_book_of_qlora():
 
 def test_the_stored_layout_that_checkpoints_rely_on():
     row = np.array([[-31, -16, -1, 0, 1, 15, 16, 31]], np.float32)  # plus 32: 0x01 10 1F 20 21 2F 30 3F
-    parts = quantize_on_host(row, Format("int6", block=8))
+    parts = quantize_on_host(row, QuantFormat("int6", block=8))
     assert parts["codes"].tobytes() == bytes([0x11, 0xF0, 0x0F, 0xF0, 0b11_10_01_00, 0b11_10_10_01])
 
 
@@ -128,10 +128,12 @@ def test_the_stored_layout_that_checkpoints_rely_on():
 )
 def test_mistakes_name_their_key(options, key):
     with pytest.raises(UserError, match=key):
-        Format(**options)
+        QuantFormat(**options)
 
 
-@pytest.mark.parametrize("format", [*list(FORMATS.values())[:-1], Format("int6", 24), Format("int8", 256)], ids=str)
+@pytest.mark.parametrize(
+    "format", [*list(FORMATS.values())[:-1], QuantFormat("int6", 24), QuantFormat("int8", 256)], ids=str
+)
 def test_the_form_in_which_a_cpu_serves(format, monkeypatch):
     monkeypatch.setattr(
         quant_left_operand, "_TILE_WEIGHTS", 1
@@ -156,7 +158,7 @@ def test_the_form_in_which_a_cpu_serves(format, monkeypatch):
     ("kind", "blocks"), [("int8", 17), ("int8", 18), ("int4", 11), ("int4", 22), ("int6", 9), ("int6", 10)]
 )
 def test_one_row_of_more_blocks_than_one_sum_holds(kind, blocks):
-    format, matrix, x = Format(kind), normal(5, 64 * blocks), normal(1, 64 * blocks, seed=1)
+    format, matrix, x = QuantFormat(kind), normal(5, 64 * blocks), normal(1, 64 * blocks, seed=1)
     weight, expected = QuantizedLeftOperand.from_quantized(on_host(matrix, format)), x @ rounded(matrix, format).T
     y = jax.jit(lambda weight, x: weight.matmul(x, MatmulOptions(jnp.float32)))(weight, x)
     np.testing.assert_allclose(y, expected, atol=1e-5 * np.abs(expected).max())
@@ -166,7 +168,7 @@ def test_one_row_of_more_blocks_than_one_sum_holds(kind, blocks):
 @pytest.mark.parametrize("kind", ["int8", "int6", "int4"])
 def test_a_cpu_serves_without_copying_the_codes(kind, rows):
     weight = jax.eval_shape(
-        lambda: QuantizedLeftOperand.from_quantized(quantize(jnp.zeros((4096, 4096)), Format(kind)))
+        lambda: QuantizedLeftOperand.from_quantized(quantize(jnp.zeros((4096, 4096)), QuantFormat(kind)))
     )
 
     def chain(weights, x):
@@ -185,7 +187,7 @@ def test_product_and_gradient(name, tokens):
 @pytest.mark.parametrize(("kind", "width"), [("int4", 8), ("int6", 2)])
 def test_tiles_with_a_remainder(kind, width, monkeypatch):
     monkeypatch.setattr(quant_matmul, "_TILE_WEIGHTS", 4 * width * 13)  # four blocks, of eleven
-    check_product(Format(kind, block=8), (2,), 13, 11 * 8, MatmulOptions(jnp.float32))
+    check_product(QuantFormat(kind, block=8), (2,), 13, 11 * 8, MatmulOptions(jnp.float32))
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
@@ -259,16 +261,16 @@ def test_tpu_kernels_in_the_interpreter(name):
 
 
 TARGETS = {  # slice, format, tokens, out, in, dtype
-    "int8 decode": ("v5e-4", Format("int8"), 16, 14336, 4096, jnp.bfloat16),
-    "int8 training": ("v5e-4", Format("int8"), 2048, 4096, 14336, jnp.bfloat16),
-    "int6 decode": ("v6e-4", Format("int6"), 16, 4096, 4096, jnp.bfloat16),
-    "int4 decode": ("v5p-8", Format("int4"), 16, 4096, 14336, jnp.bfloat16),
-    "int4 training": ("v6e-4", Format("int4", 128), 2048, 1024, 4096, jnp.bfloat16),
-    "nf4 training": ("v5e-4", Format("nf4", nested=True), 2048, 14336, 4096, jnp.bfloat16),
-    "fp8, left to XLA": ("v5e-4", Format("fp8"), 32, 1024, 4096, jnp.bfloat16),
-    "int8 × int8 decode": ("v6e-4", Format("int8", int8_activations=True), 16, 14336, 4096, jnp.bfloat16),
-    "int8 × int8 training": ("v5e-4", Format("int8", 256, int8_activations=True), 2048, 4096, 4096, jnp.bfloat16),
-    "ragged, float32": ("v5e-4", Format("int6", 24), 300, 320, 950, jnp.float32),
+    "int8 decode": ("v5e-4", QuantFormat("int8"), 16, 14336, 4096, jnp.bfloat16),
+    "int8 training": ("v5e-4", QuantFormat("int8"), 2048, 4096, 14336, jnp.bfloat16),
+    "int6 decode": ("v6e-4", QuantFormat("int6"), 16, 4096, 4096, jnp.bfloat16),
+    "int4 decode": ("v5p-8", QuantFormat("int4"), 16, 4096, 14336, jnp.bfloat16),
+    "int4 training": ("v6e-4", QuantFormat("int4", 128), 2048, 1024, 4096, jnp.bfloat16),
+    "nf4 training": ("v5e-4", QuantFormat("nf4", nested=True), 2048, 14336, 4096, jnp.bfloat16),
+    "fp8, left to XLA": ("v5e-4", QuantFormat("fp8"), 32, 1024, 4096, jnp.bfloat16),
+    "int8 × int8 decode": ("v6e-4", QuantFormat("int8", int8_activations=True), 16, 14336, 4096, jnp.bfloat16),
+    "int8 × int8 training": ("v5e-4", QuantFormat("int8", 256, int8_activations=True), 2048, 4096, 4096, jnp.bfloat16),
+    "ragged, float32": ("v5e-4", QuantFormat("int6", 24), 300, 320, 950, jnp.float32),
 }
 
 
@@ -302,6 +304,6 @@ def test_tpu_kernels_compile(case):
 @pytest.mark.tpu_compiler
 def test_a_tpu_mesh_gathers_the_packed_weight():
     layout = make_layout({"fsdp": 2, "tensor": 2}, find_topology("v5e-4").devices())
-    text = compile_for_tpu(layout, Format("nf4"), (2, 16, 14336), 4096, jnp.bfloat16, ("embed", "mlp")).as_text()
+    text = compile_for_tpu(layout, QuantFormat("nf4"), (2, 16, 14336), 4096, jnp.bfloat16, ("embed", "mlp")).as_text()
     assert any("s8[3584,4096]" in line and "all-gather" in line for line in text.splitlines())
     assert "bf16[7168,4096]" not in text
