@@ -37,7 +37,7 @@ from .training.run import Run, Stopped
 from .training.step_metrics import MetricLine
 from .weights import conversion
 from .weights.checkpoints import saved_steps
-from .weights.sources import open_source
+from .weights.sources import open_trained
 from .weights.tokenizer_files import open_tokenizer
 
 Prompt = str | list[int] | list[dict[str, Any]]  # text as it is, token ids, or messages for the chat template
@@ -50,19 +50,19 @@ def load(
     quantize: str = "none",
     **sections: Any,
 ) -> "Model":
-    """A model from a hub id or any folder that `--model` takes. `sections` are more of the config, such as `serve`."""
-    own = {"model.source": source, "model.dtype": dtype, "mesh": mesh or {}, "quant.weights": quantize}
-    return Model(make_config(own, **sections))
+    """Opens a hub id, or any folder that `--model` takes. `sections` are more of the config, such as `serve`."""
+    arguments = {"model.source": source, "model.dtype": dtype, "mesh": mesh or {}, "quant.weights": quantize}
+    return Model(make_config(arguments, **sections))
 
 
 class Model:
-    """Its weights go onto the devices at the first use, and leave with `close`. One thread may use it at a time."""
+    """A model that generates text. It loads its weights at the first use. Only one thread may use it at a time."""
 
     def __init__(self, config: ConfigDict):
         _start(config.platform)
         self.config = config
         if config.serve.backend == "jax":
-            open_source(config.model.source)  # so that a wrong name is an error now
+            open_trained(freeze(config).model)  # so that a wrong name is an error now
 
     @functools.cached_property
     def backend(self) -> Backend:
@@ -70,15 +70,15 @@ class Model:
         return load_backend(EngineConfig.of(config), config.platform)
 
     def complete(self, prompts: Sequence[Prompt], **sampling: Any) -> list[RequestOutput]:
-        """Each prompt's text, token ids, finish reason and any log-probabilities. They run together."""
+        """Runs the prompts together, and returns each one's text, token ids, finish reason and log-probabilities."""
         if isinstance(prompts, str | Mapping):
             raise UserError("complete takes a list of prompts.")
         settings = self._sampling(sampling)
         requests = [(self._encode(prompt), settings) for prompt in prompts]
-        return [update for _, update in sorted(complete(self.backend, requests), key=lambda each: each[0])]
+        return [output for _, output in sorted(complete(self.backend, requests), key=lambda numbered: numbered[0])]
 
     def generate(self, prompt: Prompt | Sequence[Prompt], **sampling: Any) -> Any:
-        """The text that follows a prompt, or a list of them for a list of prompts."""
+        """Returns the text that follows a prompt, or a list of texts for a list of prompts."""
         if not isinstance(prompt, str | list | tuple):
             raise UserError(
                 f"A prompt is text, a list of token ids or a list of messages, not {type(prompt).__name__}."
@@ -88,30 +88,30 @@ class Model:
         return texts if several else texts[0]
 
     def chat(self, question: str | list[dict[str, Any]], system: str | None = None, **sampling: Any) -> str:
-        """The answer to a question, or to the messages so far."""
+        """Returns the answer to a question, or to the messages so far."""
         opening = [] if system is None else [{"role": "system", "content": system}]
         messages = question if isinstance(question, list) else [{"role": "user", "content": question}]
         return self.generate([*opening, *messages], **sampling)
 
     def stream(self, prompt: Prompt, **sampling: Any) -> Iterator[str]:
-        """The text in pieces, as it is written. Leaving the loop ends the request."""
+        """Yields the text in pieces, as it is generated. Leaving the loop ends the request."""
         backend, settings = self.backend, self._sampling(sampling)
         id = backend.add(self._encode(prompt), settings)
         try:
             while backend.busy:
-                yield from (update.text for update in backend.step() if update.text)
+                yield from (output.text for output in backend.step() if output.text)
         finally:
             backend.abort(id)
 
     def score(self, prompt: str | list[dict[str, Any]], completions: Sequence[str]) -> list[float]:
-        """What a reward model makes of each answer."""
+        """Returns a reward model's score for each completion of the prompt."""
         if isinstance(completions, str):
             raise UserError("score takes a list of completions.")
         model, tokenizer = self._reward_model
         return model.score([model.encode(tokenizer, prompt, each, model.max_length) for each in completions]).tolist()
 
     def evaluate(self, tasks: str | Sequence[str], task_dir: str = "", **options: Any) -> dict[str, dict[str, Any]]:
-        """lm-evaluation-harness's figures by task. The options are `num_fewshot`, `limit` and `chat_template`."""
+        """Returns lm-evaluation-harness's results by task. It takes `num_fewshot`, `limit` and `chat_template`."""
         from .serving import evaluation
 
         loaded = evaluation.load_tasks(tasks.split(",") if isinstance(tasks, str) else list(tasks), str(task_dir))
@@ -121,13 +121,13 @@ class Model:
         )["results"]
 
     def export(self, folder: str | os.PathLike, to: str = "hf", dtype: str = "auto") -> Path:
-        """As convert.py does: `to` is hf, orbax or peft."""
+        """Writes the model to `folder` as convert.py does, and returns that path. `to` is hf, orbax or peft."""
         check_choice("to", to, conversion.KINDS)
         if "://" in str(folder):
             raise UserError(f"{folder} must be a local folder. Copy that to a bucket afterwards.")
         config, output = freeze(self.config), Path(folder).expanduser()
         check_choice("dtype", dtype, DTYPES)
-        source, formats = conversion.open_input(config.model.source, config.quant, config.prune, to=to, dtype=dtype)
+        source, formats = conversion.open_input(config.model, config.quant, config.prune, to=to, dtype=dtype)
         conversion.write(source, formats, config.quant, config.tokenizer, to=to, output=output, dtype=dtype)
         return output
 
@@ -146,7 +146,7 @@ class Model:
     @functools.cached_property
     def _reward_model(self) -> tuple[RewardModel, Any]:
         config = freeze(self.config)
-        source = open_source(config.model.source)
+        source = open_trained(config.model)
         return load_reward_model(
             EngineConfig.of(config),
             source,
@@ -188,7 +188,7 @@ class Trainer:
         format: Callable[..., Any] | None = None,
         tokenize: Callable[..., Any] | None = None,
         edit_batch: Callable[..., Any] | None = None,
-        callbacks: Callback | Sequence[Callback] | None = None,
+        callbacks: Callback | Sequence[Callback | Callable[[Config], Callback]] | None = None,
         devices: Sequence[jax.Device] | None = None,
         **sections: Any,
     ):
@@ -210,7 +210,7 @@ class Trainer:
             "objective.reference": _source(reference),
             "objective.teacher": _source(teacher),
             "objective.rewards": rewards,
-            "train.callbacks": [callbacks] if isinstance(callbacks, Callback | type) else callbacks,
+            "train.callbacks": [callbacks] if isinstance(callbacks, Callback) or callable(callbacks) else callbacks,
             **_as_loaded(model, {"model.dtype": "model.dtype", "quant.weights": "quant.weights"}),
             **_as_loaded(
                 teacher, {"model.dtype": "objective.teacher_dtype", "quant.weights": "objective.teacher_quant"}
@@ -253,12 +253,13 @@ class Trainer:
         return self._run.step(batch)
 
     def evaluate(self) -> MetricLine:
-        """The objective's figures on the held-out data, with the weights as they are now."""
+        """Returns the objective's metrics on the held-out data, with the current weights."""
         if "data.eval" not in self.job.loaders:
             raise UserError("There is no held-out data. Give eval_data, or set data.eval_share.")
         return self._open().evaluate()
 
     def save(self) -> None:
+        """Writes a checkpoint of the current step, unless it has one, and waits for it."""
         self._open().save()
 
     @property
@@ -267,7 +268,7 @@ class Trainer:
         return self._open().loop.state.params
 
     def model(self, **options: Any) -> Model:
-        """The run's latest weights, for `load`'s options. A run that is open is saved and closed first."""
+        """Loads the run's latest weights, with `load`'s options. A run that is open is saved and closed first."""
         if self._run:
             self.save()
         self.close()
@@ -335,20 +336,20 @@ def _rows(data: Any) -> Any:
 
 
 def _as_loaded(model: Any, keys: Mapping[str, str]) -> dict[str, Any]:
-    """A loaded model's own settings, under the keys that they have in training."""
+    """Returns the settings that a loaded model has changed. `keys` maps each to its key in training."""
     if not isinstance(model, Model):
         return {}
     settings, defaults = flatten(model.config), flatten(make_config())
-    return {ours: settings[key] for key, ours in keys.items() if settings[key] != defaults[key]}
+    return {training_key: settings[key] for key, training_key in keys.items() if settings[key] != defaults[key]}
 
 
 def _constant(objective: Objective) -> Callable[[Config], Objective]:
-    """A resumed run knows it by the name of its `compute`."""
+    """Returns a `build` function for a ready objective. It takes the name of `compute`, which a run records."""
     return functools.wraps(objective.compute)(lambda config: objective)
 
 
 def _start(platform: str) -> None:
-    """What the scripts set for their process, as far as this one has not chosen otherwise."""
+    """Sets up logging and JAX as the scripts do, unless the program has set them up itself."""
     if not (log := logging.getLogger("meshlm")).handlers and not _program_set_up_logging():
         log.addHandler(logging.StreamHandler(sys.stdout))
         log.setLevel(log.level or logging.INFO)

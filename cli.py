@@ -60,7 +60,7 @@ def run(main: Callable[..., None], takes_command: bool = False) -> NoReturn:
                 raise UserError(f"Unexpected argument {extra[0]!r}. Flags are written --name=value; see --help.")
             main(config_from_flags(), *arguments[1:])
         except (UserError, OSError) as error:
-            sys.exit(f"Error: {error}")
+            sys.exit("\n".join([f"Error: {error}", *getattr(error, "__notes__", [])]))
         except Interrupted as interrupted:
             print(interrupted, file=sys.stderr)
             sys.exit(interrupted.exit_code)

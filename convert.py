@@ -37,17 +37,12 @@ VERIFY_TOLERANCE = flags.DEFINE_float(
 
 
 def main(config: Config) -> None:
-    _check_flags(config)
+    _check_flags(run_dir=config.run_dir, source=config.model.source)
     output = Path(OUTPUT.value).expanduser() if OUTPUT.value else None
     dtype = DTYPE.value or config.model.param_dtype
     shard_bytes = parse_size(SHARD_SIZE.value)
 
-    source, formats = conversion.open_input(config.model.source, config.quant, config.prune, to=TO.value, dtype=dtype)
-    if source.with_architecture(config.model.architecture).arch != source.arch:
-        raise UserError(
-            f"model.architecture changes a model only for a new run, and {source.name} was not trained with it. Convert"
-            " that run, or add --config.model.architecture={} to convert this model as it is."
-        )
+    source, formats = conversion.open_input(config.model, config.quant, config.prune, to=TO.value, dtype=dtype)
     quantized = conversion.as_quantized(config.quant, source, formats)
     if REPORT.value or config.quant.weights != "none":
         print(report_formats(source, config.quant, FORMATS[1:] if REPORT.value else [config.quant.weights]))
@@ -71,7 +66,7 @@ def main(config: Config) -> None:
         _verify(quantized, output, dtype)
 
 
-def _check_flags(config: Config) -> None:
+def _check_flags(run_dir: str, source: str) -> None:
     """Refuses flags that are missing, or that do not go together."""
     if "://" in OUTPUT.value:
         raise UserError(f"--output is {OUTPUT.value}; it must be a local folder. Copy that to a bucket afterwards.")
@@ -80,10 +75,8 @@ def _check_flags(config: Config) -> None:
         raise UserError("--output is not set. Give the folder to write, or --verify alone to check the source.")
     if SHARD_SIZE.present and not (OUTPUT.value and TO.value == "hf"):
         raise UserError("--shard_size applies only to --to=hf with an --output.")
-    if flags.FLAGS.config and flags.FLAGS.model is None and saved_steps(storage.path(config.run_dir, "run_dir")):
-        raise UserError(
-            f"Give --model: {config.run_dir} for this recipe's run, or {config.model.source} for its start."
-        )
+    if flags.FLAGS.config and flags.FLAGS.model is None and saved_steps(storage.path(run_dir, "run_dir")):
+        raise UserError(f"Give --model: {run_dir} for this recipe's run, or {source} for its start.")
     if TO.value == "peft" and VERIFY.value:
         raise UserError(
             "--to=peft writes the adapter as it is, so it takes no --verify. Verify an export with --to=hf."

@@ -15,7 +15,7 @@ _EXPORTS = {
     "configs.base": ("add_key",),
     "inputs.readers.libraries": ("InMemory",),
     "training.objective": ("Objective",),
-    "training.means": ("Mean",),
+    "training.means": ("Mean", "mean_over"),
     "training.callback": ("Callback",),
     "errors": ("UserError",),
 }

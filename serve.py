@@ -60,7 +60,7 @@ def backend_for(config: Config) -> Backend:
 def batch(config: Config) -> None:
     from meshlm.serving.batch import BatchJob
     from meshlm.serving.scoring import load_reward_model
-    from meshlm.weights.sources import open_source
+    from meshlm.weights.sources import open_trained
     from meshlm.weights.tokenizer_files import open_tokenizer
 
     if not INPUT.value or not OUTPUT.value:
@@ -74,7 +74,7 @@ def batch(config: Config) -> None:
         seed=config.seed,
     ) as job:
         if job.done < job.total:
-            source = None if config.serve.backend == "torch" else open_source(config.model.source)
+            source = None if config.serve.backend == "torch" else open_trained(config.model)
             if source and source.arch.scores:
                 start_jax(config)
                 tokenizer = open_tokenizer(config.tokenizer, source)

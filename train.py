@@ -90,9 +90,10 @@ def print_summary(job: Job, metrics: list[MetricLine]) -> None:
         serve_command = "batch --input=in.jsonl --output=scores.jsonl"
     elif job.source.arch.vision_codes:
         serve_command = f"video --caption=TEXT --output=clip.{'gif' if job.tokenizer.frame_tokenizer_json else 'json'}"
+    export_format = "orbax" if job.source.architecture_changes else "hf"  # transformers lacks the changed layers
     model, export = shlex.quote(str(folder)), shlex.quote(f"exports/{folder.resolve().name}")
     print(f"  {cli.command('serve')} {serve_command} --model={model}")
-    print(f"  {cli.command('convert')} --model={model} --to=hf --output={export}")
+    print(f"  {cli.command('convert')} --model={model} --to={export_format} --output={export}")
 
 
 def run() -> None:

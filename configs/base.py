@@ -324,7 +324,7 @@ class TrainConfig(Section):
     emulate: str = ""
     # A step whose loss or gradient is not finite is skipped. This many in a row stop the run.
     max_skipped: int = 3
-    # Your own meshlm.Callback objects, which the loop calls around each step.
+    # Your own meshlm.Callback objects, which the loop calls around each step; or functions from the config to one.
     callbacks: Sequence[Any] = ()
 
 

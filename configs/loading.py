@@ -68,6 +68,8 @@ BELOW = {
     "optimizer.b2": 1,
     "lora.dropout": 1,
     "prune.sparsity": 1,
+    "sampling.max_tokens": 2**31,
+    "sampling.temperature": 100,
     "seed": 2**32,
     "serve.cache_fraction": 1,
 }
@@ -123,12 +125,19 @@ def freeze(config: ConfigDict) -> Config:
         for name, value in values.items():
             if isinstance(inner := getattr(defaults, name, None), Section):
                 value = frozen(inner, value)
-            elif isinstance(value, list | tuple):  # a recipe may give an entry of a mixture as a ConfigDict
-                value = tuple(each.to_dict() if isinstance(each, ConfigDict) else each for each in value)
+            else:
+                value = tuple(_copied(value)) if isinstance(value, list) else _copied(value)
             arguments[name] = value
         return cls(**arguments)
 
     return frozen(Config(), config.to_dict())
+
+
+def _copied(value: Any) -> Any:
+    """Copies the dicts and lists in a value, but not the functions, callbacks or rows that they hold."""
+    if isinstance(value, dict | ConfigDict):
+        return {name: _copied(inner) for name, inner in value.items()}
+    return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value
 
 
 def with_values(config: Config, values: Mapping[str, Any]) -> Config:

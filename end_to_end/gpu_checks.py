@@ -108,7 +108,7 @@ def flash_error(
     extras: dict[str, Any] = {
         "window": window,
         "slopes": _slopes(heads[0]) if alibi else None,
-        "place": rows.index_in_row,
+        "index_in_row": rows.index_in_row,
     }
     attend = functools.partial(attention, position=rows.position, reach=rows.reach, **extras)
     options = AttentionOptions(

@@ -98,7 +98,7 @@ class LaunchError(Exception):
     """Ends the launcher with a message."""
 
 
-class Interrupted(LaunchError):
+class JobInterrupted(LaunchError):
     """The job lost its machine, or was told to leave it. Running it again may succeed."""
 
 
@@ -153,12 +153,12 @@ class Tpu:
         return state
 
     def check_alive(self) -> None:
-        """Raises `Interrupted` if the TPU was lost, and `LaunchError` if somebody has deleted it."""
+        """Raises `JobInterrupted` if the TPU was lost, and `LaunchError` if somebody has deleted it."""
         if self.options.dry_run or (state := self.state()) == "ACTIVE":
             return
         if state in ("ABSENT", "DELETING"):  # a preemption leaves the request, so somebody meant this
             raise LaunchError(f"The TPU {self.name} has been deleted.")
-        raise Interrupted(f"The TPU {self.name} is {state}.")
+        raise JobInterrupted(f"The TPU {self.name} is {state}.")
 
     def pause(self) -> None:
         time.sleep(self.options.poll_seconds)
@@ -318,7 +318,7 @@ def follow(tpu: Tpu) -> set[str]:
 
 
 def attempt(tpu: Tpu, archive: Path, command: list[str]) -> int:
-    """Runs the command once, and returns its exit status. It raises `Interrupted` if a restart may help."""
+    """Runs the command once, and returns its exit status. It raises `JobInterrupted` if a restart may help."""
     if not prepare(tpu, archive, command):
         send_secrets(tpu)
         say(f"Starting on every worker: {shown(command)}")
@@ -332,7 +332,7 @@ def attempt(tpu: Tpu, archive: Path, command: list[str]) -> int:
     tpu.pause()
     tpu.check_alive()  # a worker whose peer was preempted fails like any other
     if ends & {TERMINATED, "lost"}:
-        raise Interrupted("The job got SIGTERM." if TERMINATED in ends else "A worker lost the job, as in a reboot.")
+        raise JobInterrupted("The job got SIGTERM." if TERMINATED in ends else "A worker lost the job, as in a reboot.")
     status = min(map(int, ends))
     say(f"The command failed with status {status}, and is not run again.")
     return status
@@ -346,7 +346,7 @@ def run(tpu: Tpu, archive: Path, command: list[str]) -> int:
             say(f"Restart {restart} of at most {tpu.options.max_restarts}.")
         try:
             return attempt(tpu, archive, command)
-        except Interrupted as interruption:
+        except JobInterrupted as interruption:
             say(str(interruption))
     raise LaunchError(f"Giving up after {tpu.options.max_restarts} restart(s). See --max_restarts.")
 

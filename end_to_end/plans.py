@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from .benchmarks.measure import measure
 
 
-class Case(NamedTuple):
+class PlanCase(NamedTuple):
     recipe: str
     slice: str
     flags: tuple[str, ...] = ()
@@ -22,18 +22,18 @@ class Case(NamedTuple):
 
 CASES = {
     # The bounds are MaxText 0.2.4's peaks for the same job.
-    "pretrain_8192": Case("llama8b_pretrain", "v6e-8", max_gb=21.7),
-    "pretrain_2048": Case("llama8b_pretrain", "v5e-16", ("--config.data.max_length=2048",), 10.1),
-    "llama8b_dpo": Case("llama8b_dpo", "v6e-8", max_gb=22),
-    "llama8b_sft": Case("llama8b_sft", "v6e-8"),
-    "llama8b_128k": Case("llama8b_128k", "v5p-32"),
-    "llama70b_dpo": Case("llama70b_dpo", "v5p-64"),
-    "mixtral_sft": Case("mixtral_sft", "v5p-32"),
-    "llama405b_pretrain": Case("llama405b_pretrain", "v5p-512"),
-    "llama8b_qlora": Case("llama8b_qlora", "v5e-1"),
-    **{f"llama8b_{name}": Case(f"llama8b_{name}", "v5p-16") for name in ("orpo", "reward", "distill", "grpo")},
-    "llama8b_video": Case("llama8b_video", "v5p-32"),
-    "llama405b_lora": Case("llama405b_lora", "v5p-32"),
+    "pretrain_8192": PlanCase("llama8b_pretrain", "v6e-8", max_gb=21.7),
+    "pretrain_2048": PlanCase("llama8b_pretrain", "v5e-16", ("--config.data.max_length=2048",), 10.1),
+    "llama8b_dpo": PlanCase("llama8b_dpo", "v6e-8", max_gb=22),
+    "llama8b_sft": PlanCase("llama8b_sft", "v6e-8"),
+    "llama8b_128k": PlanCase("llama8b_128k", "v5p-32"),
+    "llama70b_dpo": PlanCase("llama70b_dpo", "v5p-64"),
+    "mixtral_sft": PlanCase("mixtral_sft", "v5p-32"),
+    "llama405b_pretrain": PlanCase("llama405b_pretrain", "v5p-512"),
+    "llama8b_qlora": PlanCase("llama8b_qlora", "v5e-1"),
+    **{f"llama8b_{name}": PlanCase(f"llama8b_{name}", "v5p-16") for name in ("orpo", "reward", "distill", "grpo")},
+    "llama8b_video": PlanCase("llama8b_video", "v5p-32"),
+    "llama405b_lora": PlanCase("llama405b_lora", "v5p-32"),
 }
 
 

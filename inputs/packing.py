@@ -8,6 +8,9 @@ its `reach`, the index just past its subtree. Query i attends key j if and only 
     position   0  1  2 | 3  4 | 3  4  5 | 0  1
     reach      8  8  8 | 5  5 | 8  8  8 |10 10
 
+The head runs only on slots, the tokens that predict a trained one. Here token 2 is the slot of two targets, the first
+token of each answer. A sequence's last target predicts nothing, so it is no input and takes no room in the row.
+
 `Packer.pack` turns each sequence into a `_Path`, assigns the paths to rows, and lays each row's `_Forest` out as
 `PackedRows`. `PackedExamples.padded` then stacks the rows of a microbatch in arrays of a fixed shape.
 

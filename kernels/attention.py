@@ -30,7 +30,7 @@ def attention(
     *,
     window: jax.Array | None = None,  # []
     slopes: jax.Array | None = None,  # [H]
-    place: jax.Array | None = None,  # [B, T]: each token's index in its row, if this is only a piece of the row
+    index_in_row: jax.Array | None = None,  # [B, T]: each token's index in its row, if this is only a piece of the row
     seeds: jax.Array | None = None,  # uint32 [B, T, H]
 ) -> jax.Array:  # [B, T, H, D]
     """Returns softmax attention on one device's shard, in q's dtype. Query head h uses key head h // (H / KV).
@@ -50,7 +50,7 @@ def attention(
         raise ValueError(f"The {options.kernel} kernel cannot drop attention weights. Use the blockwise kernel.")
     k, v = k.astype(q.dtype), v.astype(q.dtype)
     slopes = None if slopes is None else jnp.asarray(slopes, jnp.float32)
-    mask = forest_mask(position=position, reach=reach, window=window, place=place)._replace(seeds=seeds)
+    mask = forest_mask(position=position, reach=reach, window=window, index_in_row=index_in_row)._replace(seeds=seeds)
     if options.kernel == "reference":
         return reference.attention(q, k, v, mask, slopes, options)
     if options.kernel == "cudnn":

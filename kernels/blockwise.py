@@ -159,7 +159,7 @@ class _BlockwiseTiling:
 
     def visible_key_blocks(self, i: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns how many key blocks query block `i` may see, and an array that starts with their numbers."""
-        row = i // self.queries.place.shape[1]
+        row = i // self.queries.index_in_row.shape[1]
         is_visible = masks.any_visible(
             jax.tree.map(lambda x: x.ravel()[i], self.query_bounds),
             jax.tree.map(lambda x: x[row], self.key_bounds),

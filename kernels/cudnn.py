@@ -34,7 +34,7 @@ def attention(
         return attend(q, k, v, mask=is_visible[:, None])
 
     length = keys.reach.max(1, keepdims=True)  # without padding
-    is_one_sequence = jnp.all((keys.reach == length) | (keys.place >= length))
+    is_one_sequence = jnp.all((keys.reach == length) | (keys.index_in_row >= length))
     is_causal = is_one_sequence & (window is None or window >= length.max())
-    is_real = (queries.place < keys.reach)[..., None, None]
+    is_real = (queries.index_in_row < keys.reach)[..., None, None]
     return jnp.where(is_real, jax.lax.cond(is_causal, attend, attend_with_mask, q, k, v), 0)

@@ -101,8 +101,8 @@ def _launch(
         padded_dim=power_of_two(head_dim),
         block_q=block_q,
         block_k=block_k,
-        q_blocks=queries.place.shape[1],
-        k_blocks=keys.place.shape[1],
+        q_blocks=queries.index_in_row.shape[1],
+        k_blocks=keys.index_in_row.shape[1],
         scale=float(options.scale),
         soft_cap=float(options.soft_cap or 0),
         windowed=mask.window is not None,
@@ -202,7 +202,8 @@ def _logits(
     queries, keys, window, slopes = mask_arrays
     q_size: tl.constexpr = C.q_blocks * C.block_q
     k_size: tl.constexpr = C.k_blocks * C.block_k
-    # These point to each token's `place`. Its `position`, and then a key's `reach`, each lie one padded row further on.
+    # These point to each token's `index_in_row`.
+    # Its `position`, and then a key's `reach`, each lie one padded row further on.
     query = queries + tl.program_id(2) * 2 * q_size + i
     key = keys + tl.program_id(2) * 3 * k_size + j
     logits = scaled_logits(dots, C)
@@ -211,8 +212,8 @@ def _logits(
     if C.alibi:
         logits -= tl.load(slopes + head) * LOG2_E * distance
     if MASKED:
-        place = tl.load(query)
-        is_visible = (tl.load(key) <= place) & (place < tl.load(key + 2 * k_size))
+        index_in_row = tl.load(query)
+        is_visible = (tl.load(key) <= index_in_row) & (index_in_row < tl.load(key + 2 * k_size))
         if C.windowed:
             is_visible &= distance < tl.load(window)
         logits = tl.where(is_visible, logits, -float("inf"))

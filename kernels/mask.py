@@ -17,14 +17,14 @@ import jax.numpy as jnp
 class Queries(NamedTuple):
     """What the mask needs to know of each query, as int32 arrays of one shape."""
 
-    place: jax.Array  # the token's index in the whole row: i in the formula above
+    index_in_row: jax.Array  # the token's index in the whole row: i in the formula above
     position: jax.Array  # the token's position in its own sequence
 
 
 class Keys(NamedTuple):
     """What the mask needs to know of each key, as int32 arrays of one shape."""
 
-    place: jax.Array  # the token's index in the whole row: j in the formula above
+    index_in_row: jax.Array  # the token's index in the whole row: j in the formula above
     position: jax.Array  # the token's position in its own sequence
     reach: jax.Array  # the index, in the whole row, just past the last query that sees this key
 
@@ -39,19 +39,19 @@ class Mask(NamedTuple):
 
 
 def forest_mask(
-    position: jax.Array, reach: jax.Array, window: jax.Array | int | None = None, place: jax.Array | None = None
+    position: jax.Array, reach: jax.Array, window: jax.Array | int | None = None, index_in_row: jax.Array | None = None
 ) -> Mask:
-    """Returns the self-attention mask of tokens, from arrays [B, T]. Without `place`, the arrays are whole rows."""
-    place = jax.lax.broadcasted_iota(jnp.int32, position.shape, 1) if place is None else place
+    """Returns the self-attention mask of tokens, from arrays [B, T]. Without `index_in_row`, they are whole rows."""
+    index_in_row = jax.lax.broadcasted_iota(jnp.int32, position.shape, 1) if index_in_row is None else index_in_row
     window = None if window is None else jnp.asarray(window, jnp.int32)
-    queries = Queries(place=place, position=position)
-    keys = Keys(place=place, position=position, reach=reach)
+    queries = Queries(index_in_row=index_in_row, position=position)
+    keys = Keys(index_in_row=index_in_row, position=position, reach=reach)
     return Mask(queries, keys, window)
 
 
 def visible(queries: Queries, keys: Keys, window: jax.Array | None) -> jax.Array:
     """Returns whether each query sees each key. The arrays of `queries` and `keys` broadcast against each other."""
-    is_visible = (keys.place <= queries.place) & (queries.place < keys.reach)
+    is_visible = (keys.index_in_row <= queries.index_in_row) & (queries.index_in_row < keys.reach)
     return is_visible if window is None else is_visible & (queries.position - keys.position < window)
 
 
@@ -72,9 +72,11 @@ def split_into_blocks(mask: Mask, block_q: int, block_k: int) -> tuple[Queries, 
     def split(x: jax.Array, block: int, mode: str = "edge") -> jax.Array:
         return pad_to_blocks(x, 1, block, mode).reshape(x.shape[0], -1, block)
 
-    queries = Queries(place=split(mask.queries.place, block_q), position=split(mask.queries.position, block_q))
+    queries = Queries(
+        index_in_row=split(mask.queries.index_in_row, block_q), position=split(mask.queries.position, block_q)
+    )
     keys = Keys(
-        place=split(mask.keys.place, block_k),
+        index_in_row=split(mask.keys.index_in_row, block_k),
         position=split(mask.keys.position, block_k),
         reach=split(mask.keys.reach, block_k, mode="constant"),
     )
@@ -109,13 +111,13 @@ def block_bounds(queries: Queries, keys: Keys) -> tuple[QueryBounds, KeyBounds]:
 
 def any_visible(queries: QueryBounds, keys: KeyBounds, window: jax.Array | None) -> jax.Array:
     """Returns whether a block of queries may see a block of keys. It is false only if no query sees any key."""
-    is_visible = (keys.low.place <= queries.high.place) & (queries.low.place < keys.high.reach)
+    is_visible = (keys.low.index_in_row <= queries.high.index_in_row) & (queries.low.index_in_row < keys.high.reach)
     return is_visible if window is None else is_visible & (queries.low.position - keys.high.position < window)
 
 
 def all_visible(queries: QueryBounds, keys: KeyBounds, window: jax.Array | None) -> jax.Array:
     """Returns whether every query of a block sees every key of another block."""
-    is_visible = (keys.high.place <= queries.low.place) & (queries.high.place < keys.low.reach)
+    is_visible = (keys.high.index_in_row <= queries.low.index_in_row) & (queries.high.index_in_row < keys.low.reach)
     return is_visible if window is None else is_visible & (queries.high.position - keys.low.position < window)
 
 

@@ -1,4 +1,7 @@
-"""Attention written out plainly, with the whole score matrix. The other kernels are tested against it."""
+"""Attention written out plainly, with the whole score matrix. The other kernels are tested against it.
+
+B is the batch, T the tokens, H the query heads, KV the key-value heads, and D the size of a head.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -24,13 +27,14 @@ def attention(
     kv_heads = k.shape[2]
     grouped = q.reshape(batch, length, kv_heads, heads // kv_heads, head_dim)
 
-    i, i_position = (field[:, None, None, :, None] for field in queries)
-    j, j_position, reach = (field[:, None, None, None, :] for field in keys)
+    i, i_position = (field[:, None, None, :, None] for field in queries)  # each [B, 1, 1, T, 1]
+    j, j_position, reach = (field[:, None, None, None, :] for field in keys)  # each [B, 1, 1, 1, T]
     distance = i_position - j_position  # [B, 1, 1, T, T]
     visible = (j <= i) & (i < reach)
     if window is not None:
         visible &= distance < window
 
+    # The logits are [B, KV, H / KV, T, T].
     logits = options.scale * jnp.einsum("bihgd,bjhd->bhgij", grouped, k, preferred_element_type=jnp.float32)
     if options.soft_cap is not None:
         logits = options.soft_cap * jnp.tanh(logits / options.soft_cap)

@@ -88,12 +88,12 @@ def _qk_norm(arch: Architecture, heads: int) -> Norm | None:
 
 
 def attend_in_rows(
-    position: jax.Array, reach: jax.Array, arch: Architecture, context: Context, place: jax.Array | None = None
+    position: jax.Array, reach: jax.Array, arch: Architecture, context: Context, index_in_row: jax.Array | None = None
 ) -> Attend:
     """Returns the `Attend` function for packed rows, in which query i sees key j if j <= i < reach[j]. It has no cache.
 
-    The three arrays are int32 [batch, tokens]. `position` is a token's index in its sequence. `place` is its index in
-    the row, i or j above, and is needed only if context parallelism has cut the rows into pieces.
+    The three arrays are int32 [batch, tokens]. `position` is a token's index in its sequence. `index_in_row` is its
+    index in the row, i or j above, and is needed only if context parallelism has cut the rows into pieces.
 
     The function is also a pytree of those arrays, so that a pipeline can hand each stage the part for its own rows.
     """
@@ -101,9 +101,18 @@ def attend_in_rows(
     slopes = jnp.array(arch.alibi_slopes) if arch.alibi_slopes else None
 
     def on_device(q: Any, k: Any, v: Any, row_arrays: Any, window: Any, slopes: Any, seeds: Any) -> jax.Array:
-        position, reach, place = row_arrays
+        position, reach, index_in_row = row_arrays
         return attention(
-            q, k, v, position, reach, context.attention, window=window, slopes=slopes, place=place, seeds=seeds
+            q,
+            k,
+            v,
+            position,
+            reach,
+            context.attention,
+            window=window,
+            slopes=slopes,
+            index_in_row=index_in_row,
+            seeds=seeds,
         )
 
     def attend(row_arrays: Any, q: jax.Array, k: jax.Array, v: jax.Array, layer: LayerData, cache: Any) -> Any:
@@ -124,4 +133,4 @@ def attend_in_rows(
         kernel = layout.per_device(on_device, in_specs=in_specs, out_specs=qkv_spec)
         return kernel(q, k, v, row_arrays, layer.window, slopes, seeds), cache
 
-    return jax.tree_util.Partial(attend, (position, reach, place))
+    return jax.tree_util.Partial(attend, (position, reach, index_in_row))

@@ -21,7 +21,7 @@ class Dense(nnx.Module):
     ):
         in_axis, out_axis = axes
         self.axes = (out_axis, in_axis)  # of the weight
-        self.weight = parameter((out_features, in_features), self.axes, std)
+        self.weight = parameter((out_features, in_features), self.axes, std=std, is_matrix=True)
         self.bias = parameter((out_features,), (out_axis,)) if bias else None
 
     def __call__(self, x: jax.Array, options: MatmulOptions) -> jax.Array:
@@ -36,7 +36,7 @@ class Embedding(nnx.Module):
 
     def __init__(self, entries: int, width: int, axis: str | None, std: float):
         self.axes = (axis, "embed")
-        self.weight = parameter((entries, width), self.axes, std)
+        self.weight = parameter((entries, width), self.axes, std=std, is_matrix=True)
 
     def __call__(self, ids: jax.Array, options: MatmulOptions) -> jax.Array:
         """Looks up ids [batch, tokens], and returns [batch, tokens, width] in `options.dtype`."""

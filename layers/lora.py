@@ -112,10 +112,14 @@ class Lora:
             *stack, out_features, in_features = model[name].shape
             *stack_axes, out_axis, in_axis = model[name].axes
             std = (3 * in_features) ** -0.5  # that of PEFT's uniform distribution
-            specs[a] = WeightSpec((*stack, self.rank, in_features), (*stack_axes, None, in_axis), std=std)
-            specs[b] = WeightSpec((*stack, out_features, self.rank), (*stack_axes, out_axis, None), zero_matrix=True)
+            specs[a] = WeightSpec(
+                (*stack, self.rank, in_features), (*stack_axes, None, in_axis), std=std, is_matrix=True
+            )
+            specs[b] = WeightSpec((*stack, out_features, self.rank), (*stack_axes, out_axis, None), is_matrix=True)
         for name, ids in self.tokens:  # training starts these rows as copies of the model's
-            specs[rows_name(name)] = WeightSpec((len(ids), model[name].shape[1]), (None, "embed"), std=model[name].std)
+            specs[rows_name(name)] = WeightSpec(
+                (len(ids), model[name].shape[1]), (None, "embed"), std=model[name].std, is_matrix=True
+            )
         return specs
 
     def apply(self, params: Params) -> Params:

@@ -15,7 +15,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from ..sharding import Axes, Layout
+from ..errors import UserError, check_choice
+from ..sharding import RULES, Axes, Layout
 
 Params = dict[str, Any]  # by dotted name: arrays or `Weight`s, or `jax.ShapeDtypeStruct`s where they are abstract
 ModuleT = TypeVar("ModuleT", bound=nnx.Module)
@@ -27,19 +28,24 @@ class WeightSpec:
 
     shape: tuple[int, ...]
     axes: Axes
-    std: float = 0.0  # of the normal distribution that it is drawn from; with 0, every entry starts at `fill`
-    fill: float = 0.0
-    zero_matrix: bool = False  # it is a matrix although it does not start at random, as LoRA's B
-
-    @property
-    def is_matrix(self) -> bool:
-        """Whether the weight decays and is multiplied in the compute dtype. Norms and biases do neither."""
-        return self.std > 0 or self.zero_matrix
+    std: float = 0.0  # its first values are drawn from a normal distribution with this deviation
+    fill: float = 0.0  # and this mean
+    # A matrix decays, is held in the compute dtype, and may be quantized, pruned or adapted. Norms and biases are not.
+    is_matrix: bool = False
 
 
-def parameter(shape: tuple[int, ...], axes: Axes, std: float = 0.0, fill: float = 0.0) -> nnx.Param:
-    """Declares a weight of a module. The arguments are those of `WeightSpec`."""
-    return nnx.Param(WeightSpec(shape, axes, std=std, fill=fill))
+def parameter(
+    shape: tuple[int, ...], axes: Axes, std: float = 0.0, fill: float = 0.0, is_matrix: bool = False
+) -> nnx.Param:
+    """Declares a weight of a module, which starts at `fill` plus normal noise with the deviation `std`.
+
+    `axes` has a key of `sharding.RULES`, or None, for each dimension. Only `Dense` and `Embedding` declare matrices.
+    """
+    if len(axes) != len(shape):
+        raise UserError(f"A parameter of the shape {shape} needs {len(shape)} logical axes, and has {axes}.")
+    for axis in filter(None, axes):
+        check_choice("A parameter's logical axis", axis, RULES)
+    return nnx.Param(WeightSpec(shape, axes, std=std, fill=fill, is_matrix=is_matrix))
 
 
 def stack(module: ModuleT, count: int, axis: str | None = None) -> ModuleT:
@@ -89,7 +95,7 @@ def initialize(module: nnx.Module | dict[str, WeightSpec], abstract_params: Para
         if not spec.std:
             return jnp.full(spec.shape, spec.fill, dtype)
         key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
-        return (spec.std * jax.random.normal(key, spec.shape)).astype(dtype)
+        return (spec.fill + spec.std * jax.random.normal(key, spec.shape)).astype(dtype)
 
     shardings = {name: weight.sharding for name, weight in abstract_params.items()}
     return jax.jit(lambda: {name: initial_value(name) for name in abstract_params}, out_shardings=shardings)()

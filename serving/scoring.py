@@ -55,6 +55,8 @@ class RewardModel:
         row_tokens: int = 0,
         key: str = "model.source",
         pipeline_rows: int = 0,
+        max_length: int = 0,  # by default the model's
+        assumes_template: bool = True,  # for a model that does not say whether it was trained with one
     ):
         if not source.arch.scores:
             raise UserError(
@@ -64,10 +66,10 @@ class RewardModel:
         self._arch = source.arch
         self._layout = layout
         self._name = f"{key}: {source.name}"
-        self.max_length = source.arch.max_positions
+        self.max_length = max_length or source.arch.max_positions
         self.vocab_size = source.arch.vocab_size
-        # Whether it reads text through its chat template, which is assumed of a model that does not say.
-        self.templated = trained_with_template(source) is not False
+        with_template = trained_with_template(source)
+        self.templated = assumes_template if with_template is None else with_template
         for_inference = dataclasses.replace(model, remat="none", offload=False)
         context = make_context(for_inference, source.arch, layout, pipeline_rows)
         decoder = Decoder(source.arch)
@@ -188,24 +190,22 @@ def load_reward_model(
     """
     if config.serve.adapters or config.prune.format != "none" or config.quant.kv_cache != "none":
         raise UserError(f"{source.name} is a reward model, so leave out serve.adapters, prune.format, quant.kv_cache.")
-    model = RewardModel(
+    if source.arch.learned_positions and config.serve.max_length > source.arch.max_positions:
+        raise UserError(f"serve.max_length must be at most {source.arch.max_positions}, the model's last position.")
+    if trained_with_template(source) and not chat_template:
+        log.warning(
+            "%s was trained with its chat template, so data.chat_template=false does not apply to it.", source.name
+        )
+    return RewardModel(
         pruned_source(config.prune, source),
         make_layout(config.mesh.to_dict(), jax.local_devices()),
         model=config.model,
         quant=config.quant,
         row_tokens=config.serve.step_tokens,
         pipeline_rows=pipeline_rows,
+        max_length=config.serve.max_length,
+        assumes_template=chat_template,
     )
-    if trained_with_template(source) is None:
-        model.templated = chat_template
-    elif model.templated and not chat_template:
-        log.warning(
-            "%s was trained with its chat template, so data.chat_template=false does not apply to it.", source.name
-        )
-    if source.arch.learned_positions and config.serve.max_length > model.max_length:
-        raise UserError(f"serve.max_length must be at most {model.max_length}, the model's last position.")
-    model.max_length = config.serve.max_length or model.max_length
-    return model
 
 
 def as_plain_text(prompt: Any) -> str | None:

@@ -192,6 +192,8 @@ def load_torch_backend(config: EngineConfig) -> TorchBackend:
     is_quantized = config.quant.weights != "none" or config.quant.kv_cache != "none"
     if config.serve.adapters or is_pruned or is_quantized:
         raise UserError("serve.backend=torch has no adapters, quantization or pruning. Leave those keys alone.")
+    if config.model.architecture:
+        raise UserError("serve.backend=torch runs the model as transformers has it. Leave model.architecture empty.")
     repository = locate(source, "model.source")
     if is_meshlm_folder(repository.folder):
         raise UserError(

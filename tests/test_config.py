@@ -4,15 +4,18 @@ import dataclasses
 import re
 
 import jax
+import numpy as np
 import pytest
 from tiny import ROOT, column, run
 
 import meshlm
 from meshlm.configs import base
-from meshlm.configs.loading import flatten, load_config
+from meshlm.configs.loading import flatten, freeze, load_config
 from meshlm.configs.reference import render
 from meshlm.errors import UserError
 from meshlm.training.job import prepare
+from meshlm.training.means import check_means
+from meshlm.training.objective import Scores
 from meshlm.training.run import train
 
 RECIPE = """
@@ -48,6 +51,26 @@ def test_a_loaded_config_cannot_be_changed_and_shares_nothing_with_the_defaults(
     base.get_config().objective.rewards.append("exact_answer")
     assert config.data.columns == {"prompt": "question"}
     assert load_config() == base.Config() and base.Config().data.columns == {}
+
+
+def test_a_frozen_config_does_not_follow_later_edits_of_its_mixture():
+    config = meshlm.make_config(data={"mixture": [{"source": "a.jsonl", "weight": 1}]})
+    frozen = freeze(config)
+    config.data.mixture[0]["weight"] = 9
+    assert frozen.data.mixture[0]["weight"] == 1
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        (lambda scores: scores.log_prob.sum(), 'a dict with a "loss"'),
+        (lambda scores: {"loss": scores.log_prob.sum()}, r"loss must be a meshlm\.Mean"),
+        (lambda scores: {"loss": meshlm.Mean(scores.log_prob, 1)}, "one number"),
+    ],
+)
+def test_an_objective_that_returns_no_means_is_told_so(result, message):
+    with pytest.raises(UserError, match=message):
+        check_means(result(Scores(np.ones((2, 1)), np.ones((2, 1)), None, np.ones(2))))
 
 
 def test_an_added_key_is_parsed_checked_and_suggested_like_any_other(recipe):

@@ -62,7 +62,7 @@ class BatchFormat:
     sequences: int  # in an example
     max_length: int  # of a sequence
     given: tuple[str, ...]  # the names in `Microbatch.given`
-    has_reference: bool  # whether `Microbatch.reference` is there
+    has_precomputed_reference: bool  # whether `Microbatch.reference` is there
 
     def fit_shapes(self, needs: Sequence[RowShape], count: int) -> ShapeBuckets:
         """Returns at most `count` padded shapes that waste little on microbatches of the sizes `needs`."""
@@ -87,7 +87,7 @@ class BatchFormat:
         return Microbatch(
             rows=PackedRows._make(array((self.packer.pieces, size), jnp.int32, "batch") for size in sizes),
             present=per_example,
-            reference=array((self.batch_size, self.sequences), jnp.float32) if self.has_reference else None,
+            reference=array((self.batch_size, self.sequences), jnp.float32) if self.has_precomputed_reference else None,
             given=dict.fromkeys(self.given, per_example),
         )
 

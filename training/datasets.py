@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from ..configs.base import Config, DataConfig
 from ..configs.loading import plain
@@ -42,7 +43,13 @@ def make_loaders(
     called only if the schedule or a fraction of an epoch needs that number. Otherwise a stream runs until it ends.
     """
     data, train, objective = config.data, config.train, program.objective
-    options = encode_options(config, objective, record.date)
+    options = encode_options(
+        data,
+        objective,
+        answer_tokens=(config.sampling.max_tokens or data.max_length) if objective.group else 0,
+        rewards=config.objective.rewards if objective.rewarded else (),
+        date=record.date,
+    )
 
     loaders = {}
     if not config.eval.only:
@@ -71,9 +78,14 @@ def make_loaders(
     return loaders
 
 
-def encode_options(config: Config, objective: Objective, date: str) -> EncodeOptions:
-    """Returns how rows become examples. `date` is the day that the chat template takes for today."""
-    data = config.data
+def encode_options(
+    data: DataConfig, objective: Objective, answer_tokens: int = 0, rewards: Sequence[Any] = (), date: str = ""
+) -> EncodeOptions:
+    """Returns how rows become examples.
+
+    A prompt leaves room for a rollout's `answer_tokens`. The columns that `rewards` read count as used. `date` is the
+    day that the chat template takes for today.
+    """
     return EncodeOptions(
         paired=objective.sequences == 2,
         max_length=data.max_length,
@@ -82,11 +94,11 @@ def encode_options(config: Config, objective: Objective, date: str) -> EncodeOpt
         joined=objective.data.joins_documents,
         keep=data.keep,
         origins=objective.data.keeps_origins,
-        answer_tokens=(config.sampling.max_tokens or data.max_length) if objective.group else 0,
+        answer_tokens=answer_tokens,
         tokenize=data.tokenize or None,
         scored=objective.model.trains_reward_head,
         ignored=tuple(data.ignore_columns.split(",")),
-        for_rewards=reward_columns(config.objective.rewards) if objective.rewarded else (),
+        for_rewards=reward_columns(rewards),
         template_kwargs=plain(data.chat_template_kwargs),
         date=date,
     )

@@ -32,6 +32,7 @@ class ModelOutput(NamedTuple):
     hidden: jax.Array  # [rows, slots, hidden]
     batch: Microbatch
     context: Context
+    sequences: int  # in an example
 
     def head(self, temperature: float = 1.0) -> Head:
         """Returns the output head, whose logits are divided by `temperature`."""
@@ -51,9 +52,9 @@ class ModelOutput(NamedTuple):
         """Each target's position in its sequence, as [rows, targets]."""
         return 1 + self.at_targets(jnp.take_along_axis(self.batch.rows.position, self.batch.rows.slot_index, 1))
 
-    def given(self, name: str, sequences: int = 1) -> jax.Array:
+    def given(self, name: str) -> jax.Array:
         """Gives each target its example's value `name` from `Objective.prepare`, as [rows, targets]."""
-        return self.batch.given[name][self.batch.rows.target_sequence // sequences]
+        return self.batch.given[name][self.batch.rows.target_sequence // self.sequences]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,9 +66,11 @@ class Scorer:
     sequences: int  # in an example
     weight_plan: WeightPlan = dataclasses.field(default_factory=WeightPlan)
 
-    def forward(self, params: Params, batch: Microbatch, training: bool = False) -> tuple[ModelOutput, Routing | None]:
+    def forward(
+        self, params: Params, microbatch: Microbatch, training: bool = False
+    ) -> tuple[ModelOutput, Routing | None]:
         """Runs the decoder. `training` turns on dropout and stochastic rounding. Only a MoE model has a `Routing`."""
-        rows = batch.rows
+        rows = microbatch.rows
         model = bind(self.model, self.weight_plan.assemble(params))
         noise_seeds = rows.prefix_hash.astype(jnp.uint32) if training else None
         attend = attend_in_rows(rows.position, rows.reach, model.arch, self.context, rows.index_in_row)
@@ -76,18 +79,20 @@ class Scorer:
         )
         hidden = jnp.take_along_axis(hidden, rows.slot_index[..., None], 1, mode="promise_in_bounds")
         hidden = self.context.layout.constrain(hidden, "batch", None, None)
-        return ModelOutput(model=model, hidden=hidden, batch=batch, context=self.context), routing
+        return ModelOutput(
+            model=model, hidden=hidden, batch=microbatch, context=self.context, sequences=self.sequences
+        ), routing
 
-    def sequence_log_probs(self, params: Params, batch: Microbatch) -> jax.Array:
+    def sequence_log_probs(self, params: Params, microbatch: Microbatch) -> jax.Array:
         """Returns the summed log-probability of each sequence's targets, as [examples, sequences]."""
-        output, _ = self.forward(params, batch)
-        return self.sum_per_sequence(output.scores()["log_prob"], batch)
+        output, _ = self.forward(params, microbatch)
+        return self.sum_per_sequence(output.scores()["log_prob"], microbatch)
 
-    def sum_per_sequence(self, values: jax.Array, batch: Microbatch) -> jax.Array:
+    def sum_per_sequence(self, values: jax.Array, microbatch: Microbatch) -> jax.Array:
         """Sums [rows, targets] into [examples, sequences]. Padding belongs to sequence -1, and so is dropped."""
-        count = len(batch.present) * self.sequences
+        count = len(microbatch.present) * self.sequences
         sum_in_row = jax.vmap(functools.partial(jax.ops.segment_sum, num_segments=count))
-        return sum_in_row(values, batch.rows.target_sequence).sum(0).reshape(-1, self.sequences)
+        return sum_in_row(values, microbatch.rows.target_sequence).sum(0).reshape(-1, self.sequences)
 
     def with_layout(self, layout: Layout) -> Self:
         """Returns the same scorer with its arrays placed by `layout`."""

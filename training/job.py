@@ -24,6 +24,7 @@ from ..weights.sources import open_source
 from ..weights.tokenizer_files import find_tokenizer, source_tokenizer
 from .callback import Callback
 from .callbacks.stopping import deadline_after
+from .callbacks.user import make_callbacks
 from .data_loader import DataLoader
 from .datasets import make_loaders
 from .memory import check_fit
@@ -55,6 +56,7 @@ class Job:
     deadline: float | None  # of `train.time_limit`, by time.monotonic
     histogram_weights: list[str]
     rollouts: Rollouts | None  # for an on-policy objective
+    callbacks: list[Callback]  # the user's
 
     def data_fingerprints(self) -> dict[str, str]:
         return {key: loader.sampler.fingerprint() for key, loader in self.loaders.items()}
@@ -63,6 +65,7 @@ class Job:
 def prepare(config: Config, devices: Sequence[jax.Device] | None = None) -> Job:
     """Opens the run folder, the models and the data, and refuses a job that cannot run. It writes nothing."""
     deadline = deadline_after(config.train.time_limit)
+    callbacks = make_callbacks(config)
     check_settings(config)
     trains = not config.eval.only
     folder = RunFolder(config)
@@ -126,6 +129,7 @@ def prepare(config: Config, devices: Sequence[jax.Device] | None = None) -> Job:
         deadline=deadline,
         histogram_weights=_histogram_weights(config.log.histograms, models.source, program),
         rollouts=_make_rollouts(config, folder, models.source, tokenizer, program) if objective.group else None,
+        callbacks=callbacks,
     )
     _log_summary(job)
     return job
@@ -142,12 +146,6 @@ def check_settings(config: Config) -> None:
     deadline_after(config.train.time_limit)
     if not has_eval(config.data) and (config.eval.only or "eval_" in config.checkpoint.best):
         raise UserError(f"{'eval.only' if config.eval.only else 'checkpoint.best'} needs data.eval or data.eval_share.")
-    for callback in config.train.callbacks:
-        if not isinstance(callback, Callback):
-            raise UserError(
-                f"train.callbacks holds {str(callback)[:60]!r}. Each must be an instance of a subclass of"
-                " meshlm.Callback, which only a recipe or the Python API can give."
-            )
 
 
 def _make_layout(mesh: MeshConfig, emulated_chip: str, devices: Sequence[jax.Device]) -> Layout:

@@ -6,7 +6,6 @@ The data gives batches, the step turns a state and a batch into the next state, 
 
 from collections.abc import Callable, Iterable, Sequence
 
-from ..errors import UserError
 from .batches import Batch
 from .callback import Callback
 from .state import TrainState
@@ -24,7 +23,7 @@ class Loop:
     def start(self) -> None:
         """Tells the callbacks that training begins."""
         for callback in self.callbacks:
-            self._accept(callback, callback.before_training(self.state))
+            self.state = callback.before_training(self.state) or self.state
 
     def run(self, batches: Iterable[Batch], should_stop: Callable[[TrainState], bool]) -> StepMetrics | None:
         """Trains on each batch in turn, until they run out or `should_stop`. Returns the latest step's metrics."""
@@ -36,24 +35,14 @@ class Loop:
         return metrics
 
     def step(self, batch: Batch) -> StepMetrics:
-        """Trains on one batch, and calls the callbacks around it."""
+        """Trains on one batch, and calls the callbacks around it. A callback may return a changed state."""
         for callback in self.callbacks:
             callback.before_step(self.state, batch)
         self.state, metrics = self.train_step(self.state, batch)
         for callback in self.callbacks:
-            self._accept(callback, callback.after_step(self.state, metrics))
+            self.state = callback.after_step(self.state, metrics) or self.state
         return metrics
 
     def close(self) -> None:
         """Lets go of the state, so that the devices are free even if a notebook's last traceback still has the loop."""
         del self.state
-
-    def _accept(self, callback: Callback, result: TrainState | None) -> None:
-        """Goes on with the state that a hook has returned, if it has returned one."""
-        if isinstance(result, TrainState):
-            self.state = result
-        elif result is not None:
-            raise UserError(
-                f"A hook of the callback {callback} returned a {type(result).__name__}. Return nothing, or a state such"
-                " as state.replace(params=…). To end the run, return True from should_stop."
-            )

@@ -150,7 +150,7 @@ class Program:
     @property
     def precomputes_reference(self) -> bool:
         """Whether the reference scores the data once before training, instead of staying in memory."""
-        return self.batch_format.has_reference
+        return self.batch_format.has_precomputed_reference
 
     @property
     def vocab_size(self) -> int:

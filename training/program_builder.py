@@ -79,7 +79,7 @@ def build_program(config: Config, layout: Layout, models: JobModels, began_adapt
         sequences=objective.sequences,
         max_length=config.data.max_length,
         given=objective.given,
-        has_reference="precompute_reference" in objective.keys and config.objective.precompute_reference,
+        has_precomputed_reference="precompute_reference" in objective.keys and config.objective.precompute_reference,
     )
     weights = _abstract_weights(config.model.param_dtype, policy, reference)
     specs = weight_plan.specs(policy.model)
@@ -102,7 +102,9 @@ def build_program(config: Config, layout: Layout, models: JobModels, began_adapt
         params=weights.trained,
         optimizer=_abstract_optimizer_state(functions, weights.trained, layout),
         gradient=functions.replicas.abstract_gradient(weights.trained),
-        frozen=FrozenParams(weights.frozen, reference=None if batch_format.has_reference else weights.reference),
+        frozen=FrozenParams(
+            weights.frozen, reference=None if batch_format.has_precomputed_reference else weights.reference
+        ),
     )
 
     other_bytes: dict[str, int] = {}

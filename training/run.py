@@ -20,6 +20,7 @@ from .callbacks.non_finite import NonFiniteCheck, all_finite
 from .callbacks.profiling import Profiling
 from .callbacks.pruning import Pruning
 from .callbacks.stopping import StopCheck, TimeLimit
+from .callbacks.user import UserCallback
 from .data_loader import DataError, DataLoader
 from .initial_state import InitialState, load_new_state, restore_state
 from .job import Job
@@ -87,13 +88,14 @@ class Run:
         self.job = job
         self.caught_signals: list[int] = []  # by this host, during `train`
         self.has_given_batches = False
+        self._user_callbacks = [UserCallback(callback) for callback in job.callbacks]
 
         # These two check their settings, which should fail before anything is written.
-        own_callbacks: list[Callback] = []
+        optional_callbacks: list[Callback] = []
         if config.log.profile:
-            own_callbacks.append(Profiling(config.log.profile, folder=str(folder.path / "tensorboard")))
+            optional_callbacks.append(Profiling(config.log.profile, folder=str(folder.path / "tensorboard")))
         if weight_plan.pruned:
-            own_callbacks.append(Pruning(config.prune, weight_plan.pruned, program.abstract_state.params, is_new))
+            optional_callbacks.append(Pruning(config.prune, weight_plan.pruned, program.abstract_state.params, is_new))
 
         cleanup.callback(folder.release)
         writes = not (config.eval.only and folder.has_trained)  # evaluating a run leaves its folder as it is
@@ -135,14 +137,14 @@ class Run:
             self._logger,
             every=config.eval.every,
             evaluates_first=is_new and not config.eval.only,
-            listeners=config.train.callbacks,
+            listeners=self._user_callbacks,
         )
         self._checkpointing = Checkpointing(
             config.checkpoint, saver, self._logger, self._evaluation, non_finite, resumed_step
         )
 
         # The callbacks that may change the weights or add metrics come before those that record them.
-        callbacks = [non_finite, *own_callbacks, *config.train.callbacks, self._logger]
+        callbacks = [non_finite, *optional_callbacks, *self._user_callbacks, self._logger]
         if job.histogram_weights:
             callbacks.append(
                 Histograms(job.histogram_weights, config.log.histogram_every, program.layout, writer, self._logger)
@@ -161,9 +163,11 @@ class Run:
         if self.job.config.eval.only:
             self.evaluate()
             return
-        time_limit = [] if deadline is None else [TimeLimit(deadline)]
-        with hosts.deferred_signals() as self.caught_signals, self._saving_on_data_error():
-            stop = StopCheck(self.caught_signals, [*self.job.config.train.callbacks, *time_limit])
+        may_stop: list[Callback] = [callback for callback in self._user_callbacks if callback.may_stop]
+        if deadline is not None:
+            may_stop.append(TimeLimit(deadline))
+        with hosts.deferred_signals() as self.caught_signals, self._saving_on_error():
+            stop = StopCheck(self.caught_signals, may_stop)
             metrics = self.loop.run(self.remaining_batches(), should_stop=stop)
             state = self.loop.state
             if metrics is None:
@@ -192,7 +196,7 @@ class Run:
 
     def step(self, batch: Batch) -> MetricLine:
         """Trains on one batch, for a caller that drives the steps itself. It waits for the metrics and logs them."""
-        with self._saving_on_data_error():
+        with self._saving_on_error():
             metrics = self.loop.step(batch)
         self._logger.log_step(metrics)
         return dict(metrics)
@@ -209,21 +213,31 @@ class Run:
 
     def _load_batches(self) -> Generator[Batch, None, None]:
         step, position = self.loop.state.step, self.loop.state.data_position
-        with self._saving_on_data_error():
+        with self._saving_on_error():
             yield from self._loaders["data.train"].batches(start=step, position=position)
 
     @contextlib.contextmanager
-    def _saving_on_data_error(self) -> Iterator[None]:
-        """A stream's bad row or a reward's failure shows only when it is reached, which must not cost earlier steps."""
+    def _saving_on_error(self) -> Iterator[None]:
+        """Saves the steps so far if a bad row, a failed reward or a user's callback ends the run."""
         try:
             yield
         except DataError as error:
-            step = self.loop.state.step
-            if step == self._first_step or not all_finite(self.loop.state.params):
+            if not self._has_steps_to_save():
                 raise
             self.save()
+            step = self.loop.state.step
             advice = _advice_after(error, step, run_dir=str(self.job.folder.path))
             raise UserError(f"{error}\nStep {step} is saved. {advice}") from error
+        except Exception as error:
+            # A save needs all hosts, and a callback may have failed on only one.
+            callback_failed = any(callback.has_failed for callback in self._user_callbacks)
+            if callback_failed and hosts.count() == 1 and self._has_steps_to_save():
+                self.save()
+                error.add_note(_SAVED % self.loop.state.step)
+            raise
+
+    def _has_steps_to_save(self) -> bool:
+        return self.loop.state.step > self._first_step and bool(all_finite(self.loop.state.params))
 
 
 def _load_state(job: Job) -> InitialState:

@@ -19,7 +19,7 @@ from ..layers.parameters import Params, specs
 from .batches import Microbatch
 from .forward import PerTarget, Scorer
 from .loss_scale import LossScaleState
-from .means import Mean, Means
+from .means import Mean, Means, check_means
 from .objective import Objective, Scores
 from .replicas import Replicas
 from .router_losses import router_means
@@ -42,7 +42,7 @@ class StepFunctions:
     optimizer: optax.GradientTransformation  # it gives the direction, without clipping or the learning rate
     clip_norm: float  # 0 for no clipping
     router_weights: dict[str, float]  # of each auxiliary loss of a MoE model, by name
-    row_of_piece: np.ndarray  # see `Packer.row_of_piece`
+    row_of_piece: np.ndarray  # [pieces]: the row that each piece of a microbatch is cut from, for the router losses
     offloads_optimizer: bool = False  # the optimizer's state is in host memory between updates
     initial_loss_scale: float | None = None  # only float16 has one
     logs_layer_norms: bool = True  # of the gradient
@@ -58,12 +58,13 @@ class StepFunctions:
         return LossScaleState(state, scale=jnp.float32(self.initial_loss_scale), calm=jnp.int32(0))
 
     def accumulate(
-        self, gradient: Params, params: Params, frozen: FrozenParams, batch: Microbatch, loss_scale: Any = None
+        self, gradient: Params, params: Params, frozen: FrozenParams, microbatch: Microbatch, loss_scale: Any = None
     ) -> tuple[Params, Means]:
         """Adds the gradient of a microbatch's summed loss to `gradient`, and returns that with the metrics."""
 
         def summed_loss(replica_params: Params) -> tuple[jax.Array, Means]:
-            means = self._means(params, frozen, batch, replica_params)
+            # Only `replica_params` is differentiated. Without data parallelism it is simply `params`.
+            means = self._means(params, frozen, microbatch, replica_params)
             auxiliary = [weight * means[name].total for name, weight in self.router_weights.items() if name in means]
             return means["loss"].total + sum(auxiliary), means
 
@@ -74,7 +75,8 @@ class StepFunctions:
             # JAX's scan adds in place correctly only if each stacked weight reaches it once and unchanged, but fused
             # layers share one LoRA factor. An adapter's gradient is small enough to be held twice.
             return optax.tree.add(gradient, backward(cotangent)[0]), means
-        # Each layer's gradient goes straight into the buffer. Adding two trees would hold all weights once more.
+        # Refs are mutable arrays, and the backward pass adds each layer's gradient straight into them. Adding two
+        # trees instead would hold all weights once more.
         buffers = jax.tree.map(jax.new_ref, gradient)
         backward.with_refs(buffers)(cotangent)
         return jax.tree.map(jax.freeze, buffers), means
@@ -87,12 +89,12 @@ class StepFunctions:
         The gradient is that of the summed loss, and is divided by the loss's weight here. If the loss or the gradient
         is not finite, the weights and the optimizer's state stay as they are, and "gradient_norm" is not finite.
         """
-        loss_scale = None if self.initial_loss_scale is None else optimizer_state
-        old_state = loss_scale.state if loss_scale else optimizer_state
+        scale_state = None if self.initial_loss_scale is None else optimizer_state
+        old_state = scale_state.state if scale_state else optimizer_state
 
         summed = self.replicas.sum(gradient)  # the only place where gradients pass between data-parallel replicas
         gradient = self._mask_untrained(summed, params)
-        factor = 1 / loss.divisor / (loss_scale.scale if loss_scale else 1)
+        factor = 1 / loss.divisor / (scale_state.scale if scale_state else 1)
         squares = _sums_of_squares(gradient)
         norm = factor * jnp.sqrt(sum(map(jnp.sum, squares.values())))
         norm = jnp.where(jnp.isfinite(loss.total), norm, jnp.nan)
@@ -114,53 +116,58 @@ class StepFunctions:
 
         is_finite = jnp.isfinite(norm)
         new_params, new_state = optax.tree.where(is_finite, (new_params, new_state), (params, old_state))
-        if loss_scale:
-            metrics["loss_scale"] = loss_scale.scale
-            new_state = loss_scale.next(new_state, is_finite)
+        if scale_state:
+            metrics["loss_scale"] = scale_state.scale
+            new_state = scale_state.next(new_state, is_finite)
         # Returning the sum in the buffer's place lets the compiler put it there, so it needs no memory of its own.
         return new_params, new_state, self.replicas.broadcast(summed), metrics
 
-    def evaluate(self, params: Params, frozen: FrozenParams, batch: Microbatch) -> Means:
+    def evaluate(self, params: Params, frozen: FrozenParams, microbatch: Microbatch) -> Means:
         """Returns a microbatch's metrics, without dropout."""
-        return self._means(params, frozen, batch)
+        return self._means(params, frozen, microbatch)
 
-    def log_probs(self, params: Params, frozen: FrozenParams, batch: Microbatch) -> jax.Array:
+    def log_probs(self, params: Params, frozen: FrozenParams, microbatch: Microbatch) -> jax.Array:
         """Returns each target's log-probability as the objective reads it, as [rows, targets].
 
         Dropout has the same masks as in the step's updates, so the first update's ratios to these values are 1.
         """
         has_dropout = self.policy.context.dropout != NO_DROPOUT
-        return self._forward(params, frozen._replace(reference=None), batch, training=has_dropout).values["log_prob"]
+        return self._forward(params, frozen._replace(reference=None), microbatch, training=has_dropout).values[
+            "log_prob"
+        ]
 
     def _means(
-        self, params: Params, frozen: FrozenParams, batch: Microbatch, replica_params: Params | None = None
+        self, params: Params, frozen: FrozenParams, microbatch: Microbatch, replica_params: Params | None = None
     ) -> Means:
         """Runs the models and the objective. The objective sees all replicas' rows, since a pair may lie in several."""
-        result = self._forward(params, frozen, batch, replica_params, training=replica_params is not None)
+        result = self._forward(params, frozen, microbatch, replica_params, training=replica_params is not None)
 
         def per_sequence(values: jax.Array) -> jax.Array:
-            return self.policy.sum_per_sequence(values, batch)
+            return self.policy.sum_per_sequence(values, microbatch)
 
         sums = {name: per_sequence(values) for name, values in result.values.items()}
         scores = Scores(
             log_prob=sums.get("log_prob"),
-            length=per_sequence(jnp.ones(batch.rows.target_token.shape)),
-            reference=batch.reference if result.reference is None else per_sequence(result.reference),
-            present=batch.present,
+            length=per_sequence(jnp.ones(microbatch.rows.target_token.shape)),
+            reference=microbatch.reference if result.reference is None else per_sequence(result.reference),
+            present=microbatch.present,
             sums=sums,
-            given=batch.given or {},
+            given=microbatch.given or {},
         )
         means = self.objective.compute(scores)
+        check_means(means)
         if result.routing:
             weights = self.objective.step.sequence_weights(scores).ravel()
-            means = means | router_means(_swap_layers_and_rows(result.routing), batch.rows, self.row_of_piece, weights)
+            means = means | router_means(
+                _swap_layers_and_rows(result.routing), microbatch.rows, self.row_of_piece, weights
+            )
         return means
 
     def _forward(
         self,
         params: Params,
         frozen: FrozenParams,
-        batch: Microbatch,
+        microbatch: Microbatch,
         replica_params: Params | None = None,
         *,
         training: bool,
@@ -173,20 +180,23 @@ class StepFunctions:
         layout, read = self.replicas.inner_layout, self.objective.read
 
         def on_replica(own_params: Params, own_arrays: dict[str, Any]) -> _ForwardResult:
-            own_batch = batch._replace(**own_arrays)
+            own_microbatch = microbatch._replace(**own_arrays)
             reference, reference_log_probs = None, None
             if self.reference is not None and frozen.reference is not None:
-                reference, _ = self.reference.with_layout(layout).forward(frozen.policy | frozen.reference, own_batch)
+                # The reference shares the policy's frozen weights, and has its own values of all the others.
+                reference, _ = self.reference.with_layout(layout).forward(
+                    frozen.policy | frozen.reference, own_microbatch
+                )
                 reference_log_probs = None if read else reference.scores()["log_prob"]
             weights = frozen.policy | params | self._differentiable(params, own_params)
-            policy, routing = self.policy.with_layout(layout).forward(weights, own_batch, training)
+            policy, routing = self.policy.with_layout(layout).forward(weights, own_microbatch, training)
             return _ForwardResult(
                 values=read(policy, reference) if read else policy.scores(),
                 reference=reference_log_probs,
                 routing=_swap_layers_and_rows(routing),
             )
 
-        per_row = {"rows": batch.rows, "old_log_prob": batch.old_log_prob}
+        per_row = {"rows": microbatch.rows, "old_log_prob": microbatch.old_log_prob}
         return self.replicas.map(on_replica, replica_params or {}, per_row)
 
     def _differentiable(self, params: Params, own_params: Params) -> Params:

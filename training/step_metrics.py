@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..errors import UserError
 from .batches import Batch
 from .means import Means
 
@@ -35,6 +36,9 @@ class StepMetrics(MutableMapping[str, float]):
         return value if isinstance(value, int) else float(value)
 
     def __setitem__(self, name: str, value: Any) -> None:
+        if not hasattr(value, "__float__") or np.ndim(value):
+            found = f"has the shape {list(value.shape)}" if hasattr(value, "shape") else f"is a {type(value).__name__}"
+            raise UserError(f"The metric {name} must be one number, but it {found}.")
         self._added[name] = value
 
     def __delitem__(self, name: str) -> None:

@@ -22,7 +22,7 @@ from ..serving.engine.sampler import SamplerState, make_slot, sample
 from ..serving.engine.scheduler import Scheduler, SchedulerLimits, SequenceState
 from ..serving.engine.sizing import size_engine
 from ..serving.engine.weights import ServedWeights
-from ..weights.sources import open_source
+from ..weights.sources import open_trained
 from ..weights.tokenizer_files import open_tokenizer
 from .files import OUTPUT_FORMATS, import_av, write_video
 from .vocabulary import END_TOKENS, VideoVocabulary
@@ -37,7 +37,7 @@ class VideoModel:
     def __init__(self, config: EngineConfig, devices: list[jax.Device] | None = None):
         self._config = config
         self._devices = devices
-        self._source = open_source(config.model.source)
+        self._source = open_trained(config.model)
         arch = self._source.arch
         if not arch.vision_codes:
             raise UserError(f"{self._source.name} has no vision head. Train it with objective.name=video.")
@@ -69,7 +69,12 @@ class VideoModel:
         ]
         scheduler = self._schedule(sequences)
         filters = Sampling(
-            None, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, seed=sampling.seed
+            max_tokens=None,
+            temperature=sampling.temperature,
+            top_k=sampling.top_k,
+            top_p=sampling.top_p,
+            min_p=sampling.min_p,
+            seed=sampling.seed,
         )
         slots = jax.tree.map(lambda value: jnp.asarray(value[None]), make_slot(filters, [], 0, 1))
         codes = start.ravel().tolist()
@@ -157,16 +162,17 @@ class VideoModel:
         pages = sum(math.ceil(sequence.max_length / limits.page_size) for sequence in sequences)
         if len(sequences) > limits.max_sequences or pages > scheduler.page_pool.num_free:
             raise UserError("Guidance runs two sequences at a time. Raise serve.max_sequences or serve.cache_bytes.")
-        scheduler.waiting += sequences
+        scheduler.waiting.extend(sequences)
         return scheduler
 
     def _logits(self, scheduler: Scheduler, sequences: list[SequenceState]) -> list[np.ndarray]:
         """Returns each sequence's logits for its next code. One may wait several steps for the other's prompt."""
+        runner, _, _ = self._engine
         logits_by_id: dict[int, np.ndarray] = {}
         while len(logits_by_id) < len(sequences):
             if chunks := scheduler.schedule():
                 ready = [chunk.sequence for chunk in chunks if chunk.sample_positions]
-                for sequence, logits in zip(ready, self._engine[0].code_logits(chunks), strict=True):
+                for sequence, logits in zip(ready, runner.code_logits(chunks), strict=True):
                     logits_by_id[sequence.id] = logits
                     sequence.num_pending_tokens = 0
         return [logits_by_id[sequence.id] for sequence in sequences]

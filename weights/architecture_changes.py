@@ -17,6 +17,7 @@ from ..layers.parameters import WeightSpec
 
 CHANGES_FIELD = "meshlm_architecture"
 _SIZES = ("vocab_size", "hidden_size", "mlp_size", "num_layers", "num_heads", "num_kv_heads", "head_dim")
+_POSITIVE = ("max_positions", "norm_eps", "rope_fraction", "clip_qkv", "attention_scale", "attention_cap", "logit_cap")
 _SET_BY_OBJECTIVE = ("scores", "vision_codes", "frame_codes")
 
 
@@ -28,6 +29,23 @@ def changes_to_json(changes: Mapping[str, Any]) -> dict[str, Any]:
         return dataclasses.asdict(value) if is_instance else repr(value)
 
     return json.loads(json.dumps(dict(changes), default=encode))
+
+
+def complete_changes(arch: Architecture, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Fills in what a change leaves out of a `Rope`, `Experts` or `Dropout` with the values that `arch` has."""
+
+    def complete(name: str, value: Any, current: Any) -> Any:
+        if dataclasses.is_dataclass(current) and isinstance(value, dict):
+            return changes_to_json({name: current})[name] | value
+        if not (isinstance(value, list) and isinstance(current, tuple) and any(map(dataclasses.is_dataclass, current))):
+            return value
+        if len(set(current)) == 1:
+            current = current[:1] * len(value)
+        if value and len(value) != len(current):
+            raise UserError(f"model.architecture.{name} needs {len(current)} entries, as the model's layers differ.")
+        return [complete(name, entry, old) for entry, old in zip(value, current, strict=False)]
+
+    return {name: complete(name, value, getattr(arch, name, None)) for name, value in changes.items()}
 
 
 def apply_changes(arch: Architecture, changes: Mapping[str, Any], key: str) -> Architecture:
@@ -52,12 +70,33 @@ def apply_changes(arch: Architecture, changes: Mapping[str, Any], key: str) -> A
         values[name] = _parse(f"{key}.{name}", value, annotations[name])
 
     changed = dataclasses.replace(arch, **values)
+    _check_values(changed, key)
+    return changed
+
+
+def _check_values(changed: Architecture, key: str) -> None:
+    """Refuses values of the right type that the layers cannot compute, or that would have no effect."""
+    for name in _POSITIVE:
+        if (value := getattr(changed, name)) is not None and value <= 0:
+            raise UserError(f"{key}.{name} is {value}; it must be above 0.")
+    if not all(0 <= rate < 1 for rate in dataclasses.astuple(changed.dropout) if not isinstance(rate, bool)):
+        raise UserError(f"{key}.dropout must have rates from 0 to below 1.")
+    if changed.ropes and (changed.rope_fraction > 1 or changed.rope_dim % 2):
+        raise UserError(f"{key}.rope_fraction must rotate an even number of a head's {changed.head_dim} channels.")
+    for rope in changed.ropes:
+        if rope.base <= 1 or rope.factor <= 0:
+            raise UserError(f"{key}.ropes needs a base above 1 and a factor above 0.")
+        if rope.kind not in ("default", "linear") and rope.original_length <= 0:
+            raise UserError(f"{key}.ropes: {rope.kind} needs the original_length that the model was trained at.")
+        if rope.kind == "longrope" and {len(rope.short_factors), len(rope.long_factors)} != {changed.rope_dim // 2}:
+            raise UserError(f"{key}.ropes: longrope needs {changed.rope_dim // 2} short_factors and long_factors.")
+    if changed.head_bias and changed.tied:
+        raise UserError(f"{key}.head_bias needs a head of its own, and this model's is tied to its embedding.")
     check_choice(f"{key}.activation", changed.activation, ACTIVATIONS)
     if not changed.windows or any(window is not None and window < 1 for window in changed.windows):
         raise UserError(f"{key}.windows must list one or more windows, each above 0, or null for full attention.")
     if len(changed.alibi_slopes) not in (0, changed.num_heads):
         raise UserError(f"{key}.alibi_slopes must be empty, or have a slope for each of the {changed.num_heads} heads.")
-    return changed
 
 
 def check_keeps_weights(

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..configs.base import PruneConfig, QuantConfig, TokenizerConfig
+from ..configs.base import ModelConfig, PruneConfig, QuantConfig, TokenizerConfig
 from ..errors import UserError
 from ..kernels.quant_formats import QuantFormat
 from .converted import export_orbax
@@ -14,7 +14,7 @@ from .model_source import ModelSource
 from .peft_export import export_peft
 from .pruning import pruned_source
 from .selection import choose_formats
-from .sources import open_source
+from .sources import open_trained
 from .tokenizer_files import optional_tokenizer
 
 KINDS = ("hf", "orbax", "peft")
@@ -22,10 +22,10 @@ SHARD_BYTES = 5 * 10**9
 
 
 def open_input(
-    name: str, quant: QuantConfig, prune: PruneConfig, *, to: str, dtype: str
+    model: ModelConfig, quant: QuantConfig, prune: PruneConfig, *, to: str, dtype: str
 ) -> tuple[ModelSource, Mapping[str, QuantFormat]]:
     """Returns the source, pruned if the config says so, and the quantized formats that its weights are to have."""
-    source = pruned_source(prune, open_source(name))
+    source = pruned_source(prune, open_trained(model))
     # An adapter is merged, and rounding the result to its base's format would undo the merge.
     formats = {} if source.adapter and quant.weights == "none" else choose_formats(quant, source)
     if to == "peft" and (formats or source.transforms or dtype != "auto"):

@@ -18,7 +18,7 @@ from ..layers.lora import Lora, rows_name
 from ..layers.parameters import Params, WeightSpec, initialize, specs
 from ..layers.quantized import Quantized, load_quantized
 from . import derived, file_fingerprints
-from .architecture_changes import CHANGES_FIELD, apply_changes, changes_to_json, check_keeps_weights
+from .architecture_changes import CHANGES_FIELD, apply_changes, changes_to_json, check_keeps_weights, complete_changes
 from .checkpoint_parts import CheckpointWeights
 from .checkpoints import saved_steps
 from .family import Family, read_architecture
@@ -155,13 +155,15 @@ class ModelSource:
         if not changes:
             return self
         _, family_arch = read_architecture(self.config | {CHANGES_FIELD: {}}, self.name)
-        changes = self.architecture_changes | changes_to_json(changes)
+        changes = self.architecture_changes | complete_changes(self.arch, changes_to_json(changes))
         arch = apply_changes(family_arch, changes, "model.architecture")
         # A field that the family sets alike is no change, and must not stand in the way of an export.
         changes = {name: value for name, value in changes.items() if getattr(arch, name) != getattr(family_arch, name)}
         changed = self.with_fields({CHANGES_FIELD: changes})
         if self.repository is not None:
             check_keeps_weights(stored=self.specs, changed=changed.specs, source_name=self.name)
+            if self.arch.tied and not changed.arch.tied:
+                raise UserError(f"model.architecture.tied=false would give {self.name} a random head. Leave it out.")
         return changed
 
     # Reading the weights on the host.

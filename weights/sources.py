@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from ..configs.base import ModelConfig
 from ..configs.loading import plain
 from ..configs.presets import PRESETS
 from ..errors import UserError, check_choice, suggest
@@ -50,6 +51,17 @@ def open_source(
                 base = base or open_source(source, key, as_base=True)
             return _open_peft(repository, base)
     return _read_configs(repository, subfolder="")
+
+
+def open_trained(model: ModelConfig) -> ModelSource:
+    """Opens `model.source` in order to serve or convert it. Only a new run can change its architecture."""
+    source = open_source(model.source)
+    if source.with_architecture(model.architecture).arch != source.arch:
+        raise UserError(
+            f"model.architecture changes a model only for a new run, and {source.name} was not trained with it. Give"
+            " that run as --model, or add --config.model.architecture={} to use this model as it is."
+        )
+    return source
 
 
 def open_preset(name: str, fields: Mapping[str, Any] | None = None) -> ModelSource:

@@ -18,9 +18,9 @@ class Recorder(transformers.TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         if "loss" in logs:
-            now = time.perf_counter()
-            self.lines.append({"step": state.global_step, "step_seconds": now - self.since, **logs})
-            self.since = now
+            step_end = time.perf_counter()
+            self.lines.append({"step": state.global_step, "step_seconds": step_end - self.since, **logs})
+            self.since = step_end
 
 
 def trainer_arguments(config: Config, output: Path) -> dict[str, Any]:

@@ -15,11 +15,10 @@ from ...errors import UserError
 from ...inputs.tokenizer.tokenizer import Tokenizer
 from ...sharding import Layout
 from ...weights.model_source import ModelSource
-from ...weights.sources import open_source
+from ...weights.sources import open_trained
 from ...weights.tokenizer_files import adapter_tokenizer, open_tokenizer
 from .config import EngineConfig
 from .detokenizer import Detokenizer
-from .pages import PagePool
 from .request import (
     EngineStats,
     RequestOutput,
@@ -101,7 +100,7 @@ class Engine:
         """Replaces the weights while no request is open, and drops the cached prefixes. None only frees the memory."""
         assert not self.busy
         self._in_flight = _LaunchedStep([], [])
-        self._scheduler.page_pool = PagePool(self._scheduler.limits.num_pages)
+        self._scheduler.reset_prefix_cache()
         self._runner.load(weights)
 
     def add(self, prompt: list[int], sampling: Sampling) -> int:
@@ -208,7 +207,7 @@ class Engine:
 
 def load_engine(config: EngineConfig, devices: list[jax.Device] | None = None) -> Engine:
     """Returns an engine for `model.source`, by default on this host's devices."""
-    source = open_source(config.model.source)
+    source = open_trained(config.model)
     return Engine(config, source, open_tokenizer(config.tokenizer, source), devices or jax.local_devices())
 
 

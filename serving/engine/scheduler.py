@@ -91,6 +91,10 @@ class Scheduler:
         self._rope_length = rope_length
         self._free_slots = list(range(limits.max_sequences))
 
+    def reset_prefix_cache(self) -> None:
+        """Forgets every cached prefix. No sequence may be running."""
+        self.page_pool = PagePool(self.limits.num_pages)
+
     def remove(self, sequence: SequenceState) -> None:
         """Takes a sequence out of its queue, and frees its slot and pages.
 

@@ -156,7 +156,7 @@ def mix(tokenizer, folder, monkeypatch):
         data = {"train": str(source), "max_length": 32, "shuffle": False} | data
         config = load_config(overrides={f"data.{key}": value for key, value in data.items()})
         objective = Objective(None, sequences=1 + paired, data=DataOptions(joins_documents=joined))
-        options = encode_options(config, objective, date="2026-01-01")
+        options = encode_options(config.data, objective, date="2026-01-01")
         program = types.SimpleNamespace(objective=objective, precomputes_reference=False, vocab_size=math.inf)
         return open_mixture(config.data, part, options, tokenizer, program, DataRecord(), seed=config.seed)
 

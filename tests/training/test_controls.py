@@ -57,7 +57,7 @@ def optimizer_config(**changes):
 def test_a_stack_of_layers_moves_as_optax_moves_each_layer_alone(changes, oracle):
     rng, shape = np.random.default_rng(0), (2, 128, 136)
     start, *gradients = rng.normal(size=(3, *shape)).astype(np.float32) * np.float32([1, 30])[:, None, None]
-    ours = make_optimizer(optimizer_config(**changes), {UP: WeightSpec(shape, ("layers", None, None), 1.0)})
+    ours = make_optimizer(optimizer_config(**changes), {UP: WeightSpec(shape, ("layers", None, None), is_matrix=True)})
 
     def follow(optimizer, params, gradients, sign):
         state = optimizer.init(params)
@@ -120,7 +120,7 @@ def test_adafactor_moves_weights_as_in_transformers_trainer(shape):
     arguments = transformers.TrainingArguments(optim="adafactor", learning_rate=0.01, use_cpu=True)
     kind, settings = transformers.Trainer.get_optimizer_cls_and_kwargs(arguments)
     theirs = kind([weights], weight_decay=0.5, **settings)
-    spec = WeightSpec(shape, (None,) * len(shape), 1.0)
+    spec = WeightSpec(shape, (None,) * len(shape), is_matrix=True)
     ours = make_optimizer(optimizer_config(name="adafactor", weight_decay=0.5), {UP: spec}, decayed=[UP])
     params, update = {UP: start}, jax.jit(ours.update)
     state = ours.init(params)

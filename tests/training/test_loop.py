@@ -2,6 +2,7 @@
 
 import json
 import logging
+import signal
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ from meshlm.training.batches import Batch
 from meshlm.training.callback import Callback
 from meshlm.training.loop import Loop
 from meshlm.training.means import Mean
+from meshlm.training.run import Stopped
 from meshlm.training.state import FrozenParams, TrainState
 from meshlm.training.step_metrics import StepMetrics
 from meshlm.weights.checkpoints import saved_steps
@@ -75,13 +77,58 @@ def test_the_loop_stops_when_asked_but_never_asks_after_the_last_step():
     assert asked == [2] and loop.run([], should_stop=pytest.fail) is None
 
 
-def test_a_hook_that_returns_something_else_than_a_state_is_named():
-    class Eager(Callback):
-        def after_step(self, state, metrics):
-            return True
+def with_norm(state, weight):
+    return state.replace(params=state.params | {"norm.weight": weight})
 
-    with pytest.raises(UserError, match=r"callback Eager returned a bool.*should_stop"):
-        Loop(START, add_one, [Eager()]).step(BATCHES[0])
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda state, metrics: True, r"callback Mistaken returned a bool.*should_stop"),
+        (lambda state, metrics: state.replace(params={"norm.weight": np.ones(32, np.float32)}), "or dropped some"),
+        (lambda state, metrics: with_norm(state, np.ones(32)), r"norm\.weight'\] from float32 \[32\] to float64"),
+        (lambda state, metrics: with_norm(state, np.ones(3, np.float32)), r"to float32 \[3\]"),
+        (lambda state, metrics: state.replace(step=9), "only a step may"),
+        (lambda state, metrics: metrics.update(norms=np.ones(2)), r"metric norms must be one number.*\[2\]"),
+    ],
+    ids=["no state", "lost weights", "dtype", "shape", "step", "metric"],
+)
+def test_a_callbacks_mistake_is_named_and_the_steps_so_far_are_saved(settings, stand_in_step, mistake, message):
+    class Mistaken(Callback):
+        def after_step(self, state, metrics):
+            return mistake(state, metrics) if state.step == 3 else None
+
+    settings |= {"objective.name": "sft", "checkpoint.keep": 1}
+    with pytest.raises(UserError, match=message):
+        run(settings | {"train.callbacks": [Mistaken()]})
+    assert open_source(settings["run_dir"]).step == 3
+    assert open_source(settings["run_dir"]).weights.read("norm.weight", (), np.float32).std() > 0.1
+
+
+def test_a_function_builds_its_callback_from_the_final_config(settings, stand_in_step):
+    class Logging(Callback):
+        def __init__(self, value):
+            self.value = value
+
+        def after_step(self, state, metrics):
+            metrics["value"] = self.value
+
+    config = meshlm.make_config(settings, train={"callbacks": [lambda config: Logging(config.train.decay)]})
+    meshlm.add_key(config, "train.decay", 0.5)
+    assert meshlm.Trainer(config, train={"decay": 0.9}, devices=jax.devices()[:1]).fit()[-1]["value"] == 0.9
+
+
+def test_a_signal_does_not_wait_for_the_evaluation_that_ranks_a_checkpoint(settings, stand_in_step, tmp_path):
+    class Preempting(Recorder):
+        def before_step(self, state, batch):
+            if state.step == 1:
+                signal.raise_signal(signal.SIGTERM)
+
+    settings |= {"data.eval": settings["data.train"], "checkpoint.best": "eval_loss", "checkpoint.every": 1}
+    with pytest.raises(Stopped, match="Step 2 is saved"):
+        run(settings | {"train.callbacks": [callback := Preempting()]})
+    assert [call[:11] for call in callback.calls if "evaluated" in call] == ["evaluated 0", "evaluated 1"]
+    assert saved_steps(tmp_path / "run") == [1, 2]
 
 
 def test_steps_that_are_not_logged_are_not_waited_for(settings, stand_in_step):
@@ -145,17 +192,17 @@ def test_the_weights_that_a_callback_returns_are_trained_on_and_saved(settings):
     assert not open_source(settings["run_dir"]).weights.read("norm.weight", (), np.float32).any()
 
 
-def test_a_callback_that_fails_is_closed_and_frees_the_folder(settings, stand_in_step):
+def test_a_callback_that_fails_is_closed_and_the_run_resumes(settings, stand_in_step):
     class Failing(Recorder):
         def after_step(self, state, metrics):
             raise ZeroDivisionError
 
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(ZeroDivisionError, match="Step 1 is saved"):
         run(settings | {"train.callbacks": [callback := Failing()]})
-    assert callback.calls[-1] == "close" and len(run(settings)) == 4
+    assert callback.calls[-1] == "close" and column(run(settings), "step").tolist() == [2, 3, 4]
 
 
-@pytest.mark.parametrize("wrong", [Recorder, print, "Recorder"])
+@pytest.mark.parametrize("wrong", [Recorder, lambda config: None, "Recorder"])
 def test_only_instances_of_callback_are_taken(settings, wrong):
     with pytest.raises(UserError, match=r"train\.callbacks holds .* instance"):
         meshlm.Trainer(settings, callbacks=[wrong])

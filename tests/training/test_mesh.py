@@ -131,8 +131,8 @@ def test_ring_attention_equals_attention_on_the_whole_row(kernel):
     )
     real = pieces.reach > 0
 
-    def ring(q, k, v, position, reach, place):
-        return attention(q, k, v, position, reach, options, place=place, **more)
+    def ring(q, k, v, position, reach, index_in_row):
+        return attention(q, k, v, position, reach, options, index_in_row=index_in_row, **more)
 
     def on_pieces(*qkv):
         spread = (each[0, np.where(real, pieces.index_in_row, 0)] for each in qkv)

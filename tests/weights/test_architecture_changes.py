@@ -11,6 +11,7 @@ import pytest
 import safetensors.numpy
 import torch
 import transformers
+from flax import nnx
 from tiny import SIZES, column, flags, our_logits, random_tokens, run, script, their_logits, their_model
 
 import meshlm
@@ -19,10 +20,12 @@ from meshlm.configs.loading import load_config
 from meshlm.errors import UserError
 from meshlm.layers.architecture import Architecture, Rope
 from meshlm.layers.decoder import Decoder
+from meshlm.layers.dense import Dense
 from meshlm.layers.mlp import MLP
-from meshlm.layers.parameters import abstract, parameter
+from meshlm.layers.parameters import abstract, initialize, parameter, specs
 from meshlm.planning.planner import open_sources
 from meshlm.planning.small_model import write_small_model
+from meshlm.serving.engine.engine import load_engine
 from meshlm.sharding import make_layout
 from meshlm.training.models import open_model
 from meshlm.weights import verify
@@ -201,6 +204,54 @@ def test_a_preset_and_its_plan_may_also_drop_tensors():
         open_preset("tiny").arch, **changes | {"windows": (8, None), "ropes": (Rope(500.0),)}
     )
     assert open_preset("tiny").with_architecture({"ropes": (Rope(500.0),)}).arch.ropes == arch.ropes
+
+
+def test_a_change_of_one_rope_field_keeps_the_models_others():
+    source = open_preset("llama3.1-8b")
+    changed = source.with_architecture({"ropes": [{"base": 2e6}], "dropout": {"embedding": 0.1}})
+    assert changed.arch.ropes == (dataclasses.replace(source.arch.ropes[0], base=2e6),)
+    assert changed.arch.ropes[0].kind == "llama3" and changed.arch.ropes[0].factor == 8
+    again = changed.with_architecture({"dropout": {"mlp_output": 0.2}}).arch.dropout
+    assert (again.embedding, again.mlp_output) == (0.1, 0.2)
+    with pytest.raises(UserError, match="entries, as the model's layers differ"):
+        open_preset("gemma3-1b").with_architecture({"ropes": [{"base": 2e6}]})
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"norm_eps": -1}, "above 0"),
+        ({"logit_cap": 0}, "above 0"),
+        ({"dropout": {"attention": 2}}, "below 1"),
+        ({"rope_fraction": 0.4}, "even number"),
+        ({"ropes": [{"kind": "yarn", "factor": 4}]}, "original_length"),
+        ({"head_bias": True}, "tied to its embedding"),
+        ({"tied": False}, "random head"),
+    ],
+)
+def test_a_value_that_cannot_work_is_refused(llama, changes, message):
+    tied = open_source(str(llama)).with_fields({"tie_word_embeddings": True})
+    with pytest.raises(UserError, match=message):
+        tied.with_architecture(changes)
+
+
+def test_a_model_is_not_served_with_changes_that_it_was_not_trained_with(llama):
+    with pytest.raises(UserError, match="only for a new run"):
+        load_engine(load_config(overrides={"model.source": str(llama), "model.architecture.activation": "relu"}))
+
+
+def test_a_new_tensor_starts_around_its_fill_and_a_dense_layer_of_zeros_is_a_matrix():
+    class Gate(nnx.Module):
+        def __init__(self):
+            self.scale = parameter((4096,), ("heads",), std=0.02, fill=1.0)
+            self.dense = Dense(4, 4, axes=("embed", None), std=0.0)
+
+    gate = Gate()
+    scale = initialize(gate, abstract(gate, make_layout({}, jax.devices()[:1]), "float32"), seed=0)["scale"]
+    assert (scale.mean(), scale.std()) == pytest.approx((1, 0.02), abs=1e-3)
+    assert {name: spec.is_matrix for name, spec in specs(gate).items()} == {"scale": False, "dense.weight": True}
+    with pytest.raises(UserError, match="Did you mean heads"):
+        parameter((4,), ("head",))
 
 
 def test_what_the_model_has_already_is_no_change(qwen3):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+from ... import hosts
 from ...configs.base import CheckpointConfig
 from ...errors import UserError, suggest
 from ..callback import Callback, is_due
@@ -46,8 +47,12 @@ class Checkpointing(Callback):
         # Weights whose step has just failed may be ruined, and their checkpoint would push out a good one. So a save
         # that is due waits for the next finite step.
         is_safe_and_due = self._is_overdue and not self._non_finite.counts().skipped_in_a_row
-        if is_safe_and_due or (state.finished and self._config.last):
-            self.save(state, metrics)
+        if not is_safe_and_due and not (state.finished and self._config.last):
+            return
+        # A machine that is being preempted has no time for an evaluation that only ranks the checkpoint.
+        needs_evaluation = self._ranks_by_evaluation and "eval_loss" not in metrics
+        is_hurried = needs_evaluation and any(hosts.gather(hosts.has_deferred_signal()))
+        self.save(state, None if is_hurried else metrics)
 
     def save(self, state: TrainState, metrics: StepMetrics | None = None) -> None:
         """Begins to write a checkpoint of this step, unless it has one.

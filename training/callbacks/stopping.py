@@ -26,12 +26,12 @@ class StopCheck:
     """Decides after each step whether the run stops, with the same result on all hosts, and remembers why."""
 
     def __init__(self, caught_signals: Sequence[int], callbacks: Sequence[Callback]):
-        """`caught_signals` grows as this host catches Ctrl-C or SIGTERM."""
+        """`caught_signals` grows as this host catches Ctrl-C or SIGTERM.
+
+        Asking `callbacks` takes a round trip between the hosts, so give only those that may stop the run.
+        """
         self._caught_signals = caught_signals
-        # Asking takes a round trip between the hosts, so it is left out if no callback ever stops a run.
-        self._callbacks = [
-            each for each in callbacks if getattr(each.should_stop, "__func__", None) is not Callback.should_stop
-        ]
+        self._callbacks = callbacks
         self.signal_number: int | None = None
         self.callback_name: str | None = None
 

@@ -43,7 +43,7 @@ def build(config: Config) -> Objective:
         """Returns the log-probabilities [rows, targets] of the answers alone, and as "likelihood" of all targets."""
         log_prob = policy.scores()["log_prob"]
         is_rejected = policy.batch.rows.target_sequence % 2 == 1
-        is_after_prompt = policy.positions >= policy.given("answer_start", sequences=2)
+        is_after_prompt = policy.positions >= policy.given("answer_start")
         in_answer = (is_rejected | is_after_prompt).astype(jnp.float32)
         return {"log_prob": log_prob * in_answer, "answer_length": in_answer, "likelihood": log_prob}
 
