@@ -21,9 +21,11 @@ test-slow: .venv/cuda-plugin.installed .venv/transformers4.installed tpu-compile
 test-exhaustive: .venv/cuda-plugin.installed tpu-compiler
 	$(BIN)/python $(PYTEST) -rfEs -m exhaustive
 
-# The quick tests and the GPU lowering again, with Python 3.12 and the newest JAX. conda-forge has PyTorch without CUDA.
+# One case of each quick test, and the GPU lowering, again with Python 3.12 and the newest JAX. CASES= runs all cases.
+# conda-forge has PyTorch without CUDA.
+CASES ?= --one-case
 test-newest: .venv/newest.installed
-	$(NEWEST)/python $(PYTEST)
+	$(NEWEST)/python $(PYTEST) $(CASES)
 	PYTHONPATH=$(NEWEST)/../cuda-plugin $(NEWEST)/python -m end_to_end.gpu_compile --steps --targets
 
 .venv/newest.installed: requirements-test.txt requirements.txt | $(BIN)/python

@@ -69,6 +69,10 @@ def _freeze_older_objects():
     gc.freeze()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--one-case", action="store_true", help="run one case of each test, chosen by the test's name")
+
+
 def pytest_collection_finish():
     """Takes the libraries' objects out of the garbage collector's sight, and lets it run less often."""
     gc.freeze()
@@ -87,7 +91,7 @@ def pytest_runtest_setup(item):
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Of a `sampled` test's slow cases, a seeded few stay in CI, and the rest become `exhaustive`."""
     cases = collections.defaultdict(list)
     for item in items:
@@ -96,5 +100,15 @@ def pytest_collection_modifyitems(items):
     for (*_, count), each in cases.items():
         for item in random.Random(0).sample(each, max(len(each) - count, 0)):
             item.add_marker("exhaustive")
+    if config.getoption("one_case"):
+        _keep_one_quick_case(items)
     # The longest tests start first, so that neither worker is left alone with one at the end.
     items.sort(key=lambda item: not (item.get_closest_marker("slow") and item.path.name in _LONGEST))
+
+
+def _keep_one_quick_case(items):
+    cases = collections.defaultdict(list)
+    for item in items:
+        if not item.get_closest_marker("slow"):
+            cases[item.path.name, item.originalname].append(item)
+    items[:] = [random.Random(name).choice(each) for (_, name), each in cases.items()]

@@ -9,9 +9,10 @@ import shlex
 import shutil
 import subprocess
 import sys
+import textwrap
 
 import pytest
-from tiny import ROOT, SMOL
+from tiny import ROOT, SMOL, column, flags, run
 
 from meshlm import cli
 from meshlm.configs import base, loading
@@ -123,10 +124,36 @@ def test_a_pages_commands_run(home, page):
 
 @pytest.mark.slow
 def test_the_python_in_the_manual_runs(home):
-    snippets = [*blocks(ROOT / "docs" / "api.md", "python"), blocks(ROOT / "docs" / "forking.md", "python")[0]]
+    snippets = [*blocks(ROOT / "docs" / "api.md", "python"), *blocks(ROOT / "docs" / "forking.md", "python")[:3]]
     assert blocks(ROOT / "README.md", "python") == snippets[:1] and snippets[0].count("\n") < 10
     run_in(home, sys.executable, "-c", "\n".join(snippets))
     assert len((home / "runs" / "simpo" / "metrics.jsonl").read_text().splitlines()) == 2
+    assert "final_norm_mean" in (home / "runs" / "early" / "metrics.jsonl").read_text()
+
+
+@pytest.mark.slow
+def test_the_manuals_layer_option_trains_in_a_copy_of_the_source(settings, tmp_path):
+    fork = tmp_path / "fork"
+    shutil.copytree(ROOT, fork, ignore=shutil.ignore_patterns(".*", "tests", "runs", "exports", "dist"))
+    field, layer = re.findall(r"(?ms)^   ```\n(.*?)^   ```", (ROOT / "docs" / "forking.md").read_text())
+    imports, declaration, use = (textwrap.indent(textwrap.dedent(part), " " * 8) for part in layer.split("\n\n"))
+    for name, old, new in [
+        ("architecture.py", "    mlp_bias: bool = False\n", f"    mlp_bias: bool = False\n    {field.strip()}\n"),
+        ("mlp.py", "from .dense ", f"{imports.strip()}\nfrom .dense "),
+        ("mlp.py", "        self.arch = arch\n", f"        self.arch = arch\n{declaration}\n"),
+        ("mlp.py", "        return self.down(units, options)\n", use),
+    ]:
+        text = (fork / "layers" / name).read_text()
+        assert text.count(old) == 1
+        (fork / "layers" / name).write_text(text.replace(old, new))
+
+    settings |= {"objective.name": "sft", "train.steps": 2}
+    plain = column(run(settings | {"run_dir": str(tmp_path / "plain")}))
+    output = run_in(
+        fork, sys.executable, "train.py", *flags(settings), "--config.model.architecture.mlp_output_scale=true"
+    )
+    scaled = [json.loads(line)["loss"] for line in output.splitlines() if line.startswith("{")]
+    assert "blocks.0.mlp.scale" in output and scaled[0] == pytest.approx(plain[0], abs=1e-6) and scaled[1] != plain[1]
 
 
 @pytest.mark.slow
