@@ -92,23 +92,26 @@ def pytest_runtest_setup(item):
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
-    """Of a `sampled` test's slow cases, a seeded few stay in CI, and the rest become `exhaustive`."""
-    cases = collections.defaultdict(list)
-    for item in items:
-        if (sampled := item.get_closest_marker("sampled")) and item.get_closest_marker("slow"):
-            cases[item.path.name, item.originalname, sampled.args[0]].append(item)
-    for (*_, count), each in cases.items():
-        for item in random.Random(0).sample(each, max(len(each) - count, 0)):
-            item.add_marker("exhaustive")
+    _demote_cases(items, marker="sampled", among_slow=True, to="exhaustive")
+    _demote_cases(items, marker="quick_cases", among_slow=False, to="slow")
     if config.getoption("one_case"):
-        _keep_one_quick_case(items)
+        items[:] = [random.Random(name).choice(cases) for (_, name), cases in _cases(items, slow=False).items()]
     # The longest tests start first, so that neither worker is left alone with one at the end.
     items.sort(key=lambda item: not (item.get_closest_marker("slow") and item.path.name in _LONGEST))
 
 
-def _keep_one_quick_case(items):
+def _cases(items, slow):
+    """Returns each test's slow cases, or its quick ones."""
     cases = collections.defaultdict(list)
     for item in items:
-        if not item.get_closest_marker("slow"):
+        if bool(item.get_closest_marker("slow")) == slow:
             cases[item.path.name, item.originalname].append(item)
-    items[:] = [random.Random(name).choice(each) for (_, name), each in cases.items()]
+    return cases
+
+
+def _demote_cases(items, marker, among_slow, to):
+    """Of each test with `marker(count)`, a seeded `count` of cases stay as they are, and the others are marked `to`."""
+    for cases in _cases([item for item in items if item.get_closest_marker(marker)], among_slow).values():
+        (count,) = cases[0].get_closest_marker(marker).args
+        for item in random.Random(0).sample(cases, max(len(cases) - count, 0)):
+            item.add_marker(to)

@@ -191,6 +191,7 @@ def check_resumes(mixture):
         *("saved", "tfds:toy", "organisation/name", "URL/a.jsonl", "URL/a.jsonl.gz?whole", "URL/a.parquet"),
     ],
 )
+@pytest.mark.quick_cases(6)
 def test_a_stream_gives_the_loaded_examples_and_resumes_exactly(mix, url, source):
     source, expected = source.replace("URL", url), every(mix("a.jsonl"))
     assert every(mix(source)) == every(mix(source, **STREAMED)) == expected

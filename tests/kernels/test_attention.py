@@ -176,6 +176,7 @@ def test_bfloat16_with_default_blocks_is_right_to_its_rounding(options):
 
 
 @pytest.mark.parametrize("options", [BLOCKWISE, STRICT_FLASH], ids=lambda options: options.kernel)
+@pytest.mark.quick_cases(1)
 def test_queries_that_see_nothing_give_zeros_and_finite_gradients(options):
     position, reach = random_forests(1, 200)
     reach = np.where(np.arange(200) < 100, np.minimum(reach, 100), 0)  # part of one block, and all of the next
@@ -291,6 +292,7 @@ def layered_reference():
 
 
 @tiled_kernels
+@pytest.mark.quick_cases(1)
 def test_kernels_work_sharded_scanned_and_rematerialised(options):
     args, expected = layered_reference()
     assert_close(layered_gradient(options)(*args), expected)

@@ -155,6 +155,7 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.quick_cases(3)
 def test_matches_the_formula(kernel, case):
     check(kernel, **CASES[case])
 
@@ -281,6 +282,7 @@ def assert_in_place(compiled, cache_bytes):
 @pytest.mark.parametrize(("tokens", "unroll"), [(1, 3), (16, 1)])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.optimized
+@pytest.mark.quick_cases(2)
 def test_the_cache_is_not_copied(dtype, tokens, unroll):
     assert_in_place(*compile_layers(jax.devices()[:1], "blockwise", tokens, (9, 3), 64, dtype, unroll))
 

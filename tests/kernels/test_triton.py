@@ -46,6 +46,7 @@ RAGGED = ((1, 150), (37, 45), (1, 1), (3, 20), (20, 20))
     ],
     ids=str,
 )
+@pytest.mark.quick_cases(2)
 def test_triton_flash_values_and_gradients(case):
     assert checks.flash_error(GPU, **case) < checks.TOLERANCE[case["dtype"]]
 
@@ -77,6 +78,7 @@ def test_triton_flash_skips_hidden_blocks_and_masks_only_the_edge(monkeypatch):
     ],
     ids=str,
 )
+@pytest.mark.quick_cases(2)
 def test_triton_paged_attention(case):
     assert checks.paged_error(GPU, sequences=RAGGED, **case) < checks.TOLERANCE[case["dtype"]]
 

@@ -79,6 +79,7 @@ QUICK = ("llama3", "phi3", "qwen2-moe", "falcon-rw", "gemma3", "gpt2")
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in CASES]
 )
 @pytest.mark.sampled(4)
+@pytest.mark.quick_cases(2)
 def test_greedy_tokens_equal_transformers_alone_batched_cached_and_preempted(name, tmp_path):
     folder = write_case(tmp_path, name)
     engine = engine_for(folder, **{"serve.step_tokens": 4})
@@ -109,6 +110,7 @@ def test_greedy_tokens_equal_transformers_on_real_weights():
     ],
     ids=["tensor parallel", "more shards than key-value heads", "the TPU kernel"],
 )
+@pytest.mark.quick_cases(1)
 def test_other_ways_to_compute_give_the_same_tokens(llama, devices, settings):
     engine = engine_for(llama, devices, **settings, **{"serve.step_tokens": 4})
     assert greedy(engine, PROMPTS[:3]) == their_greedy(llama, PROMPTS[:3])

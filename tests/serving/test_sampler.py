@@ -59,6 +59,7 @@ def distribution(sampling):
     ],
     ids=str,
 )
+@pytest.mark.quick_cases(4)
 def test_draws_follow_the_distribution_that_transformers_makes(fields):
     wanted = distribution(Sampling(**fields))
     share = np.bincount(draw(Sampling(**fields)).token, minlength=REAL) / DRAWS

@@ -62,6 +62,7 @@ def test_a_quantized_model_converts_serves_and_exports_alike(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["int8", "fp8"])
+@pytest.mark.quick_cases(1)
 def test_a_quantized_cache_holds_four_times_the_pages(tmp_path, kind):
     source = write_model(tmp_path / "model", head_dim=64)
     (plain, wide), (found, narrow) = (
@@ -86,6 +87,7 @@ def fake(x, kind, axis):
 
 @pytest.mark.parametrize("kind", LARGEST_CODE)
 @pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.quick_cases(1)
 def test_all_three_products_round_both_operands(kind, grouped):
     rng = np.random.default_rng(0)
     x, w, dy = (rng.normal(size=shape).astype(np.float32) for shape in [(16, 24), (8, 24), (16, 8)])
@@ -98,6 +100,7 @@ def test_all_three_products_round_both_operands(kind, grouped):
 
 
 @pytest.mark.parametrize("kind", ["int4", "fp8"])
+@pytest.mark.quick_cases(1)
 def test_gradients_are_rounded_without_bias(kind):
     dy = np.tile(np.float32([1, 0.02, -0.3, 0.53]), (4000, 1))  # to the nearest, 0.02 would vanish in four bits
     use = MatmulOptions(jnp.float32, noise_seeds=jnp.arange(4000, dtype=jnp.uint32))

@@ -70,6 +70,7 @@ def their_loss(config, sequences):
         ({}, 1, {"objective.loss": "reverse_kl", "objective.on_policy": True, "sampling.max_tokens": 6}),
     ],
 )
+@pytest.mark.quick_cases(1)
 def test_loss_and_gradients_equal_trls(settings, tmp_path, student, devices, changes):
     settings |= changes | {"model.source": str(write_model(tmp_path / "student", **student)), "train.steps": 1}
     settings |= {"optimizer.name": "sgd", "optimizer.learning_rate": 1.0, "optimizer.clip_norm": 0.0}

@@ -98,6 +98,7 @@ AGAINST_TRL = {
 
 
 @pytest.mark.parametrize("case", AGAINST_TRL)
+@pytest.mark.quick_cases(1)
 def test_losses_and_gradients_equal_trls_on_the_same_completions(settings, tmp_path, case):
     """With so large an epsilon Adam's update is proportional to the gradients, so the weights show those."""
     settings |= AGAINST_TRL[case] | {"checkpoint.last": True, "train.microbatch_tokens": 16}

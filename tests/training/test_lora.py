@@ -59,6 +59,7 @@ EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["mlp.experts.gate
         ("qwen2-moe", EXPERTS | {"target_parameters": ["mlp.experts.gate_up_proj"]}),
     ],
 )
+@pytest.mark.quick_cases(3)
 def test_adapters_go_both_ways_with_peft(tmp_path, case, fields):
     base = write_case(tmp_path / "base", case)
     wanted = their_logits(write_adapter(base, tmp_path / "theirs", **fields), TOKENS)

@@ -76,6 +76,7 @@ def test_each_axis_alone_and_in_pairs(settings, models, mesh, kind, objective):
     ],
     ids=["three axes", "own rules, few key-value heads, blockwise feed-forward", "offload"],
 )
+@pytest.mark.quick_cases(1)
 def test_settings_for_scale_leave_the_losses_alone(settings, models, changes):
     compare(settings, models["moe"], "sft", changes)
 
@@ -108,6 +109,7 @@ def test_blockwise_feed_forward_and_context_lower_the_memory(settings, tmp_path)
 
 
 @pytest.mark.parametrize("kernel", ["reference", "blockwise", "flash"])
+@pytest.mark.quick_cases(1)
 def test_ring_attention_equals_attention_on_the_whole_row(kernel):
     rng = np.random.default_rng(0)
     prompt = rng.integers(9, size=37)

@@ -87,6 +87,7 @@ AGAINST_TRL = {
 
 
 @pytest.mark.parametrize("case", AGAINST_TRL)
+@pytest.mark.quick_cases(1)
 def test_the_loss_and_gradient_over_several_microbatches_equal_trls(settings, rewarder, tmp_path, case):
     rng = np.random.default_rng(0)
     rows = [

@@ -48,6 +48,7 @@ def test_rows_are_full_and_hold_every_token_once():
         ({"model_type": "mixtral", "num_local_experts": 4}, 4, {"mesh.context": 2, "moe.balance_weight": 0.0}),
     ],
 )
+@pytest.mark.quick_cases(1)
 def test_losses_equal_pytorchs_on_each_document_alone(settings, tmp_path, fields, devices, mesh):
     texts, source = write_documents(tmp_path / "text.jsonl"), write_model(tmp_path / "model", **fields)
     settings |= {"model.source": str(source), "data.train": str(tmp_path / "text.jsonl"), "data.max_length": 32}

@@ -17,6 +17,7 @@ from meshlm.weights.checkpoints import saved_steps
 
 
 @pytest.mark.parametrize(("precompute", "devices"), [(False, 4), (True, 1)])
+@pytest.mark.quick_cases(1)
 def test_a_resumed_run_is_the_run_that_would_have_been(settings, llama, tmp_path, precompute, devices):
     source, folder = shutil.copytree(llama, tmp_path / "source"), tmp_path / "run"
     settings |= {"model.source": str(source), "data.shuffle": True, "train.steps": 6, "checkpoint.every": 2}

@@ -30,6 +30,7 @@ AGAINST_TRL = {
 
 
 @pytest.mark.parametrize("case", AGAINST_TRL)
+@pytest.mark.quick_cases(2)
 def test_losses_and_trained_weights_equal_trls(settings, tmp_path, case):
     settings |= {"train.steps": 6, "checkpoint.last": True} | AGAINST_TRL[case]  # step 4 is the epoch's short batch
     if settings["objective.name"] == "sft":
@@ -75,6 +76,7 @@ _plain = {}
     ("objective", "machine"),
     [*(("dpo", name) for name in MACHINES), ("sft", "small microbatches"), ("sft", "fsdp")],
 )
+@pytest.mark.quick_cases(2)
 def test_the_result_does_not_depend_on_the_machine(settings, tmp_path, objective, machine):
     settings |= {"objective.name": objective, "data.shuffle": True, "train.batch_size": 6}
     if objective not in _plain:

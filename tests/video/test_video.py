@@ -120,6 +120,7 @@ class Peer(torch.nn.Module):
 
 
 @pytest.mark.parametrize("family", ["llama3", "gemma2"])
+@pytest.mark.quick_cases(1)
 def test_losses_accuracies_and_gradients_equal_pytorchs(rows, tokenizer, tmp_path, family):
     start = write_case(tmp_path / "start", family)
     heads = {f"vision_{name}.weight": 0.2 * torch.randn(CODES + 2, 32) for name in ("embed", "head")}

@@ -360,7 +360,7 @@ def test_verify_says_before_converting_that_it_cannot(model, converted, monkeypa
         convert(converted, None, "--verify")
     source = open_source(str(model))
     classless = dataclasses.replace(source, family=dataclasses.replace(source.family, model_class="NoSuchForCausalLM"))
-    monkeypatch.setattr(convert_script.conversion, "open_source", lambda _: classless)
+    monkeypatch.setattr(convert_script.conversion, "open_trained", lambda _: classless)
     refused(model, "has no class for the family", "--verify")
     monkeypatch.setitem(sys.modules, "transformers", None)
     refused(model, "pip install torch transformers", "--verify")

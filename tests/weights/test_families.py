@@ -38,6 +38,7 @@ def assert_same_bits(first, second):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.quick_cases(5)
 def test_a_family_equals_transformers(name, tmp_path):
     """Nearly all the time goes into compiling, so one program gives the logits, log-probabilities and gradient."""
     folder, tokens = write_case(tmp_path / "model", name), random_tokens(length=40)
