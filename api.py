@@ -31,6 +31,7 @@ from .serving.scoring import RewardModel, load_reward_model
 from .training.batches import Batch
 from .training.callback import Callback
 from .training.callbacks.stopping import deadline_after
+from .training.data_loader import data_fingerprints
 from .training.job import Job, prepare
 from .training.objective import Objective
 from .training.run import Run, Stopped
@@ -307,7 +308,7 @@ class Trainer:
 
     def _prepare(self) -> None:
         self.job = prepare(freeze(make_config(self.config)), self._devices)
-        self.job.folder.identity.check_data(self.job.data_fingerprints())
+        self.job.folder.identity.check_data(data_fingerprints(self.job.loaders))
         self._job_is_unused = True
 
     def _open(self) -> Run:

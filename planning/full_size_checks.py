@@ -13,6 +13,7 @@ from ..inputs.tokenizer.tokenizer import Tokenizer
 from ..sharding import Layout
 from ..training import memory
 from ..training.batches import check_largest_id
+from ..training.data_loader import data_fingerprints
 from ..training.datasets import make_loaders
 from ..training.job import check_settings
 from ..training.models import JobModels, open_models
@@ -134,7 +135,7 @@ class FullSizeChecks:
             raise UserError("The reading was interrupted, so a later row may be bad.") from None
         make_schedule(config.optimizer, self._steps)
         if self._run_folder:
-            fingerprints = {key: loader.sampler.fingerprint() for key, loader in loaders.items()}
+            fingerprints = data_fingerprints(loaders)
             self._run_folder.identity.check_data(fingerprints)
 
         mixture = loaders["data.train"].sampler.mixture.with_sizes(read_all)

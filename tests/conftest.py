@@ -1,6 +1,7 @@
 import collections
 import gc
 import importlib.util
+import logging
 import os
 import random
 import tempfile
@@ -54,6 +55,14 @@ def settings(llama, pairs, tmp_path):
         "train.shapes": 1,
         "checkpoint.last": False,
     }
+
+
+@pytest.fixture
+def own_logging():
+    """As in a program that has set it up, so that the API leaves the logger as other tests expect it."""
+    logging.getLogger("meshlm").addHandler(handler := logging.NullHandler())
+    yield
+    logging.getLogger("meshlm").removeHandler(handler)
 
 
 @pytest.fixture(autouse=True)

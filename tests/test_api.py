@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import logging
 import signal
 import sys
 import types
@@ -22,14 +21,7 @@ from meshlm.configs.loading import flatten, freeze
 from meshlm.training.job import prepare
 
 ONE = {"devices": jax.devices()[:1]}
-
-
-@pytest.fixture(autouse=True)
-def own_logging():
-    """As in a program that has set it up, so that the API leaves the logger as other tests expect it."""
-    logging.getLogger("meshlm").addHandler(handler := logging.NullHandler())
-    yield
-    logging.getLogger("meshlm").removeHandler(handler)
+pytestmark = pytest.mark.usefixtures("own_logging")
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -115,3 +115,8 @@ class DataLoader:
     def with_reference_scores(self, scores: np.ndarray | None) -> Self:
         """Returns a loader whose batches carry the reference's log-probabilities, `scores` [examples, sequences]."""
         return dataclasses.replace(self, collator=dataclasses.replace(self.collator, reference_scores=scores))
+
+
+def data_fingerprints(loaders: Mapping[str, DataLoader]) -> dict[str, str]:
+    """Returns the fingerprint of each loader's data, by its config key."""
+    return {key: loader.sampler.fingerprint() for key, loader in loaders.items()}

@@ -58,9 +58,6 @@ class Job:
     rollouts: Rollouts | None  # for an on-policy objective
     callbacks: list[Callback]  # the user's
 
-    def data_fingerprints(self) -> dict[str, str]:
-        return {key: loader.sampler.fingerprint() for key, loader in self.loaders.items()}
-
 
 def prepare(config: Config, devices: Sequence[jax.Device] | None = None) -> Job:
     """Opens the run folder, the models and the data, and refuses a job that cannot run. It writes nothing."""

@@ -21,7 +21,7 @@ from .callbacks.profiling import Profiling
 from .callbacks.pruning import Pruning
 from .callbacks.stopping import StopCheck, TimeLimit
 from .callbacks.user import UserCallback
-from .data_loader import DataError, DataLoader
+from .data_loader import DataError, DataLoader, data_fingerprints
 from .initial_state import InitialState, load_new_state, restore_state
 from .job import Job
 from .loop import Loop
@@ -100,7 +100,7 @@ class Run:
         cleanup.callback(folder.release)
         writes = not (config.eval.only and folder.has_trained)  # evaluating a run leaves its folder as it is
         if writes:
-            folder.claim(job.source, job.tokenizer, job.data_fingerprints(), weight_plan)
+            folder.claim(job.source, job.tokenizer, data_fingerprints(job.loaders), weight_plan)
         initial = _load_state(job)
         self._loaders = {
             key: loader.with_reference_scores(initial.reference_scores.get(key)) for key, loader in job.loaders.items()

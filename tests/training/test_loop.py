@@ -23,13 +23,7 @@ from meshlm.weights.sources import open_source
 
 START = TrainState(step=0, params={"weight": 0}, optimizer=None, gradient={}, frozen=FrozenParams({"base": 7}))
 BATCHES = [Batch([0]), Batch([1]), Batch([2], is_last=True)]
-
-
-@pytest.fixture(autouse=True)
-def own_logging():
-    logging.getLogger("meshlm").addHandler(handler := logging.NullHandler())
-    yield
-    logging.getLogger("meshlm").removeHandler(handler)
+pytestmark = pytest.mark.usefixtures("own_logging")
 
 
 def add_one(state, batch):

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import math
-from collections import deque
 
 import jax
 import jax.numpy as jnp
@@ -28,22 +27,26 @@ class Diverged(UserError):
 
 
 class NonFiniteCheck(Callback):
-    """The step itself leaves the weights as they were. All hosts see the same gradient norm, so they count alike."""
+    """Counts skipped steps, and stops the run after `max_skipped` in a row.
+
+    The step itself does the skipping. All hosts see the same gradient norm, so they count alike.
+    """
 
     def __init__(self, max_skipped: int, counts: SkipCounts):
         self._max_skipped = max_skipped
         self._counts = counts
-        self._unchecked: deque[StepMetrics] = deque()
+        self._unchecked: StepMetrics | None = None  # the latest step, until someone waits for it
 
     def after_step(self, state: TrainState, metrics: StepMetrics) -> None:
         # The step before this one is checked, so that the devices have work to do while the host waits for it.
         self.counts()
-        self._unchecked.append(metrics)
+        self._unchecked = metrics
 
     def counts(self) -> SkipCounts:
         """Waits for the steps so far, checks them, and returns how many were skipped."""
-        while self._unchecked:
-            self._check(self._unchecked.popleft())
+        metrics, self._unchecked = self._unchecked, None
+        if metrics is not None:
+            self._check(metrics)
         return self._counts
 
     def _check(self, metrics: StepMetrics) -> None:
